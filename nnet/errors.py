@@ -1,0 +1,56 @@
+"""The exceptions that nnet raises for bad input and failed devices."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+
+class NnetError(Exception):
+    """Base of every error that a user can cause. Its message is fit to print as it is."""
+
+
+class FormatError(NnetError):
+    """A file cannot be read or written: it is missing, damaged, or of another kind."""
+
+
+class ConfigError(NnetError):
+    """An option, config line or graph is wrong, or data does not fit the network."""
+
+
+class DeviceError(NnetError):
+    """A device is missing, or a build, launch, allocation or copy on it failed."""
+
+
+class TrainingError(NnetError):
+    """Training cannot go on: it diverged, or a worker failed."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put `place` in front of the message of any NnetError raised inside."""
+    try:
+        yield
+    except NnetError as error:
+        if place and not str(error).startswith(place):
+            error.args = (f"{place}: {error}",)
+        raise
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The ending of a message about a misspelt name: `; did you mean 'x'?`, or nothing."""
+    import difflib
+
+    close = difflib.get_close_matches(name[:200], list(known), n=1)
+    return f"; did you mean '{close[0]}'?" if close else ""
+
+
+def import_extra(module: str, extra: str, error: type[NnetError] = ConfigError) -> ModuleType:
+    """Import an optional package, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as cause:
+        command = f'pip install ".[{extra}]"'
+        raise error(f"the '{extra}' extra is missing ({cause}); in nnet's folder, run: {command}") from None
