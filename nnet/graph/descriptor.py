@@ -1,0 +1,283 @@
+"""Descriptors: the expressions that say which rows of which nodes a node reads.
+
+They are held in Kaldi's normal form. A `Descriptor` appends `Part`s; a part is a tree of Sum, Failover and
+IfDefined; its leaves are constants or `Forward`s, which map each index to one index of one node.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet.errors import ConfigError
+from nnet.indexes import Keys, Mask, pack, time_of, x_of
+
+DimOf = Callable[[str], int]
+Rename = Callable[[str], str]
+Known = Callable[[str, Keys], Mask]  # which of a node's keys can be computed
+
+
+class Term(NamedTuple):
+    """One summand of a part: row i gains `scale * node[keys[i]]` where `used[i]`. With no node, just `scale`."""
+
+    node: str | None
+    scale: float
+    keys: Keys
+    used: Mask
+
+
+class Part:
+    """A block of columns of a descriptor."""
+
+    children: tuple[Part, ...] = ()
+
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+        """Which keys can be computed, and from what."""
+        raise NotImplementedError
+
+    def with_children(self, children: list[Part]) -> Part:
+        return type(self)(*children)
+
+    def walk(self) -> Iterator[Part]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def reads(self, keys: Keys) -> Iterator[tuple[str, Keys]]:
+        """Every index that these keys might read."""
+        for child in self.children:
+            yield from child.reads(keys)
+
+    def dim(self, dim_of: DimOf) -> int:
+        first, *others = (child.dim(dim_of) for child in self.children)
+        if any(dim != first for dim in others):
+            raise ConfigError(f"the terms of {self} have different dimensions: {[first, *others]}")
+        return first
+
+    def modulus(self) -> int:
+        """The period of the shifts in time that leave this expression alone, as Kaldi reports it."""
+        return math.lcm(*(child.modulus() for child in self.children))
+
+    def reach(self) -> int:
+        """A bound on how far in t or x this expression moves an index."""
+        return max((child.reach() for child in self.children), default=0)
+
+    def renamed(self, rename: Rename) -> Part:
+        return self.with_children([child.renamed(rename) for child in self.children])
+
+    def scaled(self, scale: float) -> Part:
+        return self.with_children([child.scaled(scale) for child in self.children])
+
+    def mapped(self, wrap: Callable[[Forward], Forward]) -> Part:
+        """With an index map pushed down to the leaves."""
+        return self.with_children([child.mapped(wrap) for child in self.children])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(str, self.children))})"
+
+
+def _only(terms: list[Term], mask: Mask) -> list[Term]:
+    return [term._replace(used=term.used & mask) for term in terms]
+
+
+class Sum(Part):
+    def __init__(self, first: Part, second: Part) -> None:
+        self.children = (first, second)
+
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+        (first_ok, first), (second_ok, second) = (child.resolve(keys, known) for child in self.children)
+        ok = first_ok & second_ok
+        return ok, _only(first + second, ok)
+
+
+class Failover(Part):
+    """The first where it can be computed, else the second."""
+
+    def __init__(self, first: Part, second: Part) -> None:
+        self.children = (first, second)
+
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+        (first_ok, first), (second_ok, second) = (child.resolve(keys, known) for child in self.children)
+        return first_ok | second_ok, first + _only(second, ~first_ok)
+
+
+class IfDefined(Part):
+    """Zero where the child cannot be computed."""
+
+    def __init__(self, child: Part) -> None:
+        self.children = (child,)
+
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+        return np.ones(len(keys), bool), self.children[0].resolve(keys, known)[1]
+
+
+class Const(Part):
+    def __init__(self, value: float, width: int) -> None:
+        self.value, self.width = value, width
+
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+        ok = np.ones(len(keys), bool)
+        return ok, [Term(None, self.value, keys, ok)]
+
+    def with_children(self, children: list[Part]) -> Part:
+        return self
+
+    def dim(self, dim_of: DimOf) -> int:
+        return self.width
+
+    def scaled(self, scale: float) -> Part:
+        return Const(self.value * scale, self.width)
+
+    def __repr__(self) -> str:
+        return f"Const({self.value:g}, {self.width})"
+
+
+class Forward(Part):
+    """An expression that sends each index to one index of one node."""
+
+    def route(self, keys: Keys, chosen: Mask) -> Iterator[Term]:
+        """Where the `chosen` keys go."""
+        raise NotImplementedError
+
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+        ok, terms = np.zeros(len(keys), bool), []
+        for term in self.route(keys, ~ok):
+            terms.append(term._replace(used=term.used & known(str(term.node), term.keys)))
+            ok = ok | terms[-1].used
+        return ok, terms
+
+    def reads(self, keys: Keys) -> Iterator[tuple[str, Keys]]:
+        for term in self.route(keys, np.ones(len(keys), bool)):
+            yield str(term.node), term.keys[term.used]
+
+    def mapped(self, wrap: Callable[[Forward], Forward]) -> Part:
+        return wrap(self)
+
+
+class Source(Forward):
+    """A node, times a number."""
+
+    def __init__(self, node: str, scale: float = 1.0) -> None:
+        self.node, self.scale = node, scale
+
+    def route(self, keys: Keys, chosen: Mask) -> Iterator[Term]:
+        yield Term(self.node, self.scale, keys, chosen)
+
+    def dim(self, dim_of: DimOf) -> int:
+        return dim_of(self.node)
+
+    def renamed(self, rename: Rename) -> Part:
+        return Source(rename(self.node), self.scale)
+
+    def scaled(self, scale: float) -> Part:
+        return Source(self.node, self.scale * scale)
+
+    def __repr__(self) -> str:
+        return self.node if self.scale == 1 else f"Scale({self.scale:g}, {self.node})"
+
+
+class Switch(Forward):
+    """Child number t mod the number of children."""
+
+    children: tuple[Forward, ...]
+
+    def __init__(self, *children: Forward) -> None:
+        self.children = children
+
+    def route(self, keys: Keys, chosen: Mask) -> Iterator[Term]:
+        turn = time_of(keys) % len(self.children)
+        for number, child in enumerate(self.children):
+            yield from child.route(keys, chosen & (turn == number))
+
+    def modulus(self) -> int:
+        return math.lcm(len(self.children), super().modulus())
+
+
+class IndexMap(Forward):
+    """Changes the index, then passes it to its child."""
+
+    def __init__(self, child: Forward, *settings: int | str) -> None:
+        self.child, self.children, self.settings = child, (child,), settings
+
+    def move(self, keys: Keys) -> Keys:
+        raise NotImplementedError
+
+    def route(self, keys: Keys, chosen: Mask) -> Iterator[Term]:
+        return self.child.route(self.move(keys), chosen)
+
+    def with_children(self, children: list[Part]) -> Part:
+        assert isinstance(children[0], Forward)
+        return type(self)(children[0], *self.settings)
+
+    def reach(self) -> int:
+        return super().reach() + max(abs(setting) for setting in self.settings if isinstance(setting, int))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.child}, {', '.join(map(str, self.settings))})"
+
+
+class Offset(IndexMap):
+    def __init__(self, child: Forward, t: int, x: int = 0) -> None:
+        super().__init__(child, *((t, x) if x else (t,)))
+        self.t, self.x, self._shift = t, x, int(pack(t, x))
+
+    @staticmethod
+    def of(child: Forward, t: int, x: int = 0) -> Forward:
+        """In normal form: nested offsets merge, and an offset of zero vanishes."""
+        if isinstance(child, Offset):
+            child, t, x = child.child, t + child.t, x + child.x
+        return Offset(child, t, x) if t or x else child
+
+    def move(self, keys: Keys) -> Keys:
+        return keys + self._shift
+
+
+class Round(IndexMap):
+    """t rounded down to a multiple of the period."""
+
+    def __init__(self, child: Forward, period: int) -> None:
+        super().__init__(child, period)
+        self.period = period
+
+    def move(self, keys: Keys) -> Keys:
+        return keys - pack(time_of(keys) % self.period)
+
+    def modulus(self) -> int:
+        return self.period
+
+
+class ReplaceIndex(IndexMap):
+    """t or x set to a constant."""
+
+    def __init__(self, child: Forward, variable: str, value: int) -> None:
+        super().__init__(child, variable, value)
+        self.variable, self.value = variable, value
+
+    def move(self, keys: Keys) -> Keys:
+        return pack(self.value, x_of(keys)) if self.variable == "t" else pack(time_of(keys), self.value)
+
+    def modulus(self) -> int:
+        return 1
+
+
+class Descriptor:
+    """Parts side by side. `str()` gives the text that Kaldi writes."""
+
+    def __init__(self, *parts: Part) -> None:
+        self.parts = parts
+        self.nodes = list(dict.fromkeys(leaf.node for p in parts for leaf in p.walk() if isinstance(leaf, Source)))
+
+    def dim(self, dim_of: DimOf) -> int:
+        return sum(part.dim(dim_of) for part in self.parts)
+
+    def modulus(self) -> int:
+        return math.lcm(*(part.modulus() for part in self.parts))
+
+    def renamed(self, rename: Rename) -> Descriptor:
+        return Descriptor(*(part.renamed(rename) for part in self.parts))
+
+    def __repr__(self) -> str:
+        return str(self.parts[0]) if len(self.parts) == 1 else f"Append({', '.join(map(str, self.parts))})"

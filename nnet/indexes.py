@@ -1,0 +1,88 @@
+"""Which frame each row of a matrix holds.
+
+Kaldi labels a row with (n, t, x): sequence, time and an extra index that is nearly always 0. Here every sequence
+of a batch has the same (t, x) labels, so plans are made for one sequence, on *keys* that pack (t, x) into an
+int64. Keys sort by t and then x, and `key + pack(dt, dx)` is an offset. In a matrix of N sequences, the key at
+position p owns rows p*N to p*N + N - 1.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Keys = NDArray[np.int64]
+Positions = NDArray[np.int64]  # places in an array of keys; -1 for none
+Mask = NDArray[np.bool_]
+
+X_BITS = 16
+BLANK = -(1 << 62)  # the key of a padding row
+
+
+def pack(t: ArrayLike, x: ArrayLike = 0) -> Keys:
+    return (np.asarray(t, np.int64) << X_BITS) + np.asarray(x, np.int64)
+
+
+def frames(start: int, stop: int, step: int = 1) -> Keys:
+    """The keys of `range(start, stop, step)` at x = 0."""
+    return pack(np.arange(start, stop, step))
+
+
+def time_of(keys: Keys) -> Keys:
+    return (keys + (1 << X_BITS - 1)) >> X_BITS
+
+
+def x_of(keys: Keys) -> Keys:
+    return keys - (time_of(keys) << X_BITS)
+
+
+def distinct(keys: Keys) -> Keys:
+    """Sorted, without repeats. A stable sort is linear on the sorted runs that plans are made of."""
+    ordered = np.sort(keys, axis=None, kind="stable")
+    keep = np.ones(len(ordered), bool)
+    keep[1:] = ordered[1:] != ordered[:-1]
+    return ordered[keep]
+
+
+def find(ordered: Keys, keys: Keys) -> Positions:
+    """Where each of `keys` is in the sorted array `ordered`."""
+    if not len(ordered):
+        return np.full(keys.shape, -1)
+    places = np.minimum(ordered.searchsorted(keys), len(ordered) - 1)
+    return np.where(ordered[places] == keys, places, -1)
+
+
+def locate(rows: Keys, keys: Keys) -> Positions:
+    """Like `find`, for `rows` in any order. A blank is never found."""
+    order = np.argsort(rows, kind="stable")
+    places = np.append(order, -1)[find(rows[order], keys)]
+    return np.where(keys == BLANK, -1, places)
+
+
+def widen(positions: Positions, sequences: int) -> Positions:
+    """The matrix rows of these positions in a batch."""
+    rows = positions[:, None] * sequences + np.arange(sequences)
+    return np.where(positions[:, None] < 0, -1, rows).ravel()
+
+
+class Indexes(NamedTuple):
+    """The labels of a matrix's rows: `keys` in row order, each repeated for every sequence."""
+
+    keys: Keys
+    sequences: int = 1
+
+    @property
+    def rows(self) -> int:
+        return len(self.keys) * self.sequences
+
+    @property
+    def t(self) -> Keys:
+        """The time of every row."""
+        return np.repeat(time_of(self.keys), self.sequences)
+
+    @property
+    def n(self) -> Keys:
+        """The sequence of every row."""
+        return np.tile(np.arange(self.sequences), len(self.keys))
