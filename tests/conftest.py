@@ -1,0 +1,52 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parents[1]
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def runner(command_of):
+    def run(program, *args, check=True, **options):
+        done = subprocess.run([*command_of(program), *map(str, args)], capture_output=True, **options)
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def kaldi():
+    """Runs one of Kaldi's programs: `kaldi("nnet3-copy", a, b)` gives the CompletedProcess."""
+    folder = os.environ.get("KALDI_BIN", "").split(":")[0]
+    if not folder:
+        pytest.skip("KALDI_BIN is not set")
+    return runner(lambda program: [str(Path(folder) / program)])
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Runs one of ours from bin/: `program("nnet-copy", a, b)`."""
+    return runner(lambda name: [sys.executable, str(ROOT / "bin" / name)])
+
+
+@pytest.fixture(scope="session", params=["cpu", "opencl", "cuda"])
+def device(request):
+    """Each kind of device. The `dev` extra brings an OpenCL device, so only CUDA may be absent."""
+    from nnet.devices import get_device
+    from nnet.errors import DeviceError
+
+    try:
+        return get_device(request.param)
+    except DeviceError as error:
+        if request.param == "cuda" or (request.param == "opencl" and not os.environ.get("CI")):
+            pytest.skip(str(error))
+        raise
