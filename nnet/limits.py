@@ -7,3 +7,5 @@ MAX_CONTEXT = 100_000  # frames in one offset, period or context
 MAX_X = 30_000  # magnitude of the extra index x
 MAX_ELEMENTS = 1 << 31  # numbers in one matrix
 MAX_PLAN_INDEXES = 1 << 26  # indexes that one node may look at while a computation is planned
+MAX_TOKEN = 4096  # bytes in a key or token
+MAX_TEXT = 1 << 30  # bytes in a config file, a line, or one matrix written as text

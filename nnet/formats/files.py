@@ -1,0 +1,220 @@
+"""Kaldi's extended file names, and output that appears whole or not at all.
+
+A string may name a file, `-`, `command |`, `| command` or `file:offset`. A Path is always a plain file.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from nnet.errors import FormatError
+from nnet.formats.kinds import describe
+from nnet.formats.stream import Array, Reader, Writer, decode
+from nnet.limits import MAX_TEXT
+
+_SPECIFIER = re.compile(r"([a-z]{1,3},)*(ark|scp)(,[a-z]{1,3})*:")
+_DESCRIPTOR = re.compile(r"/dev/(std(out|err)|fd/\d+)|/proc/[^/]+/fd/\d+")
+
+
+def input_name(rxfilename: str | Path) -> str:
+    """What messages call an input."""
+    return "standard input" if rxfilename == "-" else str(rxfilename)
+
+
+def output_name(wxfilename: str | Path) -> str:
+    return "standard output" if wxfilename == "-" else str(wxfilename)
+
+
+def is_input_command(name: str | Path) -> bool:
+    return isinstance(name, str) and name.rstrip().endswith("|")
+
+
+def is_output_command(name: str | Path) -> bool:
+    return isinstance(name, str) and name.lstrip().startswith("|")
+
+
+def split_offset(rxfilename: str | Path) -> tuple[str | Path, int]:
+    """`file:offset` as its two parts."""
+    if isinstance(rxfilename, str):
+        path, _, digits = rxfilename.rpartition(":")
+        if path and re.fullmatch("[0-9]{1,18}", digits) and not os.path.lexists(rxfilename):
+            return path, int(digits)
+    return rxfilename, 0
+
+
+@contextmanager
+def reporting(name: str, action: str) -> Iterator[None]:
+    """Turn the system's errors into "name: cannot read: cause"."""
+    if not name or "\0" in name:
+        raise FormatError(f"cannot {action} {name!r}: it is not a file name")
+    try:
+        yield
+    except OSError as cause:
+        raise FormatError(f"{name}: cannot {action}: {cause.strerror or cause}") from None
+
+
+def _refuse_specifier(name: str | Path) -> None:
+    if isinstance(name, str) and _SPECIFIER.match(name) and not os.path.lexists(name):
+        raise FormatError(f"{name}: expected a file name here, not a table specifier")
+
+
+@contextmanager
+def open_input(rxfilename: str | Path) -> Iterator[BinaryIO]:
+    with reporting(input_name(rxfilename), "read"), _input(rxfilename) as file:
+        yield file
+
+
+def _input(name: str | Path) -> AbstractContextManager[BinaryIO]:
+    _refuse_specifier(name)
+    if name == "-":
+        return nullcontext(sys.stdin.buffer)
+    if is_input_command(name):
+        from nnet.formats.commands import output_of
+
+        return output_of(str(name).rstrip()[:-1].strip())
+    return _file_at(*split_offset(name))
+
+
+@contextmanager
+def _file_at(path: str | Path, offset: int) -> Iterator[BinaryIO]:
+    with open(path, "rb") as file:
+        if offset:
+            if offset >= (size := file.seek(0, os.SEEK_END)):
+                raise FormatError(f"{path}: offset {offset} is past the end of the file, which has {size} bytes")
+            file.seek(offset)
+        yield file
+
+
+@contextmanager
+def open_output(wxfilename: str | Path) -> Iterator[BinaryIO]:
+    """A regular file is replaced only when the block ends without an error."""
+    with reporting(output_name(wxfilename), "write"), _output(wxfilename) as file:
+        yield file
+
+
+def _output(name: str | Path) -> AbstractContextManager[BinaryIO]:
+    if name == "-":
+        sys.stdout.flush()
+        return _closing(open(sys.stdout.fileno(), "wb", closefd=False))
+    if is_output_command(name):
+        from nnet.formats.commands import input_to
+
+        return input_to(str(name).lstrip()[1:].strip())
+    target = _replaceable(name)
+    return _replacing(target) if target else _closing(open(name, "ab"))
+
+
+@contextmanager
+def _closing(file: BinaryIO) -> Iterator[BinaryIO]:
+    """Close a file, without letting a failed flush hide an earlier error."""
+    try:
+        yield file
+        file.close()
+    finally:
+        with suppress(OSError):
+            file.close()
+
+
+def _replaceable(name: str | Path) -> str | None:
+    """The regular file, present or not, that `name` leads to; None for a device, FIFO or open descriptor."""
+    _refuse_specifier(name)
+    if is_input_command(name):
+        raise FormatError(f"{name}: a command to write to is given as '| command'")
+    if os.path.isdir(name) or str(name).endswith(os.sep):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    with suppress(FileNotFoundError):
+        mode = os.stat(name).st_mode  # this also refuses a loop of links
+        if not os.access(name, os.W_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        if not stat.S_ISREG(mode):
+            return None
+    path = os.fspath(name)
+    while not _DESCRIPTOR.fullmatch(os.path.abspath(path)):
+        if not os.path.islink(path):
+            return os.path.realpath(path)
+        path = os.path.join(os.path.dirname(path), os.readlink(path))
+    return None
+
+
+def _draft_beside(target: str) -> str:
+    return os.path.join(os.path.dirname(target), f".nnet-{os.urandom(8).hex()}.tmp")
+
+
+@contextmanager
+def _replacing(target: str) -> Iterator[BinaryIO]:
+    draft = _draft_beside(target)
+    try:
+        with _closing(open(draft, "xb")) as file:
+            with suppress(FileNotFoundError, PermissionError):
+                old = os.stat(target)
+                os.chmod(draft, stat.S_IMODE(old.st_mode))
+                os.chown(draft, old.st_uid, old.st_gid)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise
+
+
+def check_writable(path: str | Path) -> None:
+    """Fail now, before a long job, if `open_output(path)` could not start. Nothing is changed."""
+    if path == "-" or is_output_command(path):
+        return
+    with reporting(str(path), "write"):
+        if target := _replaceable(path):
+            draft = Path(_draft_beside(target))
+            draft.touch(exist_ok=False)
+            draft.unlink()
+
+
+def read_text(rxfilename: str | Path) -> str:
+    """A whole text file, without its byte-order mark."""
+    name, data = input_name(rxfilename), bytearray()
+    with open_input(rxfilename) as file:
+        while chunk := file.read(1 << 20):
+            data += chunk
+            if b"\0" in chunk:
+                raise FormatError(f"{name}: this is {describe(bytes(data[:4096])) or 'binary data'}, not plain text")
+            if len(data) > MAX_TEXT:
+                raise FormatError(f"{name}: a text file may hold at most {MAX_TEXT} bytes")
+    return decode(bytes(data)).removeprefix("\ufeff")
+
+
+@contextmanager
+def read_object(rxfilename: str | Path) -> Iterator[Reader]:
+    with open_input(rxfilename) as file:
+        yield Reader.open(file, input_name(rxfilename))
+
+
+@contextmanager
+def write_object(wxfilename: str | Path, binary: bool) -> Iterator[Writer]:
+    with open_output(wxfilename) as file:
+        yield Writer.open(file, binary)
+
+
+def read_matrix(rxfilename: str | Path) -> Array:
+    with read_object(rxfilename) as reader:
+        _require_array(reader, "a matrix")
+        return reader.read_matrix()
+
+
+def read_vector(rxfilename: str | Path) -> Array:
+    with read_object(rxfilename) as reader:
+        _require_array(reader, "a vector")
+        return reader.read_vector()
+
+
+def _require_array(reader: Reader, wanted: str) -> None:
+    if not re.match(r"[FDC][MV][23]?$" if reader.binary else r"\[", reader.peek_token()):
+        raise reader.kind_error(wanted)

@@ -1,0 +1,372 @@
+"""Kaldi's token stream, in text and binary: tokens, scalars, vectors and matrices."""
+
+from __future__ import annotations
+
+import io
+import re
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nnet.errors import FormatError
+from nnet.formats import compressed
+from nnet.formats.source import BOM, Source, shown
+from nnet.limits import MAX_DIM, MAX_ELEMENTS, MAX_TEXT, MAX_TOKEN
+
+Array = NDArray[Any]
+
+HEADER = b"\0B"
+SIZED_INT = np.dtype([("size", "u1"), ("value", "<i4")])  # a binary int32: the byte 4, and the number
+
+_SPACE, _NOT_SPACE = re.compile(rb"\s"), re.compile(rb"\S")
+_LINE_END, _BRACKET = re.compile(rb"[\n\0]"), re.compile(rb"[\[\]\0]")
+_FLOATS = {"F": np.dtype("<f4"), "D": np.dtype("<f8")}
+_CONTENTS = {"FV": "a vector", "DV": "a vector", "SV": "a sparse vector", "SM": "a sparse matrix"}
+_CONTENTS |= dict.fromkeys(("FM", "DM", *compressed.TOKENS), "a matrix")
+
+
+def decode(data: bytes) -> str:
+    """Names are UTF-8, and any other bytes in them survive a copy."""
+    return data.decode(errors="surrogateescape")
+
+
+def encode(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+class MatrixHeader(NamedTuple):
+    token: str
+    rows: int
+    cols: int
+    size: int  # bytes of data
+    minimum: float = 0.0  # these two are for compressed matrices
+    span: float = 0.0
+
+    def __str__(self) -> str:
+        return f"a {self.rows} x {self.cols} matrix"
+
+
+class Reader(Source):
+    """Every fault in the input is a FormatError with the file's name and the line or byte."""
+
+    @classmethod
+    def open(cls, file: BinaryIO, name: str) -> Reader:
+        """Start on a whole object, whose header says whether it is binary."""
+        reader = cls(file, name, False)
+        reader.read_header()
+        if not reader.binary and reader.at_end():
+            raise FormatError(f"{name}: the file is empty")
+        return reader
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str = "<bytes>") -> Reader:
+        return cls.open(io.BytesIO(data), name)
+
+    def read_header(self) -> None:
+        self.binary = self.skip_prefix(HEADER)
+        if not self.binary:
+            self.skip_prefix(BOM)
+
+    def _next_token(self) -> tuple[int, bytes]:
+        start = self.find(_NOT_SPACE, MAX_TEXT)
+        return start, self.peek(self.find(_SPACE, start + MAX_TOKEN + 1, start))[start:]
+
+    def skip_space(self) -> None:
+        self.advance(self.find(_NOT_SPACE, MAX_TEXT))
+
+    def at_end(self) -> bool:
+        start = self.find(_NOT_SPACE, MAX_TEXT)
+        return len(self.peek(start + 1)) == start
+
+    def peek_token(self) -> str:
+        return decode(self._next_token()[1])
+
+    def token(self, what: str = "a token") -> str:
+        start, word = self._next_token()
+        if not word:
+            raise self.error(f"the file ends where {what} should be: it is truncated or damaged")
+        if len(word) > MAX_TOKEN:
+            raise self.error(f"expected {what}, found over {MAX_TOKEN} bytes without a space: {shown(word)}", start)
+        end = start + len(word)
+        self.advance(end + (self.peek(end + 1)[end:] in (b" ", b"\t")))
+        return decode(word)
+
+    def accept(self, token: str) -> bool:
+        return self.peek_token() == token and bool(self.token())
+
+    def expect(self, token: str) -> None:
+        if not self.accept(token):
+            raise self.unexpected(token)
+
+    def unexpected(self, wanted: str) -> FormatError:
+        """The error for a next token that is not `wanted`."""
+        start, word = self._next_token()
+        if not word or (len(self.peek(start + len(word) + 1)) == start + len(word) and self.binary):
+            return self.error(f"the file ends where {wanted} should be: it is truncated or damaged")
+        return self.error(f"expected {wanted}, found {_CONTENTS.get(decode(word)) or shown(word)}", start)
+
+    def peek_line(self) -> bytes:
+        """The rest of the line, with its ending."""
+        end = self.find(_LINE_END, MAX_TEXT)
+        line = self.peek(end + 1)
+        if line[end:] not in (b"\n", b""):
+            raise self.error("expected a line of text, found binary data")
+        return line
+
+    def line(self) -> str:
+        if not (line := self.peek_line()):
+            raise self.error("the file ends where a line should be: it is truncated or damaged")
+        self.advance(len(line))
+        return decode(line.rstrip(b"\r\n"))
+
+    def read_int(self) -> int:
+        if not self.binary:
+            return self.parse_ints([encode(self.token("an integer"))])[0]
+        if self.peek(1) != b"\4":
+            raise self.unexpected("an integer")
+        return int.from_bytes(self.take(5, "an integer")[1:], "little", signed=True)
+
+    def read_count(self, what: str, item_size: int = 1) -> int:
+        """The number of some items that follow, each of at least `item_size` bytes in binary."""
+        if (count := self.read_int()) < 0:
+            raise self.error(f"the number of {what} is negative ({count})")
+        self.require(count * (item_size if self.binary else 1), f"a list of {count} {what}")
+        return count
+
+    def read_float(self) -> float:
+        if not self.binary:
+            word = self.token("a number")
+            if not _is_number(word):
+                raise self.error(f"expected a number, found {shown(word)}")
+            return float(word)
+        if (size := self.peek(1)) not in (b"\4", b"\x08"):
+            raise self.unexpected("a number")
+        return struct.unpack("<xf" if size == b"\4" else "<xd", self.take(1 + size[0], "a number"))[0]
+
+    def read_bool(self) -> bool:
+        if not self.binary:
+            self.skip_space()
+        if self.peek(1) not in (b"T", b"F"):
+            raise self.unexpected("T or F")
+        return self.take(1) == b"T"
+
+    def parse_ints(self, words: Sequence[bytes]) -> list[int]:
+        for word in words:
+            if not re.fullmatch(rb"[-+]?\d{1,10}", word) or not -(1 << 31) <= int(word) < 1 << 31:
+                raise self.error(f"expected a 32-bit integer, found {shown(word)}")
+        return [int(word) for word in words]
+
+    def read_ints(self) -> list[int]:
+        if self.binary:
+            return self._binary_ints(1).tolist()
+        return self.parse_ints(self._take_bracketed("a list of integers").split())
+
+    def read_sized_ints(self, count: int) -> Array:
+        """What `count` calls of `read_int` would give."""
+        if not self.binary:
+            return np.array([self.read_int() for _ in range(count)], np.int32)
+        records = self.array(SIZED_INT, count, f"a list of {count} integers")
+        if (records["size"] != 4).any():
+            raise self.error("the list that ends here does not hold 32-bit integers")
+        return records["value"].astype(np.int32)
+
+    def read_int_pairs(self) -> list[tuple[int, int]]:
+        if self.binary:
+            numbers = self._binary_ints(2).tolist()
+        else:
+            pairs = [word.split(b",") for word in self._take_bracketed("a list of pairs").split()]
+            if any(len(pair) != 2 for pair in pairs):
+                raise self.error("expected pairs of integers, such as 1,2")
+            numbers = self.parse_ints([word for pair in pairs for word in pair])
+        return list(zip(numbers[::2], numbers[1::2]))
+
+    def _binary_ints(self, width: int) -> Array:
+        return self.array("<i4", width * self.read_count("integers", 4 * width), "a list of integers")
+
+    def read_vector(self) -> Array:
+        if not self.binary:
+            values = self._text_rows("a vector")
+            if len(values) > 1:
+                raise self.error(f"expected a vector, found a {len(values)} x {values.shape[1]} matrix")
+            return values.ravel()
+        if self.peek(3) not in (b"FV ", b"DV "):
+            raise self.unexpected("a vector")
+        dtype = _FLOATS[self.token()[0]]
+        return self.array(dtype, self.read_count("values", dtype.itemsize), "a vector")
+
+    def read_matrix(self) -> Array:
+        if not self.binary:
+            return self._text_rows("a matrix")
+        header = self.matrix_header()
+        token, rows, cols, size, minimum, span = header
+        data = self.array(np.uint8, size, str(header))
+        if token in compressed.TOKENS:
+            return compressed.decompress(token, minimum, span, rows, cols, data)
+        return data.view(_FLOATS[token[0]]).reshape(rows, cols)
+
+    def matrix_header(self) -> MatrixHeader:
+        """Consume what comes before the data of a binary matrix."""
+        if _CONTENTS.get(self.peek_token()) != "a matrix":
+            raise self.unexpected("a matrix")
+        token = self.token()
+        if token not in compressed.TOKENS:
+            rows, cols = self._checked_shape(self.read_int(), self.read_int())
+            return MatrixHeader(token, rows, cols, rows * cols * _FLOATS[token[0]].itemsize)
+        minimum, span, rows, cols = struct.unpack("<ffii", self.take(16, "a compressed matrix"))
+        if (rows, cols) == (0, 0):
+            self.skip_prefix(bytes(4))  # Kaldi writes an empty one with a longer header
+        rows, cols = self._checked_shape(rows, cols)
+        return MatrixHeader(token, rows, cols, compressed.data_size(token, rows, cols), minimum, span)
+
+    def _checked_shape(self, rows: int, cols: int) -> tuple[int, int]:
+        if rows < 0 or cols < 0:
+            raise self.error(f"a matrix has a negative size ({rows} x {cols})")
+        if cols > MAX_DIM or rows * cols > MAX_ELEMENTS:
+            limit = f"{MAX_DIM} columns and {MAX_ELEMENTS} values"
+            raise self.error(f"a {rows} x {cols} matrix is too large (the limit is {limit}): the file may be damaged")
+        return (rows, cols) if rows and cols else (0, 0)
+
+    def _bracketed(self, what: str) -> bytes:
+        """Consume `[`, and look at the text up to `]`."""
+        self.skip_space()
+        if not self.skip_prefix(b"["):
+            raise self.unexpected(f"{what} in [ ]")
+        end = self.find(_BRACKET, MAX_TEXT)
+        text = self.peek(end + 1)
+        if not text.endswith(b"]"):
+            raise self.error(f"{what} starts here and has no closing ]: the file is truncated or damaged")
+        return text[:end]
+
+    def _take_bracketed(self, what: str) -> bytes:
+        text = self._bracketed(what)
+        self.advance(len(text) + 1)
+        return text
+
+    def _text_rows(self, what: str) -> Array:
+        text = self._bracketed(what)
+        lines = text.replace(b";", b"\n").replace(b"\r", b" ").decode("ascii", "replace").split("\n")
+        try:
+            values = np.loadtxt(lines, comments=None, ndmin=2) if any(map(str.strip, lines)) else np.zeros((0, 0))
+        except ValueError:
+            raise self._row_error(lines, what) from None
+        self.advance(len(text) + 1)
+        return values
+
+    def _row_error(self, lines: list[str], what: str) -> FormatError:
+        ahead = row = width = 0
+        for line in lines:
+            if words := line.split():
+                row, width = row + 1, width or len(words)
+                if bad := next((word for word in words if not _is_number(word)), None):
+                    return self.error(f"row {row} of {what}: {shown(bad)} is not a number", ahead)
+                if len(words) != width:
+                    return self.error(f"row {row} of {what} has {len(words)} values, but row 1 has {width}", ahead)
+            ahead += len(line) + 1
+        return self.error(f"{what} is damaged")
+
+
+def _is_number(word: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?((\d++\.?\d*+|\.\d++)(e[-+]?\d++)?|inf|infinity|nan)", word, re.I | re.A))
+
+
+class Writer:
+    """Writes what Kaldi would, byte for byte. Text has 7 significant digits."""
+
+    def __init__(self, file: BinaryIO, binary: bool) -> None:
+        self.file = file
+        self.binary = binary
+
+    @classmethod
+    def open(cls, file: BinaryIO, binary: bool) -> Writer:
+        if binary:
+            file.write(HEADER)
+        return cls(file, binary)
+
+    def raw(self, text: str) -> None:
+        self.file.write(encode(text))
+
+    def token(self, token: str) -> None:
+        self.raw(token + " ")
+
+    def newline(self) -> None:
+        """End a line, in text only."""
+        if not self.binary:
+            self.raw("\n")
+
+    def write_int(self, value: int) -> None:
+        if not -(1 << 31) <= value < 1 << 31:
+            raise FormatError(f"{value} does not fit in a 32-bit integer")
+        self.file.write(struct.pack("<bi", 4, value) if self.binary else b"%d " % value)
+
+    def write_float(self, value: float) -> None:
+        with np.errstate(over="ignore"):
+            single = np.float32(value)
+        self.file.write(struct.pack("<bf", 4, single) if self.binary else b"%.7g " % single)
+
+    def write_double(self, value: float) -> None:
+        self.file.write(struct.pack("<bd", 8, value) if self.binary else b"%.7g " % value)
+
+    def write_bool(self, value: bool) -> None:
+        self.raw(("T" if value else "F") + ("" if self.binary else " "))
+
+    def write_ints(self, values: Iterable[int]) -> None:
+        self._int_list(np.array(list(values), "<i4"), "%d ")
+
+    def write_sized_ints(self, values: Array) -> None:
+        """What `write_int` would write for each value."""
+        if not self.binary:
+            self.raw("%d " * values.size % tuple(values.ravel().tolist()))
+            return
+        records = np.empty(values.shape, SIZED_INT)
+        records["size"], records["value"] = 4, values
+        self.file.write(records.tobytes())
+
+    def write_int_pairs(self, pairs: Iterable[tuple[int, int]]) -> None:
+        self._int_list(np.array(list(pairs), "<i4"), "%d,%d ")
+
+    def _int_list(self, values: Array, item: str) -> None:
+        if self.binary:
+            self.write_int(len(values))
+            self.file.write(values.tobytes())
+        else:
+            self.raw(f"[ {item * len(values) % tuple(values.ravel().tolist())}]\n")
+
+    def write_vector(self, vector: ArrayLike) -> None:
+        values = _floats(vector, 1)
+        if self.binary:
+            self._binary_array(values, "V")
+        else:
+            self.raw(f" [ {'%.7g ' * len(values) % tuple(values.tolist())}]\n")
+
+    def write_matrix(self, matrix: ArrayLike) -> None:
+        values = _floats(matrix, 2)
+        if not values.size:
+            values = values.reshape(0, 0)  # Kaldi has no other empty matrix
+        if self.binary:
+            self._binary_array(values, "M")
+            return
+        self.raw(" [" if values.size else " [ ")
+        line = b"\n  " + b"%.7g " * values.shape[1]
+        for row in values:
+            self.file.write(line % tuple(row.tolist()))
+        self.raw("]\n")
+
+    def _binary_array(self, values: Array, letter: str) -> None:
+        self.token(("D" if values.itemsize == 8 else "F") + letter)
+        for size in values.shape:
+            self.write_int(size)
+        # A contiguous array goes out from its own memory, and a strided one through a small copy.
+        step = max(1, (1 << 22) // max(1, values[:1].nbytes))
+        for start in range(0, len(values), step):
+            self.file.write(np.ascontiguousarray(values[start : start + step]).data.cast("B"))
+
+
+def _floats(array: ArrayLike, ndim: int) -> Array:
+    values = np.asarray(array)
+    if values.ndim != ndim or values.dtype.kind not in "fiub":
+        wanted = "a vector" if ndim == 1 else "a matrix"
+        raise FormatError(f"expected {wanted} of numbers, not an array of {values.dtype} with shape {values.shape}")
+    return values.astype(_FLOATS["D" if values.dtype.kind == "f" and values.itemsize >= 8 else "F"], copy=False)
