@@ -1,0 +1,68 @@
+"""Devices, their matrices, and the kernel language. See docs/architecture.md."""
+
+from nnet.devices.choice import get_device
+from nnet.devices.device import Device, Repeat
+from nnet.devices.expression import (
+    Expr,
+    clip,
+    column,
+    column_sum,
+    equal,
+    exp,
+    floor,
+    log,
+    maximum,
+    minimum,
+    row,
+    row_max,
+    row_sum,
+    sigmoid,
+    sqrt,
+    tanh,
+    total,
+    uniform,
+    where,
+)
+from nnet.devices.kernel import added, kernel
+from nnet.devices.matrix import Matrix
+from nnet.devices.operations import assign, contiguous, copy, dot, fill, gather_columns, gather_rows, matmul
+from nnet.devices.selection import Selection
+from nnet.devices.spliced import Spliced
+
+__all__ = [
+    "Device",
+    "Expr",
+    "Matrix",
+    "Repeat",
+    "Selection",
+    "Spliced",
+    "added",
+    "assign",
+    "clip",
+    "column",
+    "column_sum",
+    "contiguous",
+    "copy",
+    "dot",
+    "equal",
+    "exp",
+    "fill",
+    "floor",
+    "gather_columns",
+    "gather_rows",
+    "get_device",
+    "kernel",
+    "log",
+    "matmul",
+    "maximum",
+    "minimum",
+    "row",
+    "row_max",
+    "row_sum",
+    "sigmoid",
+    "sqrt",
+    "tanh",
+    "total",
+    "uniform",
+    "where",
+]

@@ -1,0 +1,67 @@
+"""Fusion: commands wait in a chain for as long as it can run a block of rows at a time.
+
+A product, its ReLU, a batch-norm and a bypass sum then make one trip through memory, whichever components they
+came from. The chain ends when a command needs rows that another block would write, or the reverse.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from nnet.devices.matrix import Buffer, Matrix
+
+MIN_UNITS = 48  # fewer rows than this are not worth chaining
+_MAX_TASKS = 64
+_MAX_WEIGHTS = 300_000  # numbers that every block rereads, which should stay in the second-level cache
+
+# A matrix, whether it is written, and whether row i of the task touches only row i of it.
+Access = tuple[Matrix, bool, bool]
+
+
+def _independent(first: Access, second: Access, units: int) -> bool:
+    """Whether no block's share of one access can touch another block's share of the other."""
+    (a, a_written, a_by_rows), (b, b_written, b_by_rows) = first, second
+    if not (a_written or b_written):
+        return True
+    if (
+        a.offset + (a.rows - 1) * a.stride + a.cols <= b.offset
+        or b.offset + (b.rows - 1) * b.stride + b.cols <= a.offset
+    ):
+        return True
+    if not (a_by_rows and b_by_rows) or a.rows * a.stride != b.rows * b.stride:
+        return False
+    step = a.rows * a.stride // units  # from one unit's memory to the next one's
+    end = max(a.offset - a.stride + a.cols, b.offset - b.stride + b.cols) + step
+    return end - min(a.offset, b.offset) <= step
+
+
+class Chain:
+    """Tasks whose rows are all multiples of `units`, so that a task on reshaped rows can join."""
+
+    def __init__(self) -> None:
+        self.tasks: list[bytes] = []
+        self.units = self.weights = self.work = 0
+        self.accesses: dict[Buffer, list[Access]] = {}
+        self.held: list[Any] = []  # memory that the tasks point into
+        self.endings: list[Callable[[int], None]] = []  # called afterwards, with the number of blocks
+
+    def admits(self, rows: int, accesses: list[Access], weights: int) -> bool:
+        units = min(self.units, rows)
+        if units < MIN_UNITS or max(self.units, rows) % units or len(self.tasks) >= _MAX_TASKS:
+            return False
+        if weights and self.weights and weights + self.weights > _MAX_WEIGHTS:
+            return False
+        for access in accesses:
+            for earlier in self.accesses.get(access[0].buffer, ()):
+                if not _independent(earlier, access, units):
+                    return False
+        return True
+
+    def append(self, task: bytes, rows: int, accesses: list[Access], weights: int, work: int) -> None:
+        self.tasks.append(task)
+        self.units = min(self.units or rows, rows)
+        self.weights += weights
+        self.work += work
+        for access in accesses:
+            self.accesses.setdefault(access[0].buffer, []).append(access)

@@ -1,0 +1,123 @@
+"""LLVM IR -> machine code in this process, through a cache on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import stat
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llvmlite
+import llvmlite.binding as llvm
+import platformdirs
+
+from nnet.errors import DeviceError
+
+
+class Host(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def lanes(self) -> int:
+        """Floats in a vector register."""
+        return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and self.lanes < 16 else 32
+
+
+@cache
+def this_host() -> Host:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+
+
+class CodeCache:
+    """Files of machine code, each led by its checksum. Whatever goes wrong here only costs a compilation."""
+
+    def __init__(self) -> None:
+        root = os.environ.get("NNET_CACHE_DIR") or platformdirs.user_cache_dir("nnet")
+        self.folder = Path(root, "kernels")
+        self.usable = False
+        with contextlib.suppress(OSError):
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            status = self.folder.stat()  # code that others could have written must not run
+            self.usable = status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+    def get(self, key: str) -> bytes | None:
+        with contextlib.suppress(OSError):
+            data = (self.folder / key).read_bytes() if self.usable else b""
+            if data[:32] == self._checksum(key, data[32:]):
+                return data[32:]
+        return None
+
+    def put(self, key: str, code: bytes) -> None:
+        if not self.usable:
+            return
+        draft = self.folder / f"{key}.{os.urandom(8).hex()}"
+        try:
+            draft.touch(0o600)
+            draft.write_bytes(self._checksum(key, code) + code)
+            draft.replace(self.folder / key)
+        except OSError:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    @staticmethod
+    def _checksum(key: str, code: bytes) -> bytes:
+        return hashlib.sha256(key.encode() + code).digest()
+
+
+class Compiler:
+    def __init__(self, host: Host | None = None) -> None:
+        self.host, self._cache = host or this_host(), CodeCache()
+        self._machine = self._target_machine()
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._target_machine())
+        self._engine.close = lambda: None  # never freed: a helper thread may still be running its code at exit
+        self._addresses: dict[str, int] = {}
+
+    def _target_machine(self) -> Any:
+        target = llvm.Target.from_triple(self.host.triple)
+        return target.create_target_machine(self.host.cpu, self.host.features, opt=2, reloc="pic", jit=True)
+
+    def build(self, source: str) -> int:
+        """The address of the function `@main` of this module."""
+        key = hashlib.sha256(f"{llvmlite.__version__}{self.host}{source}".encode()).hexdigest()[:32]
+        if key not in self._addresses:
+            code = self._cache.get(key)
+            if code is None:
+                code = self.machine_code(source.replace("@main(", f"@nnet_{key}("))
+                self._cache.put(key, code)
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+            self._addresses[key] = self._engine.get_function_address(f"nnet_{key}")
+        if not self._addresses[key]:
+            raise DeviceError("cpu: a compiled kernel could not be loaded")
+        return self._addresses[key]
+
+    def machine_code(self, source: str) -> bytes:
+        """The source is vectorised already, so the only pass it needs turns its variables into registers."""
+        try:
+            module = llvm.parse_assembly(source)
+            module.triple, module.data_layout = self.host.triple, str(self._machine.target_data)
+            module.verify()
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options()))
+            return self._machine.emit_object(module)
+        except RuntimeError as error:
+            raise DeviceError(f"cpu: a kernel failed to build: {error}") from None

@@ -1,0 +1,243 @@
+"""The commands of the `cpu` device."""
+
+from __future__ import annotations
+
+import struct
+import threading
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from nnet.devices.cpu import blas, gather_code, product_code
+from nnet.devices.cpu.chain import MIN_UNITS, Access, Chain
+from nnet.devices.cpu.kernel_code import kernel_source
+from nnet.devices.cpu.team import Team, default_threads, task
+from nnet.devices.device import Device, Product
+from nnet.devices.matrix import Matrix
+from nnet.devices.operations import assign
+from nnet.devices.reference import host_view
+from nnet.devices.selection import Selection
+from nnet.devices.trace import SCALAR, Trace
+from nnet.errors import DeviceError
+
+if TYPE_CHECKING:
+    from nnet.devices.cpu.compiler import Compiler
+
+_GRAIN, _BLOCK = 24, 96  # rows in a block: a multiple of every tile's, and at most this many
+_SHARED_WORK = 30_000  # elements of a kernel, below which helpers only get in the way
+_PRODUCTS_PER_ELEMENT = 16  # multiply-adds that take as long as one element of a kernel
+
+
+class _Storage(NamedTuple):
+    array: np.ndarray
+    address: int
+
+
+class _Packed(NamedTuple):
+    panels: Matrix  # one row each
+    tile: product_code.Tile
+
+
+def _address(matrix: Matrix) -> int:
+    return matrix.buffer.storage.address + 4 * matrix.offset
+
+
+def _view(matrix: Matrix) -> np.ndarray:
+    return host_view(matrix.buffer.storage.array, matrix)
+
+
+def _swept(matrix: Matrix, count: int, step: int) -> Matrix:
+    """All the columns that a repeated product moves a matrix over."""
+    if count == 1:
+        return matrix
+    return Matrix(matrix.buffer, matrix.offset, matrix.rows, matrix.cols + (count - 1) * step, matrix.stride)
+
+
+def _finish_sum(out: Matrix, partial_sums: np.ndarray, add: bool, blocks: int) -> None:
+    view, sums = _view(out), partial_sums[0] if blocks == 1 else partial_sums[:blocks].sum(axis=0, dtype=np.float64)
+    view[...] = view + sums if add else sums
+
+
+class CpuDevice(Device):
+    """`threads` may be changed at any time."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.threads = default_threads()
+        self._lock, self._chain = threading.RLock(), Chain()
+        self._functions: dict[Any, int] = {}
+
+    @cached_property
+    def compiler(self) -> Compiler:
+        from nnet.devices.cpu.compiler import Compiler  # LLVM loads only when something is computed
+
+        return Compiler()
+
+    @cached_property
+    def _team(self) -> Team:
+        return Team(self.compiler)
+
+    def _function(self, write_source: Callable[..., str], *settings: Any) -> int:
+        key = (write_source, *settings)
+        if key not in self._functions:
+            self._functions[key] = self.compiler.build(write_source(*settings, self.compiler.host))
+        return self._functions[key]
+
+    def allocate(self, size: int) -> _Storage:
+        try:
+            array = np.empty(size + 16, np.float32)
+        except MemoryError:
+            raise DeviceError(f"cpu: out of memory, with {4 * size / 2**20:.0f} MiB more needed") from None
+        skip = -array.ctypes.data % 64 // 4  # to the start of a cache line
+        return _Storage(array[skip:], array.ctypes.data + 4 * skip)
+
+    def upload(self, matrix: Matrix, array: np.ndarray) -> None:
+        with self._lock:
+            self._settle(matrix)
+            matrix.buffer.derived = None
+            _view(matrix)[...] = array
+
+    def download(self, matrix: Matrix, array: np.ndarray) -> None:
+        with self._lock:
+            self._settle(matrix)
+            array[...] = _view(matrix)
+
+    def launch(self, trace: Trace, operands: list[Any], rows: int, cols: int) -> None:
+        values: list[Any] = [cols]
+        layout, accesses, endings = "q", [], []
+        first_result = len(operands) - len(trace.results)
+        for number, operand in enumerate(operands):
+            if trace.kinds[number] is SCALAR:
+                layout += "d"
+                values.append(operand)
+                continue
+            layout += "qq"
+            written = number >= first_result
+            if written and trace.results[number - first_result].summed:
+                sums = np.empty((rows // _GRAIN + 1, operand.cols + 16), np.float32)[:, :-16]  # no shared lines
+                values += sums.ctypes.data, operand.cols + 16
+                endings.append(partial(_finish_sum, operand, sums, trace.results[number - first_result].added))
+            else:
+                values += _address(operand), operand.stride if operand.rows > 1 else 0
+            if written or number in trace.reads:
+                accesses.append((operand, written, operand.rows > 1))
+        with self._lock:
+            call = task(self._function(kernel_source, trace), rows, struct.pack(layout, *values))
+            self._submit(call, rows, accesses, rows * cols, endings=endings)
+
+    def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
+        tables = selection.starts.ctypes.data, selection.indices.ctypes.data
+        matrices = _address(out), out.stride, _address(source), source.stride
+        arguments = struct.pack(gather_code.ARGUMENTS, out.cols, add, *tables, *matrices, scale)
+        accesses = [(out, True, True), (source, False, axis == 1)]
+        with self._lock:
+            call = task(self._function(gather_code.gather_source, axis), out.rows, arguments)
+            self._submit(call, out.rows, accesses, len(selection.indices) * out.shape[1 - axis], held=selection)
+
+    def multiply(self, product: Product) -> None:
+        repeat = product.repeat
+        with self._lock:
+            if repeat.count > 1 and (product.transpose_a or repeat.b or not repeat.c):
+                for part in product.unrolled():
+                    self.multiply(part)
+            elif product.transpose_a:
+                self._multiply_with_blas(product)
+            else:
+                self._multiply_packed(product)
+
+    def _packed(self, b: Matrix, transposed: bool) -> _Packed:
+        """Kept with the buffer until it is written to."""
+        key, derived = (b.offset, b.rows, b.cols, b.stride, transposed), b.buffer.derived or {}
+        if key not in derived:
+            self._settle(b)
+            values = _view(b).T if transposed else _view(b)
+            (depth, cols), host = values.shape, self.compiler.host
+            tile = product_code.choose_tile(cols, host)
+            width = tile.vectors * host.lanes
+            panels = self.empty(-(-cols // width), depth * width)
+            product_code.pack(values, _view(panels).reshape(-1, depth, width))
+            derived[key] = _Packed(panels, tile)
+            b.buffer.derived = derived
+        return derived[key]
+
+    def _multiply_packed(self, product: Product) -> None:
+        c, a, b, _, transposed, alpha, addend, beta, (count, a_step, _, c_step) = product
+        panels, tile = self._packed(b, transposed)
+        accesses = [(_swept(c, count, c_step), True, True), (_swept(a, count, a_step), False, True)]
+        c_layout = addend_layout = _address(c), c.stride, c_step
+        if addend is not c:
+            addend_layout = _address(addend) if addend else 0, 0, 0
+            accesses += [(addend, False, False)] if addend else []
+        work = count * c.rows * panels.size // _PRODUCTS_PER_ELEMENT
+        few_rows = c.rows < 2 * _GRAIN * self.threads and work >= _SHARED_WORK
+        by_panels = few_rows and panels.rows >= self.threads > 1 and (count == 1 or c_step >= c.cols)
+        sizes = c.rows if by_panels else 0, c.cols, a.cols, count, _address(panels)
+        layouts = _address(a), a.stride, a_step, *c_layout, *addend_layout
+        arguments = struct.pack(product_code.ARGUMENTS, *sizes, *layouts, alpha, beta)
+        function = self._function(product_code.product_source, tile)
+        if by_panels:
+            self._run_alone(task(function, panels.rows, arguments), panels.rows, c, 1)
+        else:
+            self._submit(task(function, c.rows, arguments), c.rows, accesses, work, panels.size, held=panels)
+
+    def _multiply_with_blas(self, product: Product) -> None:
+        c, a, b, _, transposed, alpha, addend, beta, _ = product
+        if addend is not None and addend is not c:
+            assign(c, addend)
+        by_columns = c.cols > c.rows
+        steps = (0, b.stride if transposed else 1, 1) if by_columns else (1, 0, c.stride)
+        layouts = [value for m, step in zip((a, b, c), steps) for value in (_address(m), max(m.stride, m.cols), step)]
+        settings = blas.sgemm_address(), transposed, by_columns, c.rows, c.cols, a.rows
+        arguments = struct.pack(blas.ARGUMENTS, *settings, *layouts, alpha, beta if addend else 0.0)
+        units = max(c.shape)
+        shared = c.size * a.rows >= _SHARED_WORK * _PRODUCTS_PER_ELEMENT
+        self._run_alone(task(self._function(blas.blas_source), units, arguments), units, c, 16 if shared else units)
+
+    def _run_alone(self, call: bytes, units: int, written: Matrix, grain: int) -> None:
+        """Run a task now, in one piece per thread."""
+        self.synchronize()
+        written.buffer.derived = None
+        self._team.run([call], units, -(-units // (self.threads * grain)) * grain, self.threads)
+
+    def _submit(
+        self,
+        call: bytes,
+        rows: int,
+        accesses: list[Access],
+        work: int,
+        weights: int = 0,
+        held: Any = None,
+        endings: list[Any] | None = None,
+    ) -> None:
+        for matrix, written, _ in accesses:
+            if written:
+                matrix.buffer.derived = None
+        if self._chain.tasks and not self._chain.admits(rows, accesses, weights):
+            self.synchronize()
+        if rows < MIN_UNITS:
+            self._team.run([call], rows, rows, 1)
+            for ending in endings or ():
+                ending(1)
+            return
+        self._chain.append(call, rows, accesses, weights, work)
+        self._chain.held.append(held)
+        self._chain.endings += endings or ()
+
+    def _settle(self, matrix: Matrix) -> None:
+        """Before the host touches a matrix, finish the commands that do."""
+        if matrix.buffer in self._chain.accesses:
+            self.synchronize()
+
+    def synchronize(self) -> None:
+        with self._lock:
+            chain = self._chain
+            if not chain.tasks:
+                return
+            team, self._chain = self._team, Chain()
+            threads = self.threads if chain.work >= _SHARED_WORK else 1
+            block = _BLOCK if threads == 1 else min(_BLOCK, -(-chain.units // (4 * threads * _GRAIN)) * _GRAIN)
+            team.run(chain.tasks, chain.units, block, threads)
+            for ending in chain.endings:
+                ending(-(-chain.units // block))

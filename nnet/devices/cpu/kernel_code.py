@@ -1,0 +1,182 @@
+"""A traced kernel as vectorised LLVM IR."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING
+
+from nnet.devices.cpu.emitter import Emitter, Variable
+from nnet.devices.reference import HASH_ROUNDS
+from nnet.devices.trace import COLUMN, MATRIX, SCALAR, Instruction, Result, Trace
+
+if TYPE_CHECKING:
+    from nnet.devices.cpu.compiler import Host
+
+_ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
+_PREDICATES = {"less": "olt", "less_equal": "ole", "equal": "oeq"}
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor"}
+
+
+def kernel_source(trace: Trace, host: Host) -> str:
+    """Arguments: the number of columns, then a double for each scalar and (address, stride) for each matrix.
+
+    For a column sum, the matrix is scratch space, in which each block of rows leaves one row of sums.
+    """
+    return _KernelWriter(trace.lowered(), host).write()
+
+
+class _KernelWriter:
+    """Every value is a vector; one that does not vary along the row has the same number in each lane."""
+
+    def __init__(self, trace: Trace, host: Host) -> None:
+        self.trace, self.e = trace, Emitter(host)
+        self.values: dict[int, str] = {}  # by instruction
+        self.truths: dict[str, str] = {}  # the lane mask behind each comparison's 0 or 1
+        self.places: dict[int, str] = {}  # by operand: a scalar's value, or the address of the current row
+        self.cols = self.row = ""
+
+    def write(self) -> str:
+        e, matrices = self.e, {}
+        self.cols = e.argument()
+        for operand, kind in enumerate(self.trace.kinds):
+            if kind == SCALAR:
+                self.places[operand] = e.splat(e.argument("double"))
+            else:
+                matrices[operand] = e.argument("ptr"), e.argument()
+        for result in self.trace.results:
+            if result.summed:
+                self.start_sum(result.operand, *matrices.pop(result.operand))
+        with e.loop("%begin", "%end") as self.row:
+            self.places |= {operand: e.row(base, self.row, stride) for operand, (base, stride) in matrices.items()}
+            for reductions in self.trace.stages():
+                self.reduce(reductions)
+            self.finish_row()
+        return e.source()
+
+    def start_sum(self, operand: int, base: str, stride: str) -> None:
+        e = self.e
+        place = self.places[operand] = e.row(base, "%block", stride)
+        width = self.cols if self.trace.kinds[operand] == MATRIX else "1"
+        e.sweep(width, lambda column, mask: e.store(e.at(place, column), "zeroinitializer", mask))
+
+    def reduce(self, reductions: list[int]) -> None:
+        e, code = self.e, self.trace.code
+        self.compute_once([code[number].args[0] for number in reductions])
+        starts = {number: e.constant(0 if code[number].op == "row_sum" else -math.inf) for number in reductions}
+        totals = {number: e.variable(e.floats, start) for number, start in starts.items()}
+        e.sweep(self.cols, partial(self.accumulate, totals))
+        for number, total in totals.items():
+            self.values[number] = self.across_lanes(code[number].op, e.get(total))
+
+    def accumulate(self, totals: dict[int, Variable], column: str, mask: str | None) -> None:
+        e, code = self.e, self.trace.code
+        self.compute([code[number].args[0] for number in totals], column, mask)
+        for number, total in totals.items():
+            old = e.get(total)
+            new = self.combine(code[number].op, old, self.values[code[number].args[0]])
+            e.set(total, e.choose(mask, new, old) if mask else new)
+
+    def combine(self, op: str, a: str, b: str) -> str:
+        e = self.e
+        return e.arithmetic("fadd", a, b) if op == "row_sum" else e.choose(e.let(f"fcmp olt {e.floats} {a}, {b}"), b, a)
+
+    def across_lanes(self, op: str, vector: str) -> str:
+        """A butterfly, which leaves the result in every lane."""
+        e = self.e
+        for bit in range(e.lanes.bit_length() - 1):
+            partners = ", ".join(f"i32 {lane ^ 1 << bit}" for lane in range(e.lanes))
+            swapped = e.let(f"shufflevector {e.floats} {vector}, {e.floats} poison, {e.ints} <{partners}>")
+            vector = self.combine(op, vector, swapped)
+        return vector
+
+    def finish_row(self) -> None:
+        e, results = self.e, self.trace.results
+        self.compute_once([result.value for result in results])
+        if wide := [result for result in results if self.trace.kinds[result.operand] == MATRIX]:
+            e.sweep(self.cols, partial(self.store, wide))
+        for result in results:
+            if self.trace.kinds[result.operand] == COLUMN:
+                place, value = self.places[result.operand], self.values[result.value]
+                value = e.arithmetic("fadd", e.broadcast(place), value) if result.summed else value
+                e.do(f"store float {e.let(f'extractelement {e.floats} {value}, i32 0')}, ptr {place}")
+
+    def store(self, results: list[Result], column: str, mask: str | None) -> None:
+        e = self.e
+        self.compute([result.value for result in results], column, mask)  # every load comes before any store
+        for result in results:
+            place, value = e.at(self.places[result.operand], column), self.values[result.value]
+            e.store(place, e.arithmetic("fadd", e.load(place, mask), value) if result.summed else value, mask)
+
+    def compute_once(self, targets: list[int]) -> None:
+        for number in self.trace.needed(targets):
+            if not self.trace.code[number].varies and number not in self.values:
+                self.values[number] = self.evaluate(self.trace.code[number], "", None)
+
+    def compute(self, targets: list[int], column: str, mask: str | None) -> None:
+        for number in self.trace.needed(targets):
+            if self.trace.code[number].varies:
+                self.values[number] = self.evaluate(self.trace.code[number], column, mask)
+
+    def evaluate(self, step: Instruction, column: str, mask: str | None) -> str:
+        e, args = self.e, [self.values[arg] for arg in step.args]
+        match step.op:
+            case "constant":
+                return e.constant(step.constant)
+            case "load":
+                place, kind = self.places[step.constant], self.trace.kinds[step.constant]
+                if kind == MATRIX:
+                    return e.load(e.at(place, column), mask)
+                return e.broadcast(place) if kind == COLUMN else place
+            case op if op in _ARITHMETIC:
+                return e.arithmetic(_ARITHMETIC[op], *args)
+            case op if op in _INTRINSICS:
+                return e.call(e.floats, f"{_INTRINSICS[op]}.v{e.lanes}f32", (e.floats, args[0]))
+            case op if op in _PREDICATES:
+                truth = e.let(f"fcmp {_PREDICATES[op]} {e.floats} {args[0]}, {args[1]}")
+                value = e.choose(truth, e.constant(1), e.constant(0))
+                self.truths[value] = truth
+                return value
+            case "where":
+                truth = self.truths.get(args[0]) or e.let(f"fcmp une {e.floats} {args[0]}, zeroinitializer")
+                return e.choose(truth, args[1], args[2])
+            case "negative":
+                return e.let(f"fneg {e.floats} {args[0]}")
+            case "row":
+                return self.to_float(e.splat_index(self.row))
+            case "column":
+                return self.to_float(self.column_numbers(column))
+            case "uniform":
+                return self.uniform(args[0], column)
+        return self.on_bits(step.op, args[0])
+
+    def integer(self, op: str, a: str, b: str | int) -> str:
+        return self.e.let(f"{op} {self.e.ints} {a}, {b if isinstance(b, str) else f'splat (i32 {b})'}")
+
+    def to_float(self, integers: str) -> str:
+        return self.e.let(f"sitofp {self.e.ints} {integers} to {self.e.floats}")
+
+    def column_numbers(self, column: str) -> str:
+        return self.integer("add", self.e.splat_index(column), self.e.lane_numbers)
+
+    def uniform(self, seed: str, column: str) -> str:
+        e = self.e
+        h = e.let(f"fptosi {e.floats} {seed} to {e.ints}")
+        for term in (0, e.splat_index(self.row), self.column_numbers(column)):
+            h = self.integer("add", h, term)
+            for shift, factor in HASH_ROUNDS:
+                h = self.integer("mul", self.integer("xor", h, self.integer("lshr", h, shift)), factor)
+        return e.arithmetic("fmul", self.to_float(self.integer("lshr", h, 8)), e.constant(2**-24))
+
+    def on_bits(self, op: str, x: str) -> str:
+        e = self.e
+        if op == "power_of_two":  # adding 2^23 leaves the biased exponent in the low bits
+            x = e.let(f"fadd {e.floats} {x}, {e.constant(2**23 + 127)}")
+        bits = e.let(f"bitcast {e.floats} {x} to {e.ints}")
+        if op == "exponent":
+            return self.to_float(self.integer("sub", self.integer("lshr", bits, 23), 127))
+        if op == "mantissa":
+            bits = self.integer("or", self.integer("and", bits, 0x7FFFFF), 127 << 23)
+        else:
+            bits = self.integer("shl", bits, 23)
+        return e.let(f"bitcast {e.ints} {bits} to {e.floats}")

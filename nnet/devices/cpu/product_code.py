@@ -1,0 +1,127 @@
+"""The product of rows with packed weights, as LLVM IR.
+
+BLAS repacks both factors on every call, which dominates when there are few rows or few columns. Here the right
+factor is packed once, into panels a few vectors wide, and the left one is read where it lies.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from nnet.devices.cpu.emitter import Emitter, Variable
+
+if TYPE_CHECKING:
+    from nnet.devices.cpu.compiler import Host
+
+# rows (0 if the task is split by rows, else it is split by panels), cols, depth, repeats, packed,
+# then (address, stride, step per repeat) of a, c and the addend (address 0 for none), then alpha and beta
+ARGUMENTS = "14q2d"
+
+
+class Tile(NamedTuple):
+    """The part of the result that is held in registers."""
+
+    rows: int
+    vectors: int
+
+
+def choose_tile(cols: int, host: Host) -> Tile:
+    """The first, in order of speed, that wastes next to nothing on padding."""
+    tiles = [Tile(8, 3), Tile(6, 4), Tile(12, 2), Tile(12, 1)] if host.registers == 32 else [Tile(6, 2), Tile(8, 1)]
+
+    def cost(tile: Tile) -> float:
+        width = tile.vectors * host.lanes
+        return -(-cols // width) * width * (1.5 if tile.vectors == 1 else 1 + 0.03 * tiles.index(tile))
+
+    return min(tiles, key=cost)
+
+
+def pack(b: np.ndarray, panels: np.ndarray) -> None:
+    """Copy b [depth, cols] into panels [count, depth, width], padded with zeros."""
+    depth, width = panels.shape[1:]
+    whole, rest = divmod(b.shape[1], width)
+    panels[:whole] = b[:, : whole * width].reshape(depth, whole, width).swapaxes(0, 1)
+    if rest:
+        panels[whole, :, :rest], panels[whole, :, rest:] = b[:, -rest:], 0
+
+
+def product_source(tile: Tile, host: Host) -> str:
+    return _ProductWriter(tile, host).write()
+
+
+class _ProductWriter:
+    def __init__(self, tile: Tile, host: Host) -> None:
+        e = self.e = Emitter(host)
+        self.tile, self.width = tile, tile.vectors * e.lanes
+        self.rows, self.cols, self.depth, self.repeats = (e.argument() for _ in range(4))
+        self.packed = e.argument("ptr")
+        self.a, self.c, self.addend = ((e.argument("ptr"), e.argument(), e.argument()) for _ in range(3))
+        self.alpha, self.beta = e.argument("double"), e.argument("double")
+
+    def write(self) -> str:
+        e = self.e
+        by_panels = e.less(0, self.rows)
+        first_row, last_row = e.select(by_panels, 0, "%begin"), e.select(by_panels, self.rows, "%end")
+        first_col = e.select(by_panels, e.times("%begin", self.width), 0)
+        last_col = e.select(by_panels, e.times("%end", self.width), self.cols)
+        with e.loop(0, self.repeats) as turn, e.loop(first_col, last_col, self.width) as col:
+            panel = e.row(self.packed, col, self.depth)
+            ahead = e.variable("ptr", e.row(panel, self.width, self.depth))
+            with e.loop(first_row, last_row, self.tile.rows) as row:
+                # Past the end, a tile does its last row again, and stores the same numbers.
+                rows = [e.least(e.add(row, k), e.subtract(last_row, 1)) for k in range(self.tile.rows)]
+                for place in self.places(self.c, turn, rows, col):
+                    for vector in range(0, self.width, 16):
+                        e.prefetch(e.at(place, vector))
+                sums = self.multiply(self.places(self.a, turn, rows, "0"), panel, ahead)
+                self.finish(sums, turn, rows, col)
+        return e.source()
+
+    def places(self, matrix: tuple[str, str, str], turn: str, rows: list[str], col: str) -> list[str]:
+        base, stride, step = matrix
+        start = self.e.at(self.e.row(base, turn, step), col)
+        return [self.e.row(start, row, stride) for row in rows]
+
+    def multiply(self, a_rows: list[str], panel: str, ahead: Variable) -> list[list[Variable]]:
+        e = self.e
+        sums = [[e.variable(e.floats, "zeroinitializer") for _ in range(self.tile.vectors)] for _ in a_rows]
+        coming = e.get(ahead)
+        with e.loop(0, self.depth) as k:
+            line = e.row(panel, k, self.width)
+            weights = [e.load(e.at(line, vector * e.lanes)) for vector in range(self.tile.vectors)]
+            e.prefetch(e.row(coming, k, 8), locality=2)  # the next panel arrives while the tiles use this one
+            for a_row, row_sums in zip(a_rows, sums):
+                value = e.broadcast(e.at(a_row, k))
+                for weight, total in zip(weights, row_sums):
+                    e.set(total, e.multiply_add(value, weight, e.get(total)))
+        e.set(ahead, e.row(coming, self.depth, 8))
+        return sums
+
+    def finish(self, sums: list[list[Variable]], turn: str, rows: list[str], col: str) -> None:
+        e = self.e
+        left = e.subtract(self.cols, col)
+        if e.host.has("avx512f"):  # masks are free
+            self.store(sums, turn, rows, col, left)
+            return
+        with e.when(e.less(left, self.width)):
+            self.store(sums, turn, rows, col, left)
+        with e.when(e.less(self.width - 1, left)):
+            self.store(sums, turn, rows, col, None)
+
+    def store(self, sums: list[list[Variable]], turn: str, rows: list[str], col: str, left: str | None) -> None:
+        e = self.e
+        offsets = range(0, self.width, e.lanes)
+        masks = [e.mask(e.subtract(left, offset)) if left else None for offset in offsets]
+        alpha = e.splat(self.alpha)
+        for total in (total for row_sums in sums for total in row_sums):
+            e.set(total, e.arithmetic("fmul", e.get(total), alpha))
+        with e.when(e.let(f"icmp ne ptr {self.addend[0]}, null")):
+            beta = e.splat(self.beta)
+            for place, row_sums in zip(self.places(self.addend, turn, rows, col), sums):
+                for offset, mask, total in zip(offsets, masks, row_sums):
+                    e.set(total, e.multiply_add(e.load(e.at(place, offset), mask), beta, e.get(total)))
+        for place, row_sums in zip(self.places(self.c, turn, rows, col), sums):
+            for offset, mask, total in zip(offsets, masks, row_sums):
+                e.store(e.at(place, offset), e.get(total), mask)

@@ -1,0 +1,148 @@
+"""The language of kernels: arithmetic on one element, with sums along rows and columns.
+
+A comparison gives 1.0 or 0.0, so `*` is "and" and `1 - c` is "not".
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+Value: TypeAlias = "Expr | float"
+
+
+class Expr:
+    """A node in the expression that a kernel builds when it is traced."""
+
+    __slots__ = ("args", "constant", "op")
+    __array_ufunc__ = None  # so that numpy scalars defer to the operators below
+
+    def __init__(self, op: str, *args: Value, constant: Any = None) -> None:
+        self.op, self.args, self.constant = op, tuple(map(as_expr, args)), constant
+
+    def __add__(self, other: Value) -> Expr:
+        return Expr("add", self, other)
+
+    def __radd__(self, other: Value) -> Expr:
+        return Expr("add", other, self)
+
+    def __sub__(self, other: Value) -> Expr:
+        return Expr("subtract", self, other)
+
+    def __rsub__(self, other: Value) -> Expr:
+        return Expr("subtract", other, self)
+
+    def __mul__(self, other: Value) -> Expr:
+        return Expr("multiply", self, other)
+
+    def __rmul__(self, other: Value) -> Expr:
+        return Expr("multiply", other, self)
+
+    def __truediv__(self, other: Value) -> Expr:
+        return Expr("divide", self, other)
+
+    def __rtruediv__(self, other: Value) -> Expr:
+        return Expr("divide", other, self)
+
+    def __neg__(self) -> Expr:
+        return Expr("negative", self)
+
+    def __abs__(self) -> Expr:
+        return Expr("abs", self)
+
+    def __lt__(self, other: Value) -> Expr:
+        return Expr("less", self, other)
+
+    def __le__(self, other: Value) -> Expr:
+        return Expr("less_equal", self, other)
+
+    def __gt__(self, other: Value) -> Expr:
+        return Expr("less", other, self)
+
+    def __ge__(self, other: Value) -> Expr:
+        return Expr("less_equal", other, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel cannot branch on a traced value: use where(), or pass a bool")
+
+
+def as_expr(value: Value) -> Expr:
+    return value if isinstance(value, Expr) else Expr("constant", constant=float(value))
+
+
+def equal(a: Value, b: Value) -> Expr:
+    return Expr("equal", a, b)
+
+
+def where(condition: Value, if_true: Value, if_false: Value) -> Expr:
+    return Expr("where", condition, if_true, if_false)
+
+
+def maximum(a: Value, b: Value) -> Expr:
+    """A NaN in `a` comes through, so that a ReLU cannot hide a divergence."""
+    return where(as_expr(a) < b, b, a)
+
+
+def minimum(a: Value, b: Value) -> Expr:
+    return where(as_expr(a) > b, b, a)
+
+
+def clip(x: Value, low: Value, high: Value) -> Expr:
+    return minimum(maximum(x, low), high)
+
+
+def sqrt(x: Value) -> Expr:
+    return Expr("sqrt", x)
+
+
+def floor(x: Value) -> Expr:
+    return Expr("floor", x)
+
+
+def exp(x: Value) -> Expr:
+    return Expr("exp", x)
+
+
+def log(x: Value) -> Expr:
+    return Expr("log", x)
+
+
+def tanh(x: Value) -> Expr:
+    return Expr("tanh", x)
+
+
+def sigmoid(x: Value) -> Expr:
+    return 1 / (1 + exp(-x))
+
+
+def row() -> Expr:
+    """The element's row number."""
+    return Expr("row")
+
+
+def column() -> Expr:
+    """The element's column number."""
+    return Expr("column")
+
+
+def uniform(seed: Value) -> Expr:
+    """A number in [0, 1) hashed from the seed (an integer below 2^24), row and column: the same on every device."""
+    return Expr("uniform", seed)
+
+
+def row_sum(x: Value) -> Expr:
+    """The sum of the element's row, which the rest of the kernel may use."""
+    return Expr("row_sum", x)
+
+
+def row_max(x: Value) -> Expr:
+    return Expr("row_max", x)
+
+
+def column_sum(x: Value) -> Expr:
+    """The sum of each column. It can only be returned, into a matrix of one row."""
+    return Expr("column_sum", x)
+
+
+def total(x: Value) -> Expr:
+    """The sum of all elements. It can only be returned, into a 1 x 1 matrix."""
+    return column_sum(row_sum(x))

@@ -1,0 +1,48 @@
+"""Reuse of device memory, so that a steady job allocates nothing."""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+_capacity = itemgetter(0)
+_SLACK = 1 << 20  # elements that may always lie idle
+
+
+class Pool:
+    """Hands out the smallest free block that fits, and holds little more than the most that was ever in use."""
+
+    def __init__(self, allocate: Callable[[int], Any]) -> None:
+        self._allocate, self._lock = allocate, threading.Lock()
+        self.returned: deque[tuple[int, Any]] = deque()  # finalisers append here, at any moment, without the lock
+        self._free: list[tuple[int, Any]] = []  # (capacity, storage), by capacity
+        self._held = self._in_use = self._peak = 0
+        self.allocations = 0
+
+    def take(self, size: int) -> tuple[int, Any]:
+        with self._lock:
+            while self.returned:
+                block = self.returned.popleft()
+                self._in_use -= block[0]
+                self._free.insert(bisect_left(self._free, block[0], key=_capacity), block)  # warmest first
+            place = bisect_left(self._free, size, key=_capacity)
+            fits = place < len(self._free) and self._free[place][0] <= size + size // 2 + 64
+            block = self._free.pop(place) if fits else self._new(size)
+            self._in_use += block[0]
+            self._peak = max(self._peak, self._in_use)
+            return block
+
+    def _new(self, size: int) -> tuple[int, Any]:
+        grain = max(16, 1 << max(size.bit_length() - 4, 0))  # sizes within an eighth share a capacity
+        capacity = max(-(-size // grain), 1) * grain
+        allowed = max(self._peak, self._in_use + capacity) * 5 // 4 + _SLACK
+        while self._free and self._held + capacity > allowed:
+            self._held -= self._free.pop()[0]
+        storage = self._allocate(capacity)
+        self._held += capacity
+        self.allocations += 1
+        return capacity, storage

@@ -1,0 +1,100 @@
+"""The `reference` device: numpy in float64. Every other device is judged by it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nnet.devices.device import Device, Product
+from nnet.devices.matrix import Matrix
+from nnet.devices.selection import Selection
+from nnet.devices.trace import Instruction, Trace
+
+HASH_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))  # MurmurHash3's finaliser: h = (h ^ h >> shift) * factor
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    name: getattr(np, name)
+    for name in "add subtract multiply divide negative abs sqrt floor exp log tanh less less_equal equal where".split()  # noqa: SIM905
+}
+
+
+def host_view(storage: np.ndarray, matrix: Matrix) -> np.ndarray:
+    """A matrix of a device whose memory is a numpy array."""
+    size = storage.itemsize
+    return np.ndarray(matrix.shape, storage.dtype, storage, matrix.offset * size, (matrix.stride * size, size))
+
+
+def _view(matrix: Matrix) -> np.ndarray:
+    return host_view(matrix.buffer.storage, matrix)
+
+
+def _mix(h: np.ndarray) -> np.ndarray:
+    for shift, factor in HASH_ROUNDS:
+        h = (h ^ h >> shift) * np.uint32(factor)
+    return h
+
+
+def _evaluate(step: Instruction, args: list[np.ndarray], operands: list[Any], rows: int, cols: int) -> Any:
+    match step.op:
+        case "constant":
+            return step.constant
+        case "load":
+            operand = operands[step.constant]
+            return _view(operand).copy() if isinstance(operand, Matrix) else operand
+        case "row":
+            return np.arange(rows)[:, None]
+        case "column":
+            return np.arange(cols)
+        case "uniform":
+            h = _mix(_mix(args[0].astype(np.uint32)) + np.arange(rows, dtype=np.uint32)[:, None])
+            return (_mix(h + np.arange(cols, dtype=np.uint32)) >> 8) / (1 << 24)
+        case "row_sum":
+            return np.broadcast_to(args[0], (rows, cols)).sum(axis=1, keepdims=True)
+        case "row_max":
+            return args[0].max(axis=1, keepdims=True)
+    return _FUNCTIONS[step.op](*args)
+
+
+class ReferenceDevice(Device):
+    dtype = np.float64
+
+    def allocate(self, size: int) -> np.ndarray:
+        return np.empty(size)
+
+    def empty(self, rows: int, cols: int) -> Matrix:
+        matrix = super().empty(rows, cols)
+        _view(matrix).fill(np.nan)  # so that reading before writing shows
+        return matrix
+
+    def upload(self, matrix: Matrix, array: np.ndarray) -> None:
+        _view(matrix)[...] = array
+
+    def download(self, matrix: Matrix, array: np.ndarray) -> None:
+        array[...] = _view(matrix)
+
+    @np.errstate(all="ignore")
+    def launch(self, trace: Trace, operands: list[Any], rows: int, cols: int) -> None:
+        values: list[np.ndarray] = []
+        for step in trace.code:
+            value = _evaluate(step, [values[arg] for arg in step.args], operands, rows, cols)
+            values.append(np.atleast_2d(np.asarray(value, np.float64)))
+        for result in trace.results:
+            out, value = _view(operands[result.operand]), values[result.value]
+            if result.summed:
+                value = np.broadcast_to(value, (rows, out.shape[1])).sum(axis=0)
+            out[...] = out + value if result.added else value
+
+    @np.errstate(all="ignore")
+    def multiply(self, product: Product) -> None:
+        for part in product.unrolled():
+            a, b = _view(part.a), _view(part.b)
+            value = part.alpha * ((a.T if part.transpose_a else a) @ (b.T if part.transpose_b else b))
+            _view(part.c)[...] = value if part.addend is None else value + part.beta * _view(part.addend)
+
+    def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
+        target, values = _view(out).swapaxes(0, axis), _view(source).swapaxes(0, axis)
+        sums = np.zeros(target.shape)
+        np.add.at(sums, selection.owners, values[selection.indices])
+        target[...] = target + scale * sums if add else scale * sums

@@ -1,0 +1,41 @@
+"""Products with matrices that stand side by side, without copying them together."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from nnet.devices.matrix import Matrix
+from nnet.devices.operations import assign, matmul
+
+
+class Spliced(NamedTuple):
+    """A matrix X given as (first column, block) pairs. Columns that no block covers are zero."""
+
+    rows: int
+    cols: int
+    parts: list[tuple[int, Matrix]]
+
+    @classmethod
+    def of(cls, x: Matrix | Spliced) -> Spliced:
+        return x if isinstance(x, Spliced) else cls(x.rows, x.cols, [(0, x)])
+
+    def project(self, out: Matrix, weights: Matrix, plus: Matrix | None = None) -> None:
+        """out = X weights^T + plus, where `plus` is out itself, one row or None."""
+        for start, block in self.parts:
+            matmul(out, block, weights.columns(start, block.cols).T, plus=plus)
+            plus = out
+        if not self.parts:
+            assign(out, plus or 0.0)
+
+    def add_product(self, left: Matrix, weights: Matrix) -> None:
+        """X += left weights, in the columns that the blocks cover."""
+        for start, block in self.parts:
+            matmul(block, left, weights.columns(start, block.cols), plus=block)
+
+    def correlate(self, out: Matrix, left: Matrix, scale: float = 1.0, add: bool = False) -> None:
+        """out = scale * left^T X, plus out if `add`."""
+        if not add and sum(block.cols for _, block in self.parts) < self.cols:
+            assign(out, 0.0)
+        for start, block in self.parts:
+            target = out.columns(start, block.cols)
+            matmul(target, left.T, block, scale, plus=target if add else None)
