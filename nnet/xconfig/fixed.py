@@ -1,0 +1,79 @@
+"""Layers that prepare features and have nothing to train."""
+
+from __future__ import annotations
+
+import logging
+import os
+
+import numpy as np
+
+from nnet.formats.files import is_input_command, split_offset
+from nnet.xconfig.layer import MAX_INLINE, Layer, layer
+from nnet.xconfig.parts import Signal, Step, append, batchnorm, keep, offset, resize, scaled, total
+
+
+def _inline(x: Layer, weights: np.ndarray) -> Step:
+    """A fixed transform with no bias, written into its config line."""
+    rows = " ; ".join(" ".join(f"{value:.9g}" for value in row) + " 0" for row in weights.tolist())
+    return Step("FixedAffineComponent", x.input, len(weights), ({"matrix": f"[ {rows} ]"},))
+
+
+def _is_missing(x: Layer, file: str) -> bool:
+    if file == "-" or file.startswith("[") or is_input_command(file):
+        return False
+    return not os.path.exists(split_offset(os.path.join(x.line.folder or "", file))[0])
+
+
+@layer("fixed-affine-layer", {"dim": -1, "affine-transform-file": "", "delay": 0, "write-init-config": True})
+def fixed_affine(x: Layer) -> Signal:
+    """A transform read from a file, usually LDA. See "Transform files" for a file that does not exist yet."""
+    dim, file = x.width(), x["affine-transform-file"]
+    x.require(bool(file), "fixed-affine-layer needs affine-transform-file=")
+    if not _is_missing(x, file):
+        return x.add("", Step("FixedAffineComponent", x.input, dim, ({"matrix": file},)))
+    identity = dim == x.input.dim and dim * dim <= MAX_INLINE
+    message = "%s: '%s' does not exist, so the layer '%s' gets %s matrix, which training will not change"
+    logging.getLogger("nnet").warning(message, x.line.place, file, x.name, "an identity" if identity else "a random")
+    return x.add("", _inline(x, np.eye(dim)) if identity else resize("FixedAffineComponent", x.input, dim))
+
+
+@layer("idct-layer", {"dim": -1, "cepstral-lifter": 22.0, "affine-transform-file": "", "include-in-init": False})
+def idct(x: Layer) -> Signal:
+    """Turns MFCCs back into log filterbank energies. The matrix is computed, and no file is read or written."""
+    bins, lifter = x.width(), x["cepstral-lifter"]
+    x.require(bins * x.input.dim <= MAX_INLINE, f"the matrix has more elements than the limit of {MAX_INLINE}")
+    k = np.arange(x.input.dim)
+    weights = np.sqrt(np.where(k, 2, 1) / bins) * np.cos(np.pi / bins * np.outer(np.arange(bins) + 0.5, k))
+    if lifter:
+        with np.errstate(all="ignore"):
+            weights /= 1 + lifter / 2 * np.sin(np.pi * k / lifter)
+        x.require(bool(np.isfinite(weights).all()), f"cepstral-lifter={lifter} cannot be undone")
+    return x.add("", _inline(x, weights))
+
+
+@layer("delta-layer", {})
+def delta(x: Layer) -> Signal:
+    """Appends first and second differences to one node, then batch norm."""
+    # Kaldi allows a node only one scale in a Sum, so the negative terms read copies. All are named after the input.
+    source = x.input
+    copy1, copy2 = (x.columns_named(f"{source.text}_copy{n}", source, 0, source.dim) for n in (1, 2))
+    first = total(offset(scaled(-1, copy1), -1), offset(source, 1))
+    second = total(offset(source, -2), offset(source, 2), scaled(-2, copy2))
+    return x.add("", batchnorm(x.add_named(f"{source.text}_2", keep("NoOpComponent", append(source, first, second)))))
+
+
+@layer(
+    "spec-augment-layer",
+    {"freq-max-proportion": 0.5, "time-zeroed-proportion": 0.2, "time-mask-max-frames": 20, "include-in-init": False},
+)
+def spec_augment(x: Layer) -> Signal:
+    """Zeroes random bands of frequency and of time during training."""
+    for key in ("freq-max-proportion", "time-zeroed-proportion"):
+        x.require(0 < x[key] < 1, f"{key}={x[key]} must be above 0 and below 1")
+    bands = {"specaugment-max-proportion": x["freq-max-proportion"]}
+    spans = {
+        "zeroed-proportion": x["time-zeroed-proportion"],
+        "time-mask-max-frames": x.positive("time-mask-max-frames"),
+    }
+    signal = x.add("freq-mask", keep("GeneralDropoutComponent", x.input, bands))
+    return x.add("time-mask", keep("SpecAugmentTimeMaskComponent", signal, spans))

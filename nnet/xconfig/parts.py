@@ -1,0 +1,63 @@
+"""What layers are made of: signals (descriptors with a dimension) and steps (a component applied to a signal)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+Settings = Mapping[str, object]
+
+
+class Signal(NamedTuple):
+    text: str
+    dim: int
+
+
+class Step(NamedTuple):
+    """A component that has no name yet. Where groups of settings share a key the first wins, as in a config line."""
+
+    kind: str
+    source: Signal
+    dim: int
+    settings: tuple[Settings, ...]
+
+
+def append(*signals: Signal) -> Signal:
+    return Signal(f"Append({', '.join(signal.text for signal in signals)})", sum(signal.dim for signal in signals))
+
+
+def total(*signals: Signal) -> Signal:
+    return Signal(f"Sum({', '.join(signal.text for signal in signals)})", signals[0].dim)
+
+
+def scaled(scale: float, signal: Signal) -> Signal:
+    return Signal(f"Scale({scale}, {signal.text})", signal.dim)
+
+
+def offset(signal: Signal, frames: int) -> Signal:
+    return Signal(f"Offset({signal.text}, {frames})", signal.dim) if frames else signal
+
+
+def keep(kind: str, source: Signal, *settings: Settings) -> Step:
+    """A component whose output is as wide as its input."""
+    return Step(kind, source, source.dim, ({"dim": source.dim}, *settings))
+
+
+def resize(kind: str, source: Signal, dim: int, *settings: Settings) -> Step:
+    return Step(kind, source, dim, ({"input-dim": source.dim, "output-dim": dim}, *settings))
+
+
+def affine(source: Signal, dim: int, *settings: Settings) -> Step:
+    return resize("NaturalGradientAffineComponent", source, dim, *settings)
+
+
+def linear(source: Signal, dim: int, *settings: Settings) -> Step:
+    return resize("LinearComponent", source, dim, *settings)
+
+
+def batchnorm(source: Signal, *settings: Settings) -> Step:
+    return keep("BatchNormComponent", source, *settings)
+
+
+def product(first: Signal, second: Signal) -> Step:
+    return resize("ElementwiseProductComponent", append(first, second), first.dim)

@@ -1,0 +1,82 @@
+"""What the words in a layer's `input=` stand for."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Mapping
+
+from nnet import limits
+from nnet.errors import ConfigError, suggest
+from nnet.graph.descriptor import Descriptor
+from nnet.graph.descriptor_parser import parse_descriptor
+from nnet.xconfig.layer import Layer
+from nnet.xconfig.parts import Signal, offset
+
+_FRAMES = re.compile(r"[-+]?[0-9]{1,18}")
+_LAYERS_BACK = re.compile(r"\[-([0-9]{1,18})\]")
+
+
+class Scope:
+    """The layers so far, and the nodes of the model that they build upon."""
+
+    def __init__(self, existing: Mapping[str, int], names: set[str]) -> None:
+        self.names = names  # of every layer in the file
+        self.existing = set(existing)
+        self.dims = dict(existing)  # of every node
+        self.outputs: dict[str, Signal | None] = {}  # by layer
+        self.order: list[str] = []
+        self.made: set[str] = set()
+        self.read: set[str] = set()
+
+    def declare(self, name: str, dim: int) -> None:
+        if self.dims.setdefault(name, dim) != dim:
+            raise ConfigError(f"the node '{name}' has dimension {self.dims[name]}, not {dim}")
+        self.existing.add(name)
+
+    def add(self, layer: Layer, output: Signal | None) -> None:
+        if layer.name in self.outputs:
+            raise ConfigError(f"an earlier layer is already named '{layer.name}'")
+        if twice := self.made.intersection(layer.dims):
+            raise ConfigError(f"an earlier layer already makes the node '{min(twice)}'")
+        if layer.name in self.existing and output and output.text != layer.name:
+            message = "%s: as in Kaldi, later layers that read '%s' get the existing node of that name, not this layer"
+            logging.getLogger("nnet").warning(message, layer.line.place, layer.name)
+        self.outputs[layer.name] = output
+        self.order.append(layer.name)
+        self.made.update(layer.dims)
+        self.dims.update(layer.dims)
+
+    def resolve(self, text: str) -> Signal:
+        """An `input=` as a descriptor over nodes."""
+        tight = re.sub(r" ?@ ?|\[ | \]", lambda match: match[0].strip(), " ".join(text.split()))
+        descriptor = parse_descriptor(tight, self._word)
+        self.read.update(descriptor.nodes)
+        dim = descriptor.dim(self.dims.__getitem__)
+        if dim > limits.MAX_DIM:
+            raise ConfigError(f"the input's dimension, {dim}, is past the limit of {limits.MAX_DIM}")
+        return Signal(str(descriptor), dim)
+
+    def _word(self, word: str) -> Descriptor:
+        """`layer`, `layer.node` or `[-2]`, with an optional `@frames`; or frames alone, for the previous layer."""
+        name, at, frames = ("[-1]", "@", word) if _FRAMES.fullmatch(word) else word.partition("@")
+        if at and not _FRAMES.fullmatch(frames):
+            raise ConfigError(f"expected an integer after the @ of '{word[:80]}'")
+        if back := _LAYERS_BACK.match(name):
+            if not 1 <= int(back[1]) <= len(self.order):
+                raise ConfigError(f"'{word[:80]}' needs an earlier layer, and there are {len(self.order)} so far")
+            name = self.order[-int(back[1])] + name[back.end() :]
+        return parse_descriptor(offset(self._lookup(name), int(frames or 0)).text)
+
+    def _lookup(self, name: str) -> Signal:
+        if name in self.outputs:
+            output = self.outputs[name]
+            if output is None:
+                raise ConfigError(f"the layer '{name}' is an output, which no layer can read; give another input=")
+            if name not in self.existing:
+                return output
+        if name in self.dims:
+            return Signal(name, self.dims[name])
+        if name in self.names:
+            raise ConfigError(f"the layer '{name}' is read before it is defined")
+        raise ConfigError(f"unknown input '{name[:80]}'{suggest(name, [*self.outputs, *self.dims])}")
