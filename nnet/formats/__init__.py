@@ -1,0 +1,1 @@
+"""Kaldi's files: the token stream, config lines, matrices, tables and egs."""

@@ -1,4 +1,4 @@
-"""Kaldi's three compressed matrices, decoded with Kaldi's roundings.
+"""Kaldi's three compressed matrices, with Kaldi's roundings.
 
 All start with (minimum, range, rows, columns). CM2 and CM3 hold 16-bit and 8-bit steps across that range, by rows.
 CM holds four 16-bit quantiles for each column, and then a byte for each value, by columns.
@@ -6,15 +6,18 @@ CM holds four 16-bit quantiles for each column, and then a byte for each value, 
 
 from __future__ import annotations
 
+import struct
+
 import numpy as np
 from numpy.typing import NDArray
 
 TOKENS = ("CM", "CM2", "CM3")
 
 # A CM byte lies in one of three pieces: 0-64, 64-192 and 192-255 span neighbouring quantiles.
-_PIECE = np.searchsorted([64, 192], np.arange(256))
-_STEPS = (np.arange(256) - np.array([0, 64, 192])[_PIECE]).astype(np.float32)
-_STEP_SIZE = 1 / np.array([64, 128, 63])[_PIECE]
+_FIRSTS, _WIDTHS = np.array([0, 64, 192]), np.array([64, 128, 63])
+_PIECE = np.searchsorted(_FIRSTS[1:], np.arange(256))
+_STEPS = (np.arange(256) - _FIRSTS[_PIECE]).astype(np.float32)
+_STEP_SIZE = 1 / _WIDTHS[_PIECE]
 
 
 def data_size(token: str, rows: int, cols: int) -> int:
@@ -26,13 +29,16 @@ def decompress(
     token: str, minimum: float, span: float, rows: int, cols: int, data: NDArray[np.uint8]
 ) -> NDArray[np.float32]:
     if token == "CM":
-        step = np.float32(span) * np.float32(1 / 65535)
-        quantiles = np.float32(minimum) + step * data[: 8 * cols].view("<u2").reshape(cols, 4)
+        quantiles = _quantiles(minimum, span, data[: 8 * cols].view("<u2").reshape(cols, 4))
         return _by_quantiles(quantiles, data[8 * cols :].reshape(cols, rows).T)
     codes, top = (data.view("<u2"), 65535) if token == "CM2" else (data, 255)
     values = codes.reshape(rows, cols) * np.float32(span * (1 / top))
     values += np.float32(minimum)
     return values
+
+
+def _quantiles(minimum: float, span: float, marks: NDArray[np.uint16]) -> NDArray[np.float32]:
+    return np.float32(minimum) + np.float32(span) * np.float32(1 / 65535) * marks.astype(np.float32)
 
 
 def _by_quantiles(quantiles: NDArray[np.float32], codes: NDArray[np.uint8]) -> NDArray[np.float32]:
@@ -44,3 +50,30 @@ def _by_quantiles(quantiles: NDArray[np.float32], codes: NDArray[np.uint8]) -> N
     lower = _PIECE.take(places) + 4 * np.arange(cols)
     low, high = quantiles.take(lower), quantiles.take(lower + 1)
     return (low + (high - low) * _STEPS.take(places) * _STEP_SIZE.take(places)).astype(np.float32)
+
+
+def compress(matrix: NDArray[np.float32]) -> tuple[str, bytes]:
+    """The token and the bytes that Kaldi's automatic method gives a finite, non-empty matrix."""
+    rows, cols = matrix.shape
+    minimum, maximum = matrix.min(), matrix.max()
+    if maximum == minimum:
+        maximum = np.float32(float(minimum) + (1 + abs(float(minimum))))
+    span = maximum - minimum
+    header = struct.pack("<ffii", minimum, span, rows, cols)
+
+    def steps(values: NDArray[np.float32]) -> NDArray[np.int64]:
+        return (((values - minimum) / span * np.float32(65535)).astype(float) + 0.499).astype(np.int64)
+
+    if rows <= 8:
+        return "CM2", header + steps(matrix).astype("<u2").tobytes()
+    marks = steps(np.sort(matrix, axis=0)[[0, rows // 4, 3 * (rows // 4), -1]])
+    # The quantiles must rise strictly: less their place, they may not fall.
+    place = np.arange(4)[:, None]
+    marks = np.minimum(np.maximum.accumulate(marks - place), 65532) + place
+    quantiles = _quantiles(minimum, span, marks.astype(np.uint16))
+    piece = (matrix >= quantiles[1]).astype(np.intp) + (matrix >= quantiles[2])
+    low, high = np.take_along_axis(quantiles, piece, 0), np.take_along_axis(quantiles, piece + 1, 0)
+    with np.errstate(all="ignore"):  # neighbouring quantiles can be equal as floats
+        within = np.nan_to_num((matrix - low) / (high - low)).clip(0, 1) * _WIDTHS.astype(np.float32)[piece]
+    codes = _FIRSTS[piece] + (within.astype(float) + 0.5).astype(np.intp)
+    return "CM", header + marks.T.astype("<u2").tobytes() + codes.T.astype(np.uint8).tobytes()

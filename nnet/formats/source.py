@@ -56,12 +56,12 @@ class Source:
 
     def kind_error(self, wanted: str) -> FormatError:
         """The error for a file that should hold `wanted` ("an nnet3 model") from here on, and does not."""
-        head = self.peek(4096)
+        head = self.peek(1 << 22)  # enough to see past a transition model
         if not head.strip():
             return self.error(f"the file ends where {wanted} should be")
         if kind := describe(b"\0B" * self.binary + head):
             return FormatError(f"{self.name}: this is {kind}, not {wanted}")
-        return self.error(f"this is not {wanted}: found {shown(head.split()[0])}")
+        return self.error(f"this is not {wanted}: found {shown(head.split(None, 1)[0])}")
 
     def cut_short(self, what: str) -> FormatError:
         return self.error(f"the file ends before {what} is complete: it is truncated or damaged")
@@ -74,7 +74,8 @@ class Source:
 
     def available(self, count: int) -> bytes:
         """Up to `count` of the next bytes, without waiting on a pipe for more than one."""
-        return self.peek(count if self.size is not None else min(count, max(1, len(self._ahead))))
+        self.peek(1)
+        return self.peek(count if self.size is not None else min(count, len(self._ahead)))
 
     def take(self, count: int, what: str = "a value") -> bytes:
         data = self.peek(count)

@@ -23,7 +23,7 @@ SIZED_INT = np.dtype([("size", "u1"), ("value", "<i4")])  # a binary int32: the 
 
 _SPACE, _NOT_SPACE = re.compile(rb"\s"), re.compile(rb"\S")
 _LINE_END, _BRACKET = re.compile(rb"[\n\0]"), re.compile(rb"[\[\]\0]")
-_FLOATS = {"F": np.dtype("<f4"), "D": np.dtype("<f8")}
+_FLOATS: dict[str, np.dtype] = {"F": np.dtype("<f4"), "D": np.dtype("<f8")}
 _CONTENTS = {"FV": "a vector", "DV": "a vector", "SV": "a sparse vector", "SM": "a sparse matrix"}
 _CONTENTS |= dict.fromkeys(("FM", "DM", *compressed.TOKENS), "a matrix")
 
@@ -341,8 +341,15 @@ class Writer:
         else:
             self.raw(f" [ {'%.7g ' * len(values) % tuple(values.tolist())}]\n")
 
-    def write_matrix(self, matrix: ArrayLike) -> None:
+    def write_matrix(self, matrix: ArrayLike, compress: bool = False) -> None:
         values = _floats(matrix, 2)
+        if compress and self.binary and values.size:
+            if not abs(values).max() < 1e38:
+                raise FormatError("a matrix that holds NaN or infinity cannot be compressed")
+            token, data = compressed.compress(values.astype(np.float32, copy=False))
+            self.token(token)
+            self.file.write(data)
+            return
         if not values.size:
             values = values.reshape(0, 0)  # Kaldi has no other empty matrix
         if self.binary:

@@ -1,0 +1,55 @@
+"""Walking through an archive: a key, a space and a value, over and over."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from nnet.errors import FormatError
+from nnet.formats.kinds import describe
+from nnet.formats.source import BOM
+from nnet.formats.stream import Reader
+from nnet.formats.values import is_word
+
+T = TypeVar("T")
+
+
+def walk(reader: Reader, visit: Callable[[Reader], T], permissive: bool) -> Iterator[tuple[str, T]]:
+    """Each key, with what `visit` makes of its value. If `permissive`, damage ends the archive with a warning."""
+    head = reader.available(4096)
+    if head.startswith((b"\0", b"<TransitionModel>")):
+        raise reader.kind_error("an archive")
+    count = 0
+    while True:
+        try:
+            if not (entry := _next_entry(reader, visit)):
+                return
+        except FormatError as error:
+            if not count and (kind := describe(head)) and not kind.startswith("an archive"):
+                raise FormatError(f"{reader.name}: this is {kind}, not an archive") from None
+            if not permissive:
+                raise
+            logging.getLogger("nnet").warning("%s (ignoring the rest of the archive)", error)
+            return
+        count += 1
+        yield entry
+
+
+def _next_entry(reader: Reader, visit: Callable[[Reader], T]) -> tuple[str, T] | None:
+    reader.skip_space()
+    reader.skip_prefix(BOM)  # at the start, or where files were joined
+    if reader.at_end():
+        return None
+    if not is_word(reader.peek_token()):
+        raise reader.unexpected("a key")
+    key = reader.token("a key")
+    try:
+        return key, visit(reader)
+    except FormatError as error:
+        cause = str(error).removeprefix(f"{reader.name}: ")
+        raise FormatError(f"{reader.name}: key '{key}': {cause}") from None
+
+
+def no_entries(name: str) -> FormatError:
+    return FormatError(f"{name}: the table is empty: it has no entries")

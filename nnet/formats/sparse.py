@@ -1,0 +1,225 @@
+"""Sparse matrices and posteriors. Both are rows of (column, value) pairs, and differ only in their framing."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nnet.errors import FormatError
+from nnet.formats.stream import Array, Reader, Writer
+from nnet.limits import MAX_DIM, MAX_ELEMENTS
+
+_MAX_REGULAR = 1 << 26  # bytes looked at in the hope that all rows are as long as the first
+
+
+@dataclass(eq=False)
+class SparseMatrix:
+    """Row r has `values[i]` at `columns[i]`, for i in `range(starts[r], starts[r + 1])`."""
+
+    starts: NDArray[np.int64]
+    columns: NDArray[np.int32]
+    values: NDArray[np.float32]
+    cols: int  # a posterior does not state this, and gets its largest column + 1
+
+    @classmethod
+    def one_hot(cls, labels: ArrayLike, cols: int) -> SparseMatrix:
+        columns = np.asarray(labels, np.int32)
+        return cls(np.arange(len(columns) + 1), columns, np.ones(len(columns), np.float32), cols)
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[Iterable[tuple[int, float]]], cols: int) -> SparseMatrix:
+        lists = [list(row) for row in rows]
+        pairs = np.array([pair for row in lists for pair in row], float).reshape(-1, 2)
+        starts = _starts([len(row) for row in lists])
+        return cls(starts, pairs[:, 0].astype(np.int32), pairs[:, 1].astype(np.float32), cols)
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.cols
+
+    @property
+    def row_numbers(self) -> NDArray[np.int64]:
+        """The row of each value."""
+        return np.repeat(np.arange(len(self)), np.diff(self.starts))
+
+    def __getitem__(self, rows: slice | ArrayLike) -> SparseMatrix:
+        """Some rows, by a slice or an array of row numbers."""
+        chosen = rows if isinstance(rows, slice) else np.asarray(rows, np.intp)
+        firsts = self.starts[:-1][chosen]
+        counts = self.starts[1:][chosen] - firsts
+        starts = _starts(counts)
+        places = np.repeat(firsts - starts[:-1], counts) + np.arange(starts[-1])
+        return SparseMatrix(starts, self.columns[places], self.values[places], self.cols)
+
+    def to_dense(self) -> NDArray[np.float32]:
+        """Values that share a place are added."""
+        if len(self) * self.cols > MAX_ELEMENTS:
+            raise FormatError(f"a {len(self)} x {self.cols} matrix is too large (the limit is {MAX_ELEMENTS} values)")
+        dense = np.zeros(self.shape, np.float32)
+        with np.errstate(all="ignore"):
+            np.add.at(dense, (self.row_numbers, self.columns), self.values)
+        return dense
+
+
+def _starts(counts: ArrayLike) -> NDArray[np.int64]:
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+def _pair_type(float_size: int = 4) -> np.dtype:
+    return np.dtype([("int_size", "u1"), ("column", "<i4"), ("float_size", "u1"), ("value", f"<f{float_size}")])
+
+
+def _row_prefix(cols: int) -> bytes:
+    """What precedes a row's count in a binary sparse matrix. In a posterior, nothing does."""
+    return b"SV " + struct.pack("<bi", 4, cols)
+
+
+def is_sparse(reader: Reader) -> bool:
+    token = reader.peek_token()
+    return token == "SM" if reader.binary else token.startswith("rows=")
+
+
+def read_general_matrix(reader: Reader) -> Array | SparseMatrix:
+    return read_sparse(reader) if is_sparse(reader) else reader.read_matrix()
+
+
+def read_sparse(reader: Reader) -> SparseMatrix:
+    if not reader.binary:
+        return _read_sparse_text(reader)
+    reader.expect("SM")
+    rows = reader.read_count("sparse rows", 13)
+    cols = int.from_bytes(reader.peek(8)[4:], "little", signed=True) if rows else 0
+    return _checked(reader, *_binary_rows(reader, rows, _row_prefix(cols)), cols)
+
+
+def read_posterior(reader: Reader) -> SparseMatrix:
+    if reader.binary:
+        return _checked(reader, *_binary_rows(reader, reader.read_count("frames", 5), b""), None)
+    line = reader.peek_line()
+    posterior = _checked(reader, *_text_rows(reader, line), None)
+    reader.advance(len(line))
+    return posterior
+
+
+def _checked(reader: Reader, starts: Array, columns: Array, values: Array, cols: int | None) -> SparseMatrix:
+    if cols is not None and not 0 <= cols <= MAX_DIM:
+        raise reader.error(f"a sparse matrix has {cols} columns; the limit is {MAX_DIM}")
+    limit = MAX_DIM if cols is None else cols
+    if (outside := (columns < 0) | (columns >= limit)).any():
+        place = outside.argmax()
+        row = starts.searchsorted(place, "right")
+        raise reader.error(f"row {row} has label {columns[place]:.0f}, which is out of the range 0 to {limit - 1}")
+    if cols is None:
+        cols = int(columns.max(initial=-1)) + 1
+    with np.errstate(all="ignore"):
+        return SparseMatrix(starts, columns.astype(np.int32), values.astype(np.float32), cols)
+
+
+def _binary_rows(reader: Reader, rows: int, prefix: bytes) -> tuple[Array, Array, Array]:
+    counts, pairs = _regular_rows(reader, rows, prefix) or _irregular_rows(reader, rows, prefix)
+    if (pairs["int_size"] != 4).any() or (pairs["float_size"] != pairs["value"].itemsize).any():
+        raise reader.error("the rows that end here do not hold pairs of an integer and a number")
+    return _starts(counts), pairs["column"], pairs["value"]
+
+
+def _regular_rows(reader: Reader, rows: int, prefix: bytes) -> tuple[Array, Array] | None:
+    """All rows at once, if they have the same number of pairs, as one-hot targets do."""
+    head = reader.peek(len(prefix) + 5) if rows else b""
+    count = int.from_bytes(head[-4:], "little")
+    size = rows * (len(head) + 10 * count)
+    if head[:-4] != prefix + b"\4" or size > _MAX_REGULAR or len(data := reader.peek(size)) < size:
+        return None
+    table = np.frombuffer(data, np.uint8).reshape(rows, -1)
+    if (table[:, : len(head)] != table[0, : len(head)]).any() or (table[:, len(head) + 5 :: 10] != 4).any():
+        return None
+    reader.advance(size)
+    return np.full(rows, count), table[:, len(head) :].ravel().view(_pair_type())
+
+
+def _irregular_rows(reader: Reader, rows: int, prefix: bytes) -> tuple[list[int], Array]:
+    counts, pieces, float_size = [], [], 0
+    for row in range(rows):
+        head = reader.take(len(prefix) + 5, "a sparse row")
+        count = int.from_bytes(head[-4:], "little", signed=True)
+        if head[:-4] != prefix + b"\4" or count < 0:
+            raise reader.error(f"sparse row {row + 1} is damaged, or has another dimension than the first")
+        if count:
+            float_size = float_size or (8 if reader.peek(6)[5:] == b"\x08" else 4)
+            reader.require(count * (6 + float_size), "a sparse row")
+            pieces.append(reader.take(count * (6 + float_size), "a sparse row"))
+        counts.append(count)
+    return counts, np.frombuffer(b"".join(pieces), _pair_type(float_size or 4))
+
+
+def _read_sparse_text(reader: Reader) -> SparseMatrix:
+    if not (header := re.fullmatch("rows=([0-9]{1,9})", reader.peek_token())):
+        raise reader.unexpected("rows=N")
+    reader.token()
+    rows = missing = int(header[1])
+    pieces = []
+    while missing:
+        if not (line := reader.peek_line()):
+            raise reader.cut_short("a sparse matrix")
+        parts = line.split(b"]", missing)
+        missing -= len(parts) - 1
+        pieces.append(reader.take(len(line) - (0 if missing else len(parts[-1]))))
+    text = b"".join(pieces)
+    first = re.match(rb"\s*(dim=([0-9]{1,9}))\s", text)
+    if rows and (not first or text.split().count(first[1]) != rows):
+        raise reader.error("every row of a sparse matrix must start with the same dim=N")
+    rest = _text_rows(reader, text.replace(first[1], b"") if first else b"")
+    return _checked(reader, *rest, int(first[2]) if first else 0)
+
+
+def _text_rows(reader: Reader, text: bytes) -> tuple[Array, Array, Array]:
+    """Parse `[ 3 0.5 7 0.5 ] [ ] ...` in bulk, with the pair (inf, 0) standing for each row's end."""
+    try:
+        if not re.fullmatch(rb"(?:\s*+\[[^\[\]]*+\])*+\s*", text):
+            raise ValueError
+        columns, values = np.array(text.replace(b"[", b" ").replace(b"]", b" inf 0 ").split(), float).reshape(-1, 2).T
+        ends = columns == np.inf
+        if ends.sum() != text.count(b"]") or (columns != np.floor(columns)).any():
+            raise ValueError
+    except ValueError:
+        raise reader.error("expected rows of labels and weights, such as [ 3 0.5 7 0.5 ] [ 2 1 ]") from None
+    return _starts(np.diff(np.flatnonzero(ends), prepend=-1) - 1), columns[~ends], values[~ends]
+
+
+def write_sparse(writer: Writer, matrix: SparseMatrix) -> None:
+    if writer.binary:
+        writer.token("SM")
+        _write_binary_rows(writer, matrix, _row_prefix(matrix.cols))
+    else:
+        writer.token(f"rows={len(matrix)}")
+        _write_text_rows(writer, matrix, f"dim={matrix.cols} ")
+
+
+def write_posterior(writer: Writer, matrix: SparseMatrix) -> None:
+    if writer.binary:
+        _write_binary_rows(writer, matrix, b"")
+    else:
+        _write_text_rows(writer, matrix, "")
+
+
+def _write_binary_rows(writer: Writer, matrix: SparseMatrix, prefix: bytes) -> None:
+    writer.write_int(len(matrix))
+    pairs = np.empty(len(matrix.values), _pair_type())
+    pairs["int_size"], pairs["column"], pairs["float_size"], pairs["value"] = 4, matrix.columns, 4, matrix.values
+    data, starts = pairs.tobytes(), matrix.starts.tolist()
+    rows = (prefix + struct.pack("<bi", 4, end - at) + data[10 * at : 10 * end] for at, end in pairwise(starts))
+    writer.file.write(b"".join(rows))
+
+
+def _write_text_rows(writer: Writer, matrix: SparseMatrix, prefix: str) -> None:
+    pairs = [f"{column} {value:.7g} " for column, value in zip(matrix.columns.tolist(), matrix.values.tolist())]
+    starts = matrix.starts.tolist()
+    writer.raw("".join(f"{prefix}[ {''.join(pairs[at:end])}] " for at, end in pairwise(starts)) + "\n")

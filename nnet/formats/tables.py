@@ -1,0 +1,149 @@
+"""Kaldi's tables of keys and values: read in order, read by key, and written."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from nnet.errors import ConfigError, FormatError, located
+from nnet.formats.archives import no_entries, walk
+from nnet.formats.files import input_name, is_output_command, open_input, open_output, output_name, reporting
+from nnet.formats.random_access import RandomAccessTable
+from nnet.formats.scripts import Loader, place_of, read_script
+from nnet.formats.specifiers import Specifier, parse_rspecifier, parse_wspecifier
+from nnet.formats.stream import Reader, encode
+from nnet.formats.values import Decoder, check_kind, kind_of, require_finite, require_word, write_value
+
+__all__ = ["RandomAccessTable", "TableWriter", "read_table"]
+
+
+def read_table(
+    rspecifier: str | Path, kind: str = "matrix", allow_pipes: bool | None = None, finite: bool = True
+) -> Iterator[tuple[str, Any]]:
+    """Each (key, value) of a table, one at a time. A Path is an archive. A table with no entries is an error.
+
+    `kind` is matrix, vector, ints, posterior, token, example, or auto for any form of training targets.
+    `allow_pipes` lets commands in an scp file run; None leaves that to NNET_ALLOW_PIPES.
+    `finite` refuses NaN and infinity.
+    """
+    specifier, decoder = parse_rspecifier(rspecifier), Decoder(kind)
+    entries = _script_entries(specifier, decoder, allow_pipes) if specifier.script else _entries(specifier, decoder)
+    return _checked(entries, input_name(specifier.archive or specifier.script), finite)
+
+
+def _checked(entries: Any, name: str, finite: bool) -> Iterator[tuple[str, Any]]:
+    key = None
+    with closing(entries):
+        for key, value in entries:
+            if finite:
+                with located(f"{name}: key '{key}'"):
+                    require_finite(value)
+            yield key, value
+    if key is None:
+        raise no_entries(name)
+
+
+def _entries(specifier: Specifier, decoder: Decoder) -> Iterator[tuple[str, Any]]:
+    with open_input(specifier.archive) as file:
+        yield from walk(Reader(file, input_name(specifier.archive), False), decoder.read, "p" in specifier.options)
+
+
+def _script_entries(specifier: Specifier, decoder: Decoder, allow_pipes: bool | None) -> Iterator[tuple[str, Any]]:
+    with closing(Loader(decoder)) as loader:
+        for entry in read_script(specifier.script, allow_pipes):
+            try:
+                with located(place_of(specifier.script, entry)):
+                    value = loader.read(entry)
+            except FormatError as error:
+                if "p" not in specifier.options:
+                    raise
+                logging.getLogger("nnet").warning("%s (skipped)", error)
+            else:
+                yield entry.key, value
+
+
+class TableWriter:
+    """`with TableWriter("ark:out.ark") as table: table.write(key, value)`.
+
+    Regular files appear when the block ends without an error. With kind "auto", a value's type decides how it is
+    written; a SparseMatrix is then a posterior. `compress` applies to dense matrices in binary.
+    """
+
+    def __init__(
+        self, wspecifier: str | Path, kind: str = "auto", allow_pipes: bool | None = None, compress: bool = False
+    ) -> None:
+        check_kind(kind)
+        self._archive_name, self._script_name, self._options = parse_wspecifier(wspecifier)
+        self.name = output_name(self._archive_name or self._script_name)
+        self._kind, self._compress = kind, compress
+        self._archive: BinaryIO | None = None
+        self._script: BinaryIO | None = None
+        self._locations: dict[str, str] = {}
+        self._closed = False
+        with ExitStack() as stack:
+            if not self._archive_name:
+                self._locations = {entry.key: entry.location for entry in read_script(self._script_name, allow_pipes)}
+            elif self._script_name:
+                self._require_addressable()
+                self._script = stack.enter_context(open_output(self._script_name))
+            if self._archive_name:  # opened last, so that it is in place before the script that points into it
+                self._archive = stack.enter_context(open_output(self._archive_name))
+            self._stack = stack.pop_all()
+
+    def _require_addressable(self) -> None:
+        archive = Path(self._archive_name)
+        if self._archive_name == "-" or is_output_command(self._archive_name) or archive.is_fifo():
+            raise ConfigError(f"{self.name}: ark,scp needs an archive that is a file, to point into")
+        if archive.resolve() == Path(self._script_name).resolve():
+            raise ConfigError(f"{self.name}: ark,scp needs two different files")
+
+    def write(self, key: str, value: Any) -> None:
+        """A failure here closes the table, and leaves its files as they were."""
+        if self._closed:
+            raise FormatError(f"{self.name}: the table is closed")
+        self._closed = True
+        with self._stack as stack:
+            with located(self.name):
+                require_word(key, "a key")
+            if self._archive:
+                self._append(self._archive, key, value)
+            elif key in self._locations:
+                with open_output(self._locations[key]) as file:
+                    self._write_value(file, key, value)
+            elif "p" not in self._options:
+                raise FormatError(f"{self.name}: there is no line for key '{key}'")
+            self._stack = stack.pop_all()
+        self._closed = False
+
+    __setitem__ = write
+
+    def _append(self, archive: BinaryIO, key: str, value: Any) -> None:
+        archive.write(encode(key + " "))
+        offset = archive.tell() if self._script else 0
+        self._write_value(archive, key, value)
+        if "f" in self._options:
+            archive.flush()
+        if self._script:
+            with reporting(output_name(self._script_name), "write"):
+                self._script.write(encode(f"{key} {self._archive_name}:{offset}\n"))
+                self._script.flush()  # so that a full disk shows before the archive is replaced
+
+    def _write_value(self, file: BinaryIO, key: str, value: Any) -> None:
+        with located(f"{self.name}: key '{key}'"):
+            kind = kind_of(value) if self._kind == "auto" else self._kind
+            write_value(file, "t" not in self._options, kind, value, self._compress)
+
+    def close(self) -> None:
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> TableWriter:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._closed = True
+        if isinstance(failure[1], OSError):  # not ours, since `write` reports its own: do not blame these files
+            failure = (GeneratorExit, GeneratorExit(), None)
+        self._stack.__exit__(*failure)
