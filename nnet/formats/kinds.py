@@ -49,7 +49,7 @@ _KINDS = [
     (_KEY + rb"(?:\0B)?<NnetExample>", "an archive of nnet2 egs"),
     (_KEY + rb"(?:\0B)?\xd6\xfd\xb2\x7e", "an archive of FSTs or lattices"),
     (_KEY + rb"RIFF", "an archive of wav files"),
-    (_KEY + rb"(?:\0B|\[\s)", "an archive"),
+    (_KEY + rb"(?:\0B|\[\s|rows=\d)", "an archive"),
     (_HEADER + rb"(?:#[^\n]*\n\s*)*+(?:--[\w-]+=|[\w-]+[ \t]+[\w-]+=)", "config text"),
     (_KEY + rb"[^\n\0]+(?::\d+(?:\[[\d:,]+\])?|\||\.wav)[ \t\r]*(?:\n|\Z)", "an scp file"),
 ]

@@ -1,0 +1,106 @@
+import os
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nnet.errors import FormatError
+from nnet.formats.files import check_writable, open_input, open_output, read_matrix, read_text, read_vector
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("old").write_bytes(b"old")
+
+
+def write(name, data=b"new"):
+    with open_output(name) as file:
+        file.write(data)
+
+
+def write_in_child(name, body, **options):
+    code = f"import os\nfrom nnet.formats.files import open_output\nwith open_output({name!r}) as f: {body}"
+    return subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)}, **options)
+
+
+def test_output_keeps_links_and_mode_and_may_be_the_input():
+    os.chmod("old", 0o640)
+    os.symlink("old", "link")
+    with open_input("link") as source, open_output("link") as file:
+        file.write(source.read() + b"er")
+        file.flush()
+        assert read_text("old") == "old"
+    assert (read_text("old"), os.stat("old").st_mode & 0o777, os.path.islink("link")) == ("older", 0o640, True)
+
+
+def test_an_interrupted_write_leaves_no_trace():
+    with pytest.raises(KeyboardInterrupt), open_output("old") as file:
+        file.write(b"new")
+        raise KeyboardInterrupt
+    assert (os.listdir(), read_text("old")) == (["old"], "old")
+
+
+def test_the_old_file_survives_a_kill_and_a_size_limit():
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    full = write_in_child("old", "f.write(bytes(1000))", preexec_fn=limit, capture_output=True)
+    assert b"old: cannot write: File too large" in full.stderr and os.listdir() == ["old"]
+    killed = write_in_child("old", "f.write(b'new'); f.flush(); os.kill(os.getpid(), 9)")
+    assert killed.returncode == -signal.SIGKILL
+    assert read_text("old") == "old"
+
+
+@pytest.mark.parametrize("name", ["-", "/dev/stdout"])
+def test_standard_output_is_never_replaced(name):
+    with open("old", "ab") as log:
+        write_in_child(name, "f.write(b'new')", stdout=log, check=True)
+    assert read_text("old") == "oldnew"
+
+
+def test_a_fifo_is_written_directly():
+    os.mkfifo("fifo")
+    with open(os.open("fifo", os.O_RDONLY | os.O_NONBLOCK), "rb") as end:
+        write("fifo")
+        assert end.read() == b"new"
+
+
+def test_commands_offsets_and_paths():
+    write("| tr a-z A-Z > 'a b'", b"key [ 1 2 ]")
+    assert read_text("cat 'a b' |") == "KEY [ 1 2 ]"
+    assert read_text("yes | head -n 1 |") == "y\n"
+    assert read_vector("a b:4").tolist() == [1, 2]
+    write(Path("| x |"))
+    assert read_text(Path("| x |")) == "new"
+
+
+@pytest.mark.parametrize(
+    ("action", "name", "message"),
+    [
+        (read_matrix, "absent", "absent: cannot read: No such file"),
+        (read_matrix, ".", "Is a directory"),
+        (read_matrix, "old:3", "past the end"),
+        (read_matrix, "ark:old", "not a table specifier"),
+        (read_matrix, "exit 3 |", "failed with exit status 3"),
+        (read_matrix, "echo [ 1 ]; exit 3 |", "failed with exit status 3"),
+        (read_matrix, "gzip < old |", "this is a gzip file.*, not a matrix"),
+        (read_text, "false | cat |", "failed with exit status 1"),
+        (read_text, "/dev/zero", "binary data"),
+        (read_text, "a\0b", "not a file name"),
+        (write, "| cat > /dev/null; exit 4", "failed with exit status 4"),
+        (lambda name: write(name, bytes(1 << 20)), "| exit 4", "failed with exit status 4"),
+        (write, "cat |", r"given as '\| command'"),
+        (write, "absent/file", "cannot write: No such file"),
+        (check_writable, "absent/file", "cannot write: No such file"),
+        (check_writable, ".", "Is a directory"),
+    ],
+)
+def test_failures(action, name, message):
+    with pytest.raises(FormatError, match=message):
+        action(name)
