@@ -1,0 +1,1 @@
+"""What the `cuda` and `opencl` devices share: their kernels' source, and all their logic but the driver calls."""

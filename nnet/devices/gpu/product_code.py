@@ -1,0 +1,71 @@
+"""The tiled matrix product, as C."""
+
+from __future__ import annotations
+
+from nnet.devices.gpu.geometry import Tile
+from nnet.devices.gpu.program import FLOAT, Program, indexes, matrix
+
+
+def _stage(name: str, size: int, first: str, count: str, tile: Tile) -> str:
+    """Copy a factor's share of the next terms to shared memory, padded with zeros.
+
+    Whichever way the factor lies, neighbouring threads read neighbouring numbers.
+    """
+    place, threads = f"{name}_tile[k][i] = {first} + i < {count} && done + k < depth", tile.side**2
+    along, across = min(threads, tile.depth), min(threads, size)
+    return f"""\
+        GLOBAL const float* {name}_turn = {name} + {name}_offset + turn * {name}_step;
+        if ({name}_sums_along_rows) {{
+            for (int i = lane / {along}; i < {size}; i += {threads // along})
+                for (int k = lane % {along}; k < {tile.depth}; k += {along})
+                    {place} ? {name}_turn[({first} + i) * {name}_stride + done + k] : 0.0f;
+        }} else {{
+            for (int k = lane / {across}; k < {tile.depth}; k += {threads // across})
+                for (int i = lane % {across}; i < {size}; i += {across})
+                    {place} ? {name}_turn[(done + k) * {name}_stride + {first} + i] : 0.0f;
+        }}"""
+
+
+def product_program(tile: Tile) -> Program:
+    """One program serves every transposition and repeat.
+
+    A work-group makes one tile of one of several results, `c_step` apart, and sums `turns` products into it.
+    """
+    side, blocks, rows, cols, depth = tile
+    barrier, padding = ("BARRIER;", 1) if side > 1 else ("", 0)  # padding spreads a column over the memory's banks
+    body = f"""\
+SHARED float a_tile[{depth}][{tile.height + padding}];
+SHARED float b_tile[{depth}][{tile.width + padding}];
+const int lane = {"LANE" if side > 1 else 0}, x = lane % {side}, y = lane / {side};
+const Index left = GROUP % across * {tile.width}, top = GROUP / across % down * {tile.height};
+const Index result = GROUP / across / down;
+float sums[{blocks * rows}][{cols}];
+for (int i = 0; i < {blocks * rows}; i++)
+    for (int j = 0; j < {cols}; j++) sums[i][j] = 0.0f;
+for (Index turn = result * turns; turn < (result + 1) * turns; turn++)
+    for (Index done = 0; done < depth; done += {depth}) {{
+{_stage("a", tile.height, "top", "rows", tile)}
+{_stage("b", tile.width, "left", "cols", tile)}
+        {barrier}
+        for (int block = 0; block < {blocks * rows} && top + block * {side} < rows; block += {rows})
+            for (int k = 0; k < {depth}; k++)
+                #pragma unroll
+                for (int i = 0; i < {rows}; i++)
+                    #pragma unroll
+                    for (int j = 0; j < {cols}; j++)
+                        sums[block + i][j] += a_tile[k][(block + i) * {side} + y] * b_tile[k][j * {side} + x];
+        {barrier}
+    }}
+for (int i = 0; i < {blocks * rows}; i++)
+    for (int j = 0; j < {cols}; j++) {{
+        const Index row = top + i * {side} + y, column = left + j * {side} + x;
+        if (row < rows && column < cols) {{
+            float value = alpha * sums[i][j];
+            if (beta != 0.0f) value += beta * plus[plus_offset + result * plus_step + row * plus_stride + column];
+            c[c_offset + result * c_step + row * c_stride + column] = value;
+        }}
+    }}"""
+    parameters = indexes("rows cols depth down across turns a_sums_along_rows b_sums_along_rows")
+    for name in ("a", "b", "c", "plus"):
+        parameters += matrix(name) + indexes(f"{name}_step")
+    return Program("product", side * side, [*parameters, (FLOAT, "alpha"), (FLOAT, "beta")], body)

@@ -1,0 +1,60 @@
+"""Kernels in the part of C that CUDA and OpenCL share. A dialect is the few macros that differ."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+CUDA = """\
+#define KERNEL(size) extern "C" __global__ __launch_bounds__(size) void
+#define GLOBAL
+#define SHARED __shared__
+#define GROUP blockIdx.x
+#define LANE threadIdx.x
+#define BARRIER __syncthreads()
+#define FLOOR floorf
+#define ABS fabsf
+#define SQRT sqrtf
+#define AS_FLOAT __uint_as_float
+#define AS_BITS __float_as_uint
+typedef long long Index;
+"""
+
+OPENCL = """\
+#define KERNEL(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1))) void
+#define GLOBAL __global
+#define SHARED __local
+#define GROUP get_group_id(0)
+#define LANE get_local_id(0)
+#define BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define FLOOR floor
+#define ABS fabs
+#define SQRT sqrt
+#define AS_FLOAT as_float
+#define AS_BITS as_uint
+typedef long Index;
+"""
+
+POINTER, INDEX, FLOAT = "GLOBAL float*", "Index", "float"
+Parameter = tuple[str, str]  # type and name
+
+
+def indexes(names: str) -> list[Parameter]:
+    return [(INDEX, name) for name in names.split()]
+
+
+def matrix(name: str) -> list[Parameter]:
+    """OpenCL cannot pass a pointer into the middle of a buffer, so the offset goes beside it."""
+    return [(POINTER, name), *indexes(f"{name}_offset {name}_stride")]
+
+
+class Program(NamedTuple):
+    """One kernel, which runs as a line of work-groups of `lanes` threads. Shapes are always arguments."""
+
+    name: str
+    lanes: int
+    parameters: list[Parameter]
+    body: str
+
+    def source(self, dialect: str) -> str:
+        parameters = ", ".join(map(" ".join, self.parameters))
+        return f"{dialect}\nKERNEL({self.lanes}) {self.name}({parameters}) {{\n{self.body}\n}}\n"
