@@ -6,6 +6,7 @@ MAX_DIM = 1 << 24  # columns of a matrix; a float32 counts exactly up to here
 MAX_CONTEXT = 100_000  # frames in one offset, period or context
 MAX_X = 30_000  # magnitude of the extra index x
 MAX_ELEMENTS = 1 << 31  # numbers in one matrix
+MAX_PARAMETERS = 1 << 29  # random numbers that one config line may ask for
 MAX_PLAN_INDEXES = 1 << 26  # indexes that one node may look at while a computation is planned
 MAX_TOKEN = 4096  # bytes in a key or token
 MAX_TEXT = 1 << 30  # bytes in a config file, a line, or one matrix written as text

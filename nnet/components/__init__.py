@@ -1,0 +1,35 @@
+"""Kaldi's components, by their Kaldi names (`from nnet.components import AffineComponent`), and the parts of one."""
+
+from typing import Any
+
+from nnet.components.base import Call, Component, Property, component_types
+from nnet.components.fields import BOOL, FLOAT, INT, INTS, MATRIX, VECTOR, field, parameter
+from nnet.components.options import Options
+from nnet.components.updatable import UpdatableComponent
+
+__all__ = [
+    "BOOL",
+    "FLOAT",
+    "INT",
+    "INTS",
+    "MATRIX",
+    "VECTOR",
+    "Call",
+    "Component",
+    "Options",
+    "Property",
+    "UpdatableComponent",
+    "component_types",
+    "field",
+    "parameter",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name.endswith("Component") and name in component_types():
+        return component_types()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *component_types()]

@@ -11,7 +11,7 @@ from typing import Any
 
 from nnet.devices.matrix import Buffer, Matrix
 
-MIN_UNITS = 48  # fewer rows than this are not worth chaining
+MIN_UNITS = 48  # fewer rows than this are not worth chaining: they run at once
 _MAX_TASKS = 64
 _MAX_WEIGHTS = 300_000  # numbers that every block rereads, which should stay in the second-level cache
 
@@ -48,7 +48,7 @@ class Chain:
 
     def admits(self, rows: int, accesses: list[Access], weights: int) -> bool:
         units = min(self.units, rows)
-        if units < MIN_UNITS or max(self.units, rows) % units or len(self.tasks) >= _MAX_TASKS:
+        if max(self.units, rows) % units or len(self.tasks) >= _MAX_TASKS:
             return False
         if weights and self.weights and weights + self.weights > _MAX_WEIGHTS:
             return False
@@ -57,6 +57,14 @@ class Chain:
                 if not _independent(earlier, access, units):
                     return False
         return True
+
+    def is_apart_from(self, accesses: list[Access]) -> bool:
+        """Whether a command may overtake the chain."""
+        return all(
+            _independent(earlier, (matrix, written, False), self.units)
+            for matrix, written, _ in accesses
+            for earlier in self.accesses.get(matrix.buffer, ())
+        )
 
     def append(self, task: bytes, rows: int, accesses: list[Access], weights: int, work: int) -> None:
         self.tasks.append(task)

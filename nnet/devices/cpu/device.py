@@ -214,13 +214,15 @@ class CpuDevice(Device):
         for matrix, written, _ in accesses:
             if written:
                 matrix.buffer.derived = None
-        if self._chain.tasks and not self._chain.admits(rows, accesses, weights):
-            self.synchronize()
         if rows < MIN_UNITS:
+            if self._chain.tasks and not self._chain.is_apart_from(accesses):
+                self.synchronize()
             self._team.run([call], rows, rows, 1)
             for ending in endings or ():
                 ending(1)
             return
+        if self._chain.tasks and not self._chain.admits(rows, accesses, weights):
+            self.synchronize()
         self._chain.append(call, rows, accesses, weights, work)
         self._chain.held.append(held)
         self._chain.endings += endings or ()

@@ -1,0 +1,48 @@
+"""Scale and add for the fields of a component, by their roles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nnet.components.tally import Tally
+from nnet.devices import Expr, Matrix, assign, kernel, maximum, sqrt
+
+
+@kernel
+def _blend(mine: Expr, my_share: Expr, theirs: Expr, their_share: Expr, rms: bool) -> Expr:
+    if rms:
+        return sqrt(maximum(mine * mine * my_share + theirs * theirs * their_share, 0))
+    return mine * my_share + theirs * their_share
+
+
+def scaled(value: Any, factor: float) -> Any:
+    """A float, or the same Tally or Matrix after scaling. A factor of 0 clears even a NaN."""
+    if isinstance(value, Matrix):
+        assign(value, value if factor else 0.0, factor)
+    elif isinstance(value, Tally):
+        value.scale(factor)
+    else:
+        value = value * factor if factor else 0.0
+    return value
+
+
+def summed(value: Any, alpha: float, other: Any) -> Any:
+    """value + alpha * other, in place where that is possible. An empty matrix counts as zeros."""
+    if isinstance(value, Matrix):
+        if other.size:
+            value = value if value.size else value.device.zeros(*other.shape)
+            assign(value, other, alpha, add=True)
+    elif isinstance(value, Tally):
+        value.add(alpha, other)
+    else:
+        value += alpha * other
+    return value
+
+
+def blended(mean: Matrix, count: float, other: Matrix, other_count: float, rms: bool = False) -> Matrix:
+    """The mean over both sets of rows, in place unless `mean` is empty. If the counts cancel, it is their sum."""
+    if other.size and (other_count or not mean.size):
+        mean = mean if mean.size else mean.device.zeros(*other.shape)
+        whole = count + other_count or 1.0
+        _blend(mean, count / whole, other, other_count / whole, rms, out=mean)
+    return mean

@@ -1,0 +1,323 @@
+"""What every component is. docs/architecture.md shows how to write one."""
+
+from __future__ import annotations
+
+import importlib
+import io
+from collections.abc import Callable
+from enum import IntFlag, auto
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnet import limits
+from nnet.components.arithmetic import blended, scaled, summed
+from nnet.components.fields import Field, Role
+from nnet.components.options import Options
+from nnet.devices import Device, Matrix, get_device
+from nnet.errors import ConfigError, FormatError, located, suggest
+from nnet.formats.config import ConfigLine
+from nnet.formats.stream import Reader, Writer
+from nnet.indexes import Indexes, Keys, Mask
+
+
+class Property(IntFlag):
+    """Kaldi's flags, with Kaldi's values. They are promises: the executor uses them and the test driver checks them."""
+
+    SIMPLE = auto()  # row i of the output goes with row i of the input, whatever its index
+    UPDATABLE = auto()
+    PROPAGATE_IN_PLACE = auto()  # y may be x
+    PROPAGATE_ADDS = auto()  # to what y holds
+    REORDERS_INDEXES = auto()  # it has its own `arrange`
+    BACKPROP_ADDS = auto()  # to what dx holds
+    BACKPROP_NEEDS_INPUT = auto()
+    BACKPROP_NEEDS_OUTPUT = auto()
+    BACKPROP_IN_PLACE = auto()  # dx may be dy
+    STORES_STATS = auto()
+    INPUT_CONTIGUOUS = auto()  # x and dx must have no gaps between rows
+    OUTPUT_CONTIGUOUS = auto()  # y and dy likewise
+    USES_MEMO = auto()
+    RANDOM = auto()
+
+
+class Call:
+    """What one propagate and its backprop share."""
+
+    __slots__ = ("layout", "memo", "rng", "training")
+
+    def __init__(self, training: bool, rng: np.random.Generator | None = None, layout: Any = None) -> None:
+        self.training = training  # if not, the component behaves as in test mode
+        self.rng: Any = rng  # the only source of randomness; None only when not training
+        self.layout = layout  # what `Component.layout` made for these rows
+        self.memo: Any = None  # for propagate to set
+
+    def seed(self) -> int:
+        """For `uniform` in a kernel."""
+        return int(self.rng.integers(1 << 24))
+
+
+_types: dict[str, type[Component]] = {}
+
+
+@cache
+def _import_families() -> None:
+    for path in sorted(Path(__file__).parent.glob("[!_]*.py")):
+        importlib.import_module(f"{__package__}.{path.stem}")
+
+
+def component_types() -> dict[str, type[Component]]:
+    """Every component class by name: ours, and any that the program has defined."""
+    _import_families()
+    return dict(sorted(_types.items()))
+
+
+def _find_type(name: str, error: Callable[[str], Exception]) -> type[Component]:
+    _import_families()
+    if name not in _types:
+        raise error(f"unknown component type '{name[:80]}'{suggest(name, _types)}")
+    return _types[name]
+
+
+class Component:
+    """A function from a matrix to a matrix, with its derivative. Keywords are its config keys, with underscores.
+
+    Defining a subclass registers it under its name, unless the class statement says `registered=False`.
+    """
+
+    fields: ClassVar[list[Field]] = []
+    inexact_derivative: Any = ""  # why backprop departs from the true derivative by design, if it does
+    device: Device
+
+    def __init_subclass__(cls, registered: bool = True) -> None:
+        table: dict[str, Field] = {}
+        for ancestor in reversed(cls.__mro__):
+            for name, value in vars(ancestor).items():
+                table.pop(name, None)
+                if isinstance(value, Field):
+                    table[name] = value
+        cls.fields = list(table.values())
+        if registered:
+            _types[cls.__name__] = cls
+
+    def __init__(
+        self, *, device: str | Device = "cpu", rng: np.random.Generator | int | None = None, **options: Any
+    ) -> None:
+        with located(self.type):
+            self._configure(Options.of(options, rng), get_device(device))
+
+    # What a subclass defines
+
+    @property
+    def properties(self) -> Property:
+        raise NotImplementedError
+
+    @property
+    def input_dim(self) -> int:
+        return self.dim  # type: ignore[attr-defined]
+
+    @property
+    def output_dim(self) -> int:
+        return self.input_dim
+
+    def initialize(self, options: Options) -> None:
+        """Set the fields that no config key sets directly. Arrays may be numpy's; they are moved to the device."""
+
+    def check(self) -> None:
+        """`require` whatever the fields must satisfy. It runs after both a config line and a file."""
+
+    def details(self) -> list[str]:
+        """The items of `info` after the type."""
+        return [f"input-dim={self.input_dim}", f"output-dim={self.output_dim}"]
+
+    @classmethod
+    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+        """Keywords for a small component, for the test driver."""
+        raise NotImplementedError
+
+    def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
+        raise NotImplementedError
+
+    def store_stats(self, x: Matrix, y: Matrix, call: Call) -> None:
+        """In training, after propagate. x may have been overwritten, if backprop does not need it."""
+
+    def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
+        """Compute dx if it is wanted, and add learning rate * gradient to `to_update`, which may be self.
+
+        x and y are None unless the flags ask for them. dy must not be changed, except as dx.
+        """
+        raise NotImplementedError
+
+    # What a component that is not SIMPLE may also define
+
+    def needs(self, outputs: Keys) -> Keys:
+        """A row for each output, of the input keys that it uses if they exist."""
+        return outputs[:, None]
+
+    def computable(self, present: Mask) -> Mask:
+        """Which outputs can be computed, given which of their `needs` exist."""
+        return np.asarray(present.all(axis=1))
+
+    def arrange(self, inputs: Keys, outputs: Keys) -> tuple[Keys, Keys]:
+        """The order of rows that it wants for these sorted keys. Keys that it adds get rows of padding."""
+        return inputs, outputs
+
+    def layout(self, inputs: Indexes, outputs: Indexes) -> Any:
+        """Whatever is worth working out once for matrices with these rows; it comes back as `call.layout`."""
+        return None
+
+    # Making one
+
+    @property
+    def type(self) -> str:
+        return self.__class__.__name__
+
+    @staticmethod
+    def from_config(
+        line: str | ConfigLine, device: str | Device = "cpu", rng: np.random.Generator | int | None = None
+    ) -> Component:
+        """From a line such as `type=SigmoidComponent dim=10`."""
+        line = ConfigLine.parse(line) if isinstance(line, str) else line
+        line.take("name", str, "")
+        cls = _find_type(line.take("type", str), line.error)
+        component = cls.__new__(cls)
+        with located(line.place):
+            component._configure(Options(line, rng), get_device(device))
+        return component
+
+    def _configure(self, options: Options, device: Device) -> None:
+        self.device = device
+        for entry in self.fields:
+            entry.configure(self, options)
+        self.initialize(options)
+        options.line.finish()
+        for entry in self._stored():
+            if isinstance(getattr(self, entry.name), np.ndarray):
+                entry.put(self, getattr(self, entry.name))
+        self._validate()
+
+    def _validate(self) -> None:
+        self.check()
+        dims = self.input_dim, self.output_dim
+        self.require(
+            all(0 < dim <= limits.MAX_DIM for dim in dims), f"dimensions {dims} must be from 1 to {limits.MAX_DIM}"
+        )
+
+    def require(self, condition: object, cause: str) -> None:
+        if not condition:
+            raise ConfigError(f"{self.type}: {cause}")
+
+    def _stored(self) -> list[Field]:
+        return [entry for entry in self.fields if entry.role is not Role.LEGACY]
+
+    def copy(self, device: str | Device | None = None) -> Self:
+        """An independent copy of the fields, on another device if one is given."""
+        twin = self.__class__.__new__(self.__class__)
+        twin.device = get_device(device or self.device)
+        for entry in self._stored():
+            entry.put(twin, getattr(self, entry.name))
+        return twin
+
+    # Kaldi's formats
+
+    @staticmethod
+    def read(reader: Reader, device: str | Device = "cpu") -> Component:
+        tag = reader.token()
+        cls = _find_type(tag.removeprefix("<").removesuffix(">"), reader.error)
+        component = cls.__new__(cls)
+        component.device = get_device(device)
+        component.read_fields(reader)
+        if not reader.accept(f"<{component.type}>"):  # older files close without the slash
+            reader.expect(f"</{component.type}>")
+        try:
+            component._validate()
+        except ConfigError as error:
+            raise reader.error(str(error)) from None
+        return component
+
+    def read_fields(self, reader: Reader) -> None:
+        present = True
+        for entry in self.fields:
+            try:
+                present = entry.read(self, reader, present)
+            except FormatError as error:
+                raise FormatError(f"{error} (reading {entry.name.strip('_')} of a {self.type})") from None
+
+    def write(self, writer: Writer) -> None:
+        writer.token(f"<{self.type}>")
+        for entry in self.fields:
+            entry.write(self, writer)
+        writer.token(f"</{self.type}>")
+
+    def to_bytes(self, binary: bool = True) -> bytes:
+        file = io.BytesIO()
+        self.write(Writer.open(file, binary))
+        return file.getvalue()
+
+    @staticmethod
+    def from_bytes(data: bytes, device: str | Device = "cpu") -> Component:
+        return Component.read(Reader.from_bytes(data), device)
+
+    def info(self) -> str:
+        return ", ".join([self.type, *self.details()])
+
+    def __repr__(self) -> str:
+        return f"<{self.type} {self.input_dim} -> {self.output_dim} on {self.device.name}>"
+
+    # Arithmetic
+
+    def scale(self, factor: float) -> None:
+        """Scale the parameters and the stored statistics."""
+        self._scale(factor, (Role.PARAMETER, Role.SUM))
+
+    def zero_stats(self) -> None:
+        self._scale(0.0, (Role.SUM,))
+
+    def _scale(self, factor: float, roles: tuple[Role, ...]) -> None:
+        for entry in self.fields:
+            if entry.role in roles or (not factor and entry.role in (Role.MEAN, Role.RMS)):
+                setattr(self, entry.name, scaled(getattr(self, entry.name), factor))
+
+    def add(self, alpha: float, other: Self) -> None:
+        """Add alpha times the other's parameters and stored statistics."""
+        self.require_like(other)
+        for entry in self.fields:  # the means first, while their counts are the old ones
+            if entry.role in (Role.MEAN, Role.RMS):
+                mine = getattr(self, entry.name), getattr(self, entry.count)
+                theirs = getattr(other, entry.name), alpha * getattr(other, entry.count)
+                setattr(self, entry.name, blended(*mine, *theirs, rms=entry.role is Role.RMS))
+        for entry in self.fields:
+            if entry.role in (Role.PARAMETER, Role.SUM):
+                setattr(self, entry.name, summed(getattr(self, entry.name), alpha, getattr(other, entry.name)))
+
+    def require_like(self, other: Component) -> None:
+        def outline(component: Component) -> list[Any]:
+            shapes = [matrix.shape for matrix in component.parameters().values()]
+            return [component.type, component.input_dim, component.output_dim, shapes]
+
+        if outline(self) != outline(other):
+            raise ConfigError(f"{self!r} and {other!r} differ in type or shape")
+
+    def parameters(self) -> dict[str, Matrix]:
+        """The trained matrices, in the order of the parameter vector."""
+        matrices = {entry.name: getattr(self, entry.name) for entry in self.fields if entry.role is Role.PARAMETER}
+        return {name: matrix for name, matrix in matrices.items() if matrix.size}
+
+    # Use with numpy arrays
+
+    def __call__(self, x: ArrayLike) -> np.ndarray:
+        """The output at inference for x of shape [time, dim] or [batch, time, dim].
+
+        A component that works across frames gives those frames for which x has enough context.
+        """
+        return self.forward(x, training=False)[0]
+
+    def forward(
+        self, x: ArrayLike, training: bool = True, rng: np.random.Generator | int | None = None
+    ) -> tuple[np.ndarray, Callable[..., np.ndarray]]:
+        """The output, and a function `backward(dy, to_update=None)` that returns dx."""
+        from nnet.components.standalone import forward
+
+        return forward(self, np.asarray(x), training, rng)

@@ -1,0 +1,106 @@
+"""A component's options, whether they came from a config line or from Python keywords."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from nnet import limits
+from nnet.errors import ConfigError, located
+from nnet.formats import files
+from nnet.formats.config import ConfigLine, to_bool, to_float, to_int, to_ints
+
+REQUIRED: Any = object()
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list | tuple | range | np.ndarray):
+        return ",".join(map(str, value)) if np.size(value) < 100_000 else "..."
+    return str(value)
+
+
+def _inline_array(text: str) -> np.ndarray:
+    """`[ 1 2 ; 3 4 ]`."""
+    rows = [[to_float(word) for word in row.split()] for row in text.strip("[] ").split(";")]
+    if len(set(map(len, rows))) > 1:
+        raise ValueError("the rows have different lengths")
+    return np.array(rows)
+
+
+class Options:
+    """Each getter marks its key as used; without a default, the key is required."""
+
+    def __init__(self, line: ConfigLine, rng: np.random.Generator | int | None = None) -> None:
+        self.line, self._seed = line, rng
+        self.objects: dict[str, Any] = {}  # keywords as they were given
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any], rng: np.random.Generator | int | None = None) -> Options:
+        objects = {key.replace("_", "-"): value for key, value in keywords.items() if value is not None}
+        options = cls(ConfigLine(values={key: _as_text(value) for key, value in objects.items()}), rng)
+        options.objects = objects
+        return options
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self._seed)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.line
+
+    def take(self, key: str, convert: Callable[[str], Any], default: Any = REQUIRED) -> Any:
+        return self.line.take(key, convert) if default is REQUIRED else self.line.take(key, convert, default)
+
+    def integer(self, key: str, default: Any = REQUIRED) -> int:
+        return self.take(key, to_int, default)
+
+    def dim(self, key: str, default: Any = REQUIRED) -> int:
+        """An integer that is fit to be a number of columns."""
+        if not 0 < (value := self.integer(key, default)) <= limits.MAX_DIM:
+            raise ConfigError(f"{key}={value}: expected a dimension from 1 to {limits.MAX_DIM}")
+        return value
+
+    def number(self, key: str, default: Any = REQUIRED) -> float:
+        """Rounded to float32, as it will be in a file."""
+        return float(np.float32(self.take(key, to_float, default)))
+
+    def boolean(self, key: str, default: Any = REQUIRED) -> bool:
+        return self.take(key, to_bool, default)
+
+    def integers(self, key: str, default: Any = REQUIRED) -> list[int]:
+        return self.take(key, to_ints, default)
+
+    def matrix(self, key: str) -> np.ndarray:
+        """From a file, written in the line as `[ 1 2 ; 3 4 ]`, or an array."""
+        return self._array(key, files.read_matrix, 2)
+
+    def vector(self, key: str) -> np.ndarray:
+        return self._array(key, files.read_vector, 1)
+
+    def _array(self, key: str, read: Callable[[Any], np.ndarray], ndim: int) -> np.ndarray:
+        text = self.take(key, str)
+        if not isinstance(self.objects.get(key, ""), str | os.PathLike):
+            array = np.asarray(self.objects[key], float)
+        elif text.startswith("["):
+            array = self.take(key, _inline_array)
+            array = array.ravel() if ndim == 1 else array
+        else:
+            with located(f"{key}="):
+                array = read(os.path.join(self.line.folder or "", text) if not text.endswith("|") else text)
+        if array.ndim != ndim or not array.size or not np.isfinite(array).all():
+            raise ConfigError(f"{key}= needs a {('vector', 'matrix')[ndim - 1]} of finite numbers")
+        return array
+
+    def normal(self, shape: tuple[int, ...], stddev: float = 1.0, mean: float = 0.0) -> np.ndarray:
+        """Random starting values."""
+        if stddev < 0:
+            raise ConfigError(f"a standard deviation cannot be {stddev:g}")
+        if min(shape) < 0 or math.prod(shape) > limits.MAX_PARAMETERS:
+            raise ConfigError(f"parameters of shape {shape} are past the limit of {limits.MAX_PARAMETERS} numbers")
+        values = self.rng.standard_normal(shape, np.float32) if stddev else np.zeros(shape, np.float32)
+        return values * np.float32(stddev) + np.float32(mean)

@@ -1,0 +1,75 @@
+"""Running one component outside a network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnet.components.base import Call, Component, Property
+from nnet.errors import ConfigError
+from nnet.indexes import Indexes, Keys, Positions, distinct, find, frames, locate, widen
+
+
+class Arrangement(NamedTuple):
+    """The rows that a component wants, and where they stand among the keys that were offered and computed."""
+
+    inputs: Indexes
+    outputs: Indexes
+    sources: Positions  # for each input row, its row among those offered, or -1 for padding
+    results: Positions  # the output rows that are not padding, in order of key
+
+    @classmethod
+    def of(cls, component: Component, offered: Keys, wanted: Keys, sequences: int = 1) -> Arrangement:
+        """For those of the sorted keys `wanted` that can be computed from the sorted keys `offered`."""
+        needs = component.needs(wanted)
+        present = find(offered, needs) >= 0
+        ok = component.computable(present)
+        if not ok.any():
+            raise ConfigError(f"{component.type}: {len(offered)} frames are too few to compute any output")
+        used = distinct(needs[ok][present[ok]])
+        inputs, outputs = component.arrange(used, wanted[ok])
+        sources = np.where(find(used, inputs) >= 0, find(offered, inputs), -1)
+        rows = widen(sources, sequences), widen(locate(outputs, wanted[ok]), sequences)
+        return cls(Indexes(inputs, sequences), Indexes(outputs, sequences), *rows)
+
+
+def _to_rows(array: np.ndarray, dim: int, what: str) -> np.ndarray:
+    """[batch, time, dim] -> [time * batch, dim]."""
+    if array.ndim not in (2, 3) or array.shape[-1] != dim or not array.size or array.dtype.kind not in "biuf":
+        raise ConfigError(f"{what} must be numbers of shape [time, {dim}] or [batch, time, {dim}], not {array.shape}")
+    return array.swapaxes(0, -2).reshape(-1, dim)
+
+
+def forward(component: Component, x: np.ndarray, training: bool, rng: Any) -> tuple[np.ndarray, Callable[..., Any]]:
+    device, given = component.device, _to_rows(x, component.input_dim, f"the input of {component.type}")
+    keys = frames(0, x.shape[-2])
+    rows = Arrangement.of(component, keys, keys, len(given) // len(keys))
+    call = Call(training, np.random.default_rng(rng), component.layout(rows.inputs, rows.outputs))
+    real = rows.sources >= 0
+    inputs = device.matrix(np.where(real[:, None], given[rows.sources], 0))
+    outputs = device.zeros(rows.outputs.rows, component.output_dim)
+    component.propagate(inputs, outputs, call)
+    if training and Property.STORES_STATS in component.properties:
+        component.store_stats(inputs, outputs, call)
+
+    def from_rows(array: np.ndarray) -> np.ndarray:
+        return array.reshape(-1, *x.shape[:-2], array.shape[1]).swapaxes(0, -2)
+
+    y = from_rows(outputs.numpy()[rows.results])
+
+    def backward(dy: ArrayLike, to_update: Component | None = None) -> np.ndarray:
+        if np.shape(dy) != y.shape:
+            raise ConfigError(f"{component.type}: dy has shape {np.shape(dy)}, but the output has {y.shape}")
+        if to_update is not None:
+            component.require_like(to_update)
+        padded, dx = np.zeros(outputs.shape), device.zeros(*inputs.shape)
+        padded[rows.results] = _to_rows(np.asarray(dy), component.output_dim, "dy")
+        component.backprop(inputs, outputs, device.matrix(padded), dx, to_update, call)
+        result = np.zeros(given.shape, device.dtype)
+        np.add.at(result, rows.sources[real], dx.numpy()[real])
+        return from_rows(result)
+
+    return y, backward
