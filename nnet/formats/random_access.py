@@ -194,11 +194,15 @@ class _Archive:
         self._forgets = {"s", "cs"} <= self._options
         self._forgot = self._stopping = self._ended = False
         self._steps = self._scan(specifier.archive)
-        self._advance()
-        while not decoder.settled and not self._ended:
+        try:
             self._advance()
-        if not self._index:
-            raise no_entries(self._name)
+            while not decoder.settled and not self._ended:
+                self._advance()
+            if not self._index:
+                raise no_entries(self._name)
+        except BaseException:
+            self.close(False)
+            raise
 
     def _scan(self, rxfilename: str | Path) -> Generator[bool, None, None]:
         """Index the archive. On a stream, pause after each entry."""

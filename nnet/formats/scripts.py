@@ -82,6 +82,8 @@ class Loader:
 
     @contextmanager
     def _reader(self, location: str) -> Iterator[Reader]:
+        if location == "-":
+            raise FormatError("an scp file cannot point to standard input")
         path, offset = split_offset(location)
         if not offset:
             with open_input(location) as file:

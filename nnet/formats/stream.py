@@ -114,6 +114,8 @@ class Reader(Source):
         line = self.peek(end + 1)
         if line[end:] not in (b"\n", b""):
             raise self.error("expected a line of text, found binary data")
+        if b"\r" in line.rstrip():
+            raise self.error("a line ends in a bare carriage return; save the file with LF or CRLF line endings")
         return line
 
     def line(self) -> str:
@@ -247,7 +249,7 @@ class Reader(Source):
 
     def _text_rows(self, what: str) -> Array:
         text = self._bracketed(what)
-        lines = text.replace(b";", b"\n").replace(b"\r", b" ").decode("ascii", "replace").split("\n")
+        lines = text.replace(b";", b"\n").replace(b"\r", b"\n").decode("ascii", "replace").split("\n")
         try:
             values = np.loadtxt(lines, comments=None, ndmin=2) if any(map(str.strip, lines)) else np.zeros((0, 0))
         except ValueError:

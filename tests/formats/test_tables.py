@@ -19,6 +19,8 @@ from nnet.formats.stream import Reader, Writer
 from nnet.formats.tables import RandomAccessTable, TableWriter, read_table
 from nnet.formats.transitions import TransitionModel
 
+pytestmark = pytest.mark.filterwarnings("error")  # a leaked file or a numpy warning is a failure
+
 DATA = Path(__file__).parents[1] / "data" / "formats"
 PAIRS = [
     ("matrix", "feats.ark", "feats.txt"),
@@ -262,6 +264,8 @@ def test_permissive_reading(read, caplog):
         (b"u [ 1 1 ] [ -2 1 ]", "posterior", "row 2 has label -2"),
         (b"u [ 1 ] [ 1 ]", "posterior", "labels and weights"),
         (b"u rows=1 dim=2 [ 2 1 ]", "matrix", "out of the range 0 to 1"),
+        (b"1 2\r3 4\r", "ints", "bare carriage return"),
+        (b"u [\r 1 2\r 3 ]", "matrix", "row 2 of a matrix has 1 values"),
         (b"u 1 2.5", "ints", "integer, found '2.5'"),
         (b"u 1\nv [ 1 1 ] [ 1 1 ]", "auto", "expected integer vectors, found posteriors"),
     ],
@@ -280,6 +284,7 @@ def test_bad_tables(read, data, kind, message):
         ("ark,scp:a,b", "expected ark: or scp:"),
         ("ark:", "ARK_FILE"),
         ("scp:in", "this is an archive, not an scp file"),
+        ("scp:echo u - |", "cannot point to standard input"),
         ("ark:cat in; exit 2 |", "exit status 2"),
         ("ark:head -c 30 in; exit 2 |", "exit status 2"),
     ],
@@ -389,7 +394,6 @@ def mutated(data, rng):
     return bytes(data)
 
 
-@pytest.mark.filterwarnings("error")
 def test_damaged_files_raise_only_our_errors():
     rng, refused = random.Random(0), 0
     save("ark,scp:good,scp", [("u", M10X4)])
