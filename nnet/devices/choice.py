@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import re
 import threading
+from typing import NamedTuple
 
 from nnet.devices.device import Device
 from nnet.errors import DeviceError, suggest
@@ -15,7 +16,10 @@ _lock = threading.Lock()
 
 
 def get_device(device: str | Device = "cpu") -> Device:
-    """`cpu`, `cuda[:N]`, `opencl[:N]` or `reference` (float64, for tests). One name always gives the same object."""
+    """`cpu`, `cuda[:N]`, `opencl[:N]` or `reference` (float64, for tests).
+
+    One name gives the same object until a command on it fails, and then a fresh one.
+    """
     if isinstance(device, Device):
         return device
     match = re.fullmatch(r"(cpu|reference)|(cuda|opencl)(?::([0-9]{1,6}))?", str(device))
@@ -24,6 +28,30 @@ def get_device(device: str | Device = "cpu") -> Device:
     kind = match[1] or match[2]
     name = match[1] or f"{kind}:{int(match[3] or 0)}"
     with _lock:
-        if name not in _opened:
+        guard = getattr(_opened.get(name), "guard", None)
+        if name not in _opened or (guard and guard.failure):
             _opened[name] = getattr(importlib.import_module(f"nnet.devices.{kind}"), _CLASSES[kind])(name)
         return _opened[name]
+
+
+class Survey(NamedTuple):
+    usable: dict[str, str]  # a description of each device, by the name that `get_device` takes
+    unusable: dict[str, str]  # why not, by kind, or by name for a device that is present and does not open
+
+
+def survey_devices() -> Survey:
+    """Every device of this machine. It loads the GPU drivers, and opens each device to see that it can."""
+    survey = Survey({}, {})
+    for kind in ("cpu", "cuda", "opencl"):
+        try:
+            descriptions = importlib.import_module(f"nnet.devices.{kind}").describe()
+        except DeviceError as error:
+            survey.unusable[kind], descriptions = " ".join(str(error).split()), []
+        for number, description in enumerate(descriptions):
+            name = kind if kind == "cpu" else f"{kind}:{number}"
+            try:
+                get_device(name)
+                survey.usable[name] = description
+            except DeviceError as error:
+                survey.unusable[name] = " ".join(str(error).split())
+    return survey

@@ -2,48 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from nnet.devices.cache import CodeCache
 from nnet.devices.gpu.device import GpuDevice, Launcher
 from nnet.devices.gpu.geometry import CPU_GEOMETRY, Geometry, gpu_geometry
+from nnet.devices.gpu.opencl_drivers import at_exit, opencl_hardware, pyopencl
 from nnet.devices.gpu.program import FLOAT, INDEX, OPENCL, POINTER, Program
-from nnet.errors import DeviceError, import_extra
+from nnet.errors import DeviceError
 
 _DTYPES = {POINTER: None, INDEX: np.int64, FLOAT: np.float32}
 _CHECK_EVERY = 64  # commands
-
-
-def _pyopencl() -> ModuleType:
-    return import_extra("pyopencl", "opencl", DeviceError)
-
-
-def _hardware() -> list[Any]:
-    """The devices of all platforms, GPUs first and CPUs last."""
-    cl = _pyopencl()
-    found, reason = [], "no platform has one"
-    try:
-        platforms = cl.get_platforms()
-    except cl.Error as error:
-        platforms, reason = [], f"no driver is installed ({error})"
-    for platform in platforms:
-        try:
-            found += [device for device in platform.get_devices() if device.available and device.compiler_available]
-        except cl.Error as error:  # one broken driver must not hide the others
-            reason = f"{platform.name}: {error}"
-    if not found:
-        raise DeviceError(f"there is no OpenCL device: {reason}")
-    return sorted(found, key=lambda device: (not device.type & cl.device_type.GPU, device.type & cl.device_type.CPU))
 
 
 def describe() -> list[str]:
     """A line for each device, by number. If there is none, DeviceError says why."""
     return [
         f"{device.name.strip()}, {device.global_mem_size / 2**30:.1f} GiB ({device.platform.name.strip()})"
-        for device in _hardware()
+        for device in opencl_hardware()
     ]
 
 
@@ -51,12 +31,15 @@ class OpenClDevice(GpuDevice):
     """`geometry` replaces the one that suits the hardware, so that a CPU can run the code that a GPU would."""
 
     def __init__(self, name: str, geometry: Geometry | None = None) -> None:
-        cl = self._cl = _pyopencl()
-        hardware = self.numbered(name, _hardware())
-        suited = gpu_geometry(min(hardware.max_work_group_size, hardware.max_work_item_sizes[0]))
-        super().__init__(
-            name, geometry or (CPU_GEOMETRY if hardware.type & cl.device_type.CPU else suited), (cl.Error,)
-        )
+        self.refuse_if_forked(name)
+        cl = self._cl = pyopencl()
+        hardware = opencl_hardware()[self.number(name, len(opencl_hardware()))]
+        if geometry is None:
+            max_threads = min(hardware.max_work_group_size, hardware.max_work_item_sizes[0])
+            geometry = CPU_GEOMETRY if hardware.type & cl.device_type.CPU else gpu_geometry(max_threads)
+        super().__init__(name, geometry, (cl.Error,))
+        self._cache = CodeCache()
+        self._compiler = hardware.platform.version, hardware.name, hardware.version, hardware.driver_version
         self._events: deque[Any] = deque()  # of the commands not yet known to have succeeded
         self._options = ["-w", "-cl-denorms-are-zero"]
         if hardware.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
@@ -64,6 +47,7 @@ class OpenClDevice(GpuDevice):
         with self.guard:
             self._context = cl.Context([hardware])
             self._queue = cl.CommandQueue(self._context)
+        at_exit(lambda: self.guard.failure or self._queue.finish())  # before the driver's files go
 
     def _reserve(self, size: int) -> Any:
         return self._cl.Buffer(self._context, self._cl.mem_flags.READ_WRITE, size)
@@ -74,9 +58,17 @@ class OpenClDevice(GpuDevice):
     def _read(self, storage: Any, start: int, array: np.ndarray) -> None:
         self._track(self._cl.enqueue_copy(self._queue, array, storage, src_offset=start, is_blocking=False))
 
+    def _compile(self, source: str) -> Any:
+        cl, context, key = self._cl, self._context, CodeCache.key(self._compiler, self._options, source)
+        if binary := self._cache.get(key):
+            with contextlib.suppress(cl.Error):  # a driver may refuse what it once made
+                return cl.Program(context, context.devices, [binary]).build(self._options)
+        built = cl.Program(context, source).build(self._options)
+        self._cache.put(key, built.binaries[0])
+        return built
+
     def _build(self, program: Program) -> Launcher:
-        built = self._cl.Program(self._context, program.source(OPENCL)).build(self._options)
-        function = self._cl.Kernel(built, program.name)
+        function = self._cl.Kernel(self._compile(program.source(OPENCL)), program.name)
         function.set_scalar_arg_dtypes([_DTYPES[kind] for kind, _ in program.parameters])
 
         def launch(groups: int, arguments: list[Any]) -> None:

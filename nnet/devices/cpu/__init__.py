@@ -1,5 +1,5 @@
 """The `cpu` device: kernels and products compiled for the host by LLVM, and BLAS."""
 
-from nnet.devices.cpu.device import CpuDevice
+from nnet.devices.cpu.device import CpuDevice, describe
 
-__all__ = ["CpuDevice"]
+__all__ = ["CpuDevice", "describe"]

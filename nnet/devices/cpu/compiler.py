@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import os
-import stat
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
+from nnet.devices.cache import CodeCache
 from nnet.errors import DeviceError
 
 
@@ -46,42 +41,6 @@ def this_host() -> Host:
     return Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 
-class CodeCache:
-    """Files of machine code, each led by its checksum. Whatever goes wrong here only costs a compilation."""
-
-    def __init__(self) -> None:
-        root = os.environ.get("NNET_CACHE_DIR") or platformdirs.user_cache_dir("nnet")
-        self.folder = Path(root, "kernels")
-        self.usable = False
-        with contextlib.suppress(OSError):
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            status = self.folder.stat()  # code that others could have written must not run
-            self.usable = status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-    def get(self, key: str) -> bytes | None:
-        with contextlib.suppress(OSError):
-            data = (self.folder / key).read_bytes() if self.usable else b""
-            if data[:32] == self._checksum(key, data[32:]):
-                return data[32:]
-        return None
-
-    def put(self, key: str, code: bytes) -> None:
-        if not self.usable:
-            return
-        draft = self.folder / f"{key}.{os.urandom(8).hex()}"
-        try:
-            draft.touch(0o600)
-            draft.write_bytes(self._checksum(key, code) + code)
-            draft.replace(self.folder / key)
-        except OSError:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-
-    @staticmethod
-    def _checksum(key: str, code: bytes) -> bytes:
-        return hashlib.sha256(key.encode() + code).digest()
-
-
 class Compiler:
     def __init__(self, host: Host | None = None) -> None:
         self.host, self._cache = host or this_host(), CodeCache()
@@ -96,7 +55,7 @@ class Compiler:
 
     def build(self, source: str) -> int:
         """The address of the function `@main` of this module."""
-        key = hashlib.sha256(f"{llvmlite.__version__}{self.host}{source}".encode()).hexdigest()[:32]
+        key = CodeCache.key(llvmlite.__version__, self.host, source)
         if key not in self._addresses:
             code = self._cache.get(key)
             if code is None:

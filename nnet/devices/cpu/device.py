@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 import struct
-import threading
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +15,7 @@ from nnet.devices.cpu.chain import MIN_UNITS, Access, Chain
 from nnet.devices.cpu.kernel_code import kernel_source
 from nnet.devices.cpu.team import Team, default_threads, task
 from nnet.devices.device import Device, Product
+from nnet.devices.guard import Guard
 from nnet.devices.matrix import Matrix
 from nnet.devices.operations import assign
 from nnet.devices.reference import host_view
@@ -60,13 +61,22 @@ def _finish_sum(out: Matrix, partial_sums: np.ndarray, add: bool, blocks: int) -
     view[...] = view + sums if add else sums
 
 
+def describe() -> list[str]:
+    from nnet.devices.cpu.compiler import this_host
+
+    host, threads = this_host(), default_threads()
+    return [f"{host.cpu}, {32 * host.lanes}-bit vectors, {threads} thread{'s' * (threads > 1)}"]
+
+
 class CpuDevice(Device):
     """`threads` may be changed at any time."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.threads = default_threads()
-        self._lock, self._chain = threading.RLock(), Chain()
+        self.guard, self._chain = Guard(name, (RuntimeError,)), Chain()  # from LLVM, or a thread that cannot start
+        lock = self.guard.lock  # a fork waits for other threads' commands, which could not finish in the child
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
         self._functions: dict[Any, int] = {}
 
     @cached_property
@@ -94,13 +104,13 @@ class CpuDevice(Device):
         return _Storage(array[skip:], array.ctypes.data + 4 * skip)
 
     def upload(self, matrix: Matrix, array: np.ndarray) -> None:
-        with self._lock:
+        with self.guard:
             self._settle(matrix)
             matrix.buffer.derived = None
             _view(matrix)[...] = array
 
     def download(self, matrix: Matrix, array: np.ndarray) -> None:
-        with self._lock:
+        with self.guard:
             self._settle(matrix)
             array[...] = _view(matrix)
 
@@ -123,7 +133,7 @@ class CpuDevice(Device):
                 values += _address(operand), operand.stride if operand.rows > 1 else 0
             if written or number in trace.reads:
                 accesses.append((operand, written, operand.rows > 1))
-        with self._lock:
+        with self.guard:
             call = task(self._function(kernel_source, trace), rows, struct.pack(layout, *values))
             self._submit(call, rows, accesses, rows * cols, endings=endings)
 
@@ -132,13 +142,13 @@ class CpuDevice(Device):
         matrices = _address(out), out.stride, _address(source), source.stride
         arguments = struct.pack(gather_code.ARGUMENTS, out.cols, add, *tables, *matrices, scale)
         accesses = [(out, True, True), (source, False, axis == 1)]
-        with self._lock:
+        with self.guard:
             call = task(self._function(gather_code.gather_source, axis), out.rows, arguments)
             self._submit(call, out.rows, accesses, len(selection.indices) * out.shape[1 - axis], held=selection)
 
     def multiply(self, product: Product) -> None:
         repeat = product.repeat
-        with self._lock:
+        with self.guard:
             if repeat.count > 1 and (product.transpose_a or repeat.b or not repeat.c):
                 for part in product.unrolled():
                     self.multiply(part)
@@ -233,7 +243,7 @@ class CpuDevice(Device):
             self.synchronize()
 
     def synchronize(self) -> None:
-        with self._lock:
+        with self.guard:
             chain = self._chain
             if not chain.tasks:
                 return

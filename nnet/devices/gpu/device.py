@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnet.devices.device import Device, Product, Repeat
+from nnet.devices.expression import Expr
 from nnet.devices.gpu.geometry import Geometry, Patches, ceil_div
 from nnet.devices.gpu.kernel_code import gather_program, kernel_program, needs_whole_rows, sum_program
 from nnet.devices.gpu.product_code import product_program
@@ -23,7 +25,12 @@ from nnet.errors import DeviceError
 
 Launcher = Callable[[int, list[Any]], None]  # queues a built program, given the number of work-groups and arguments
 
-_copy = kernel(lambda x: x)
+_FORKED = "a driver does not survive a fork; start the process with multiprocessing's 'spawn' method"
+
+
+@kernel
+def _copy(x: Expr) -> Expr:
+    return x
 
 
 @dataclass
@@ -64,6 +71,8 @@ def _without_overlap(product: Product) -> Iterator[Product]:
 class GpuDevice(Device):
     """All commands join one queue, in order, so a buffer may be reused as soon as its last command is queued."""
 
+    _forked: set[type] = set()  # the kinds that were open in a parent process; using one would hang
+
     def __init__(self, name: str, geometry: Geometry, failures: tuple[type[Exception], ...]) -> None:
         """`failures` are the exceptions that the driver raises."""
         super().__init__(name)
@@ -71,14 +80,24 @@ class GpuDevice(Device):
         self._failures, self.guard = failures, Guard(name, failures)
         self._launchers: dict[Any, Launcher] = {}  # by how the program is written, and by its text
         self._whole_rows: dict[Trace, bool] = {}
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._forked.add(type(self))
+        self.guard = Guard(self.name)
+        self.guard.failure = _FORKED
+
+    def refuse_if_forked(self, name: str) -> None:
+        if type(self) in self._forked:
+            raise DeviceError(f"{name}: {_FORKED}")
 
     @staticmethod
-    def numbered(name: str, present: list[Any]) -> Any:
-        """The one that a name such as `cuda:1` asks for."""
-        kind, _, number = name.partition(":")
-        if int(number or 0) >= len(present):
-            raise DeviceError(f"there is no {name}: the last one is {kind}:{len(present) - 1}")
-        return present[int(number or 0)]
+    def number(name: str, count: int) -> int:
+        """Which of `count` devices a name such as `cuda:1` asks for."""
+        kind, _, digits = name.partition(":")
+        if int(digits or 0) >= count:
+            raise DeviceError(f"there is no {name}: the last one is {kind}:{count - 1}")
+        return int(digits or 0)
 
     def _reserve(self, size: int) -> Any:
         """Storage of `size` bytes."""

@@ -1,0 +1,57 @@
+"""Compiled kernels on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import stat
+from pathlib import Path
+
+import platformdirs
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Code that others could have written must not run."""
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
+
+
+class CodeCache:
+    """Files of machine code, each led by its checksum. Whatever goes wrong here only costs a compilation."""
+
+    def __init__(self) -> None:
+        root = os.environ.get("NNET_CACHE_DIR") or platformdirs.user_cache_dir("nnet")
+        self.folder = Path(root, "kernels").absolute()
+        self.usable = False
+        with contextlib.suppress(OSError):
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            self.usable = _is_private(self.folder.stat())
+
+    @staticmethod
+    def key(*inputs: object) -> str:
+        """A file name for the code that these inputs of a compiler give."""
+        return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+
+    def get(self, key: str) -> bytes | None:
+        if self.usable:
+            with contextlib.suppress(OSError), open(self.folder / key, "rb") as file:
+                checksum, code = file.read(32), file.read()
+                if _is_private(os.fstat(file.fileno())) and checksum == _checksum(key, code):
+                    return code
+        return None
+
+    def put(self, key: str, code: bytes) -> None:
+        if not self.usable:
+            return
+        draft = self.folder / f"{key}.{os.urandom(8).hex()}"
+        try:
+            draft.touch(0o600)
+            draft.write_bytes(_checksum(key, code) + code)
+            draft.replace(self.folder / key)
+        except OSError:
+            with contextlib.suppress(OSError):
+                draft.unlink()
