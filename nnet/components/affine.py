@@ -9,6 +9,7 @@ import numpy as np
 from nnet.components.base import Call, Component, Property
 from nnet.components.fields import BOOL, DOUBLE, FLOAT, INT, INTS, MATRIX, UNSAVED, VECTOR, field, legacy, parameter
 from nnet.components.options import Options
+from nnet.components.summary import parameter_stats
 from nnet.components.time_grid import TimeGridComponent
 from nnet.components.updatable import UpdatableComponent
 from nnet.devices import Expr, Matrix, Spliced, added, column_sum, kernel
@@ -48,6 +49,9 @@ class LinearMap(Component, registered=False):
         found = self.bias_params.cols
         without = Property.PROPAGATE_ADDS in self.properties
         self.require(without or found == self.output_dim, f"{found} biases do not fit {self.output_dim} outputs")
+
+    def bias_details(self) -> list[str]:
+        return parameter_stats("bias", self.bias, mean=True) if self.bias else ["has-bias=false"]
 
     def spliced(self, x: Matrix | Spliced, rows: int, call: Call) -> Spliced:
         """What multiplies the weights."""
@@ -90,6 +94,9 @@ class FixedAffineComponent(LinearMap):
             self.linear_params = self.device.matrix(options.normal(shape))
             self.bias_params = self.device.matrix(options.normal(shape[:1]))
 
+    def details(self) -> list[str]:
+        return super().details() + parameter_stats("linear-params", self.linear_params) + self.bias_details()
+
 
 class TrainedLinearMap(LinearMap, UpdatableComponent, registered=False):
     orthonormal_constraint: float  # the trainer keeps W / this semi-orthogonal; if negative, at any scale
@@ -110,6 +117,12 @@ class TrainedLinearMap(LinearMap, UpdatableComponent, registered=False):
             self.draw_weights(options, options.dim("input-dim"))
             self.draw_bias(options)
 
+    def constraint_details(self) -> list[str]:
+        return [f"orthonormal-constraint={self.orthonormal_constraint:g}"] * (self.orthonormal_constraint != 0)
+
+    def weight_details(self, name: str = "linear-params") -> list[str]:
+        return parameter_stats(name, self.linear_params, row_norms=True, column_norms=True)
+
     def update(self, x: Spliced, dy: Matrix) -> None:
         x.correlate(self.linear_params, dy, self.learning_rate, add=True)
         bias_gradient(dy, self.learning_rate, out=added(self.bias))
@@ -123,6 +136,9 @@ class AffineComponent(TrainedLinearMap):
     bias_params: Matrix = parameter("BiasParams", VECTOR)
     _is_gradient = legacy("IsGradient", BOOL, into="is_gradient")
     orthonormal_constraint: float = field("OrthonormalConstraint", FLOAT, 0.0, omit=True)
+
+    def details(self) -> list[str]:
+        return super().details() + self.constraint_details() + self.weight_details() + self.bias_details()
 
 
 class PreconditionedLinearMap(TrainedLinearMap, registered=False):
@@ -147,6 +163,10 @@ class PreconditionedLinearMap(TrainedLinearMap, registered=False):
         self.require(min(self.rank_in, self.rank_out, self.update_period) > 0, "ranks and period must be positive")
         self.require(min(self.alphas()) >= 0, "alpha cannot be negative")
         self.require(0 < self.num_samples_history < 1e6, "num-samples-history must be between 0 and 1e6")
+
+    def preconditioner_details(self) -> list[str]:
+        ranks = [f"rank-in={self.rank_in}", f"rank-out={self.rank_out}"]
+        return [*ranks, f"num-samples-history={self.num_samples_history:g}", f"update-period={self.update_period}"]
 
     def update(self, x: Spliced, dy: Matrix) -> None:
         from nnet.optim import add_natural_gradient
@@ -193,6 +213,10 @@ class NaturalGradientAffineComponent(PreconditionedLinearMap):
         super().initialize(options)
         self.choose_ranks()
 
+    def details(self) -> list[str]:
+        items = super().details() + self.constraint_details() + self.weight_details() + self.bias_details()
+        return [*items, *self.preconditioner_details(), f"alpha={self.alpha:g}"]
+
 
 class LinearComponent(PreconditionedLinearMap):
     """y = x W^T. As in Kaldi, it trains with the natural gradient whatever `use-natural-gradient` says."""
@@ -214,6 +238,11 @@ class LinearComponent(PreconditionedLinearMap):
         else:
             self.draw_weights(options, options.dim("input-dim"))
         self.choose_ranks()
+
+    def details(self) -> list[str]:
+        items = super().details() + self.weight_details("params") + self.constraint_details()
+        items.append(f"use-natural-gradient={self.use_natural_gradient}".lower())
+        return [*items, *self.preconditioner_details(), f"alpha={self.alpha:g}"]
 
 
 class TdnnComponent(TimeGridComponent, PreconditionedLinearMap):
@@ -256,6 +285,13 @@ class TdnnComponent(TimeGridComponent, PreconditionedLinearMap):
     def check(self) -> None:
         super().check()
         self.require(self.linear_params.cols % len(self.time_offsets) == 0, "the weights do not fit the time offsets")
+
+    def details(self) -> list[str]:
+        items = [*super().details(), *self.constraint_details(), "time-offsets=" + ",".join(map(str, self.offsets()))]
+        items += self.weight_details() + self.bias_details()
+        if not self.use_natural_gradient:
+            return [*items, "use-natural-gradient=false"]
+        return [*items, *self.preconditioner_details(), f"alpha-in={self.alpha_in:g}", f"alpha-out={self.alpha_out:g}"]
 
     def spliced(self, x: Any, rows: int, call: Call) -> Spliced:
         starts = range(0, self.linear_params.cols, x.cols)
