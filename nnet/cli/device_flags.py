@@ -1,0 +1,40 @@
+"""The flags that choose a device."""
+
+from __future__ import annotations
+
+import logging
+import os
+from argparse import Namespace
+
+from nnet.cli.flags import CUDA_FLAGS, Flags, at_least, one_of
+from nnet.devices import Device, get_device
+from nnet.errors import DeviceError, located
+
+_USE_GPU = one_of("no", "yes", "wait", "optional", "false", "true")
+
+
+def add_device_options(flags: Flags) -> None:
+    flags.option("device", "", "cpu (the default), cuda[:N] or opencl[:N]; `nnet devices` lists them", metavar="NAME")
+    flags.option("use-gpu", "no", "without --device: yes or wait is cuda; optional is cuda if there is one", _USE_GPU)
+    flags.option("num-threads", None, "threads of the cpu device (default: every core)", at_least(1), "N")
+    flags.ignore(*CUDA_FLAGS)
+
+
+def open_device(args: Namespace) -> Device:
+    device = get_device(args.device) if args.device else _kaldi_choice(args.use_gpu)
+    if args.num_threads and hasattr(device, "threads"):
+        device.threads = min(args.num_threads, os.cpu_count() or 1)  # they spin, so more would only wait
+    return device
+
+
+def _kaldi_choice(use_gpu: str) -> Device:
+    if use_gpu in ("no", "false"):
+        return get_device("cpu")
+    try:
+        with located(f"--use-gpu={use_gpu}"):
+            return get_device("cuda")
+    except DeviceError as error:
+        if use_gpu != "optional":
+            raise
+        logging.getLogger("nnet").warning("using the cpu, for %s", error)
+        return get_device("cpu")
