@@ -26,6 +26,7 @@ class UpdatableComponent(Component, registered=False):
     max_change: float = field("MaxChange", FLOAT, 0.0, absent=0.0, when=lambda self: self.max_change > 0)
     l2_regularize: float = field("L2Regularize", FLOAT, 0.0, absent=0.0, when=lambda self: self.l2_regularize > 0)
     learning_rate: float = field("LearningRate", FLOAT, 0.001, absent=0.001)
+    preconditioners_frozen = False  # they learn nothing from backstitch's step back
 
     def _configure(self, options: Options, device: Any) -> None:
         super()._configure(options, device)
@@ -63,6 +64,7 @@ class UpdatableComponent(Component, registered=False):
 
         if name not in self.preconditioners:
             self.preconditioners[name] = Preconditioner(**settings)
+        self.preconditioners[name].frozen = self.preconditioners_frozen
         return self.preconditioners[name]
 
     @property
