@@ -158,6 +158,11 @@ class Preconditioner:
         _norm_ratio(_sum_of(energies), scale, out=scale)
         return Correction(None, scale)
 
+    def settings(self) -> dict[str, Any]:
+        """The keywords that make another like it."""
+        whole = {name: int(getattr(self, name)) for name in ("rank", "update_period")}
+        return whole | {n: float(getattr(self, n)) for n in ("alpha", "num_samples_history", "num_minibatches_history")}
+
     def state(self) -> dict[str, Any]:
         """Plain values and arrays, from which `restore` goes on exactly."""
         if self._estimate is None:

@@ -1,0 +1,44 @@
+"""The semi-orthogonal constraint of factorised layers (Povey et al., 2018)."""
+
+from __future__ import annotations
+
+from nnet.devices import Expr, Matrix, assign, column, equal, kernel, matmul, row, total, where
+
+
+@kernel
+def _traces(p: Expr) -> tuple[Expr, Expr]:
+    return total(p * equal(row(), column())), total(p * p)
+
+
+@kernel
+def _pull(p: Expr, squared_scale: Expr, speed: Expr) -> Expr:
+    return 4 * speed * (equal(row(), column()) - p / squared_scale)
+
+
+@kernel
+def _floating_pull(p: Expr, trace: Expr, trace_of_square: Expr, rank: Expr) -> Expr:
+    """The scale is the one at which the change is orthogonal to M. Far from the goal, a full step could diverge."""
+    spread = rank * (trace_of_square / trace) / trace  # 1 when all singular values are equal
+    speed = where(spread > 1.1, 1 / 32, where(spread > 1.02, 1 / 16, 1 / 8))
+    return where(trace < 1e-15, 0, _pull(p, trace_of_square / trace, speed))
+
+
+def constrain_orthonormal(weights: Matrix, scale: float) -> None:
+    """A gradient step on |P - scale^2 I|^2, where P is M M^T, or M^T M if that is smaller.
+
+    At a speed of 1/8 it converges quadratically. A negative scale stands for whichever one fits M best.
+    """
+    device, wide, rank = weights.device, weights.rows <= weights.cols, min(weights.shape)
+    p, change = device.empty(rank, rank), device.empty(*weights.shape)
+    if wide:
+        matmul(p, weights, weights.T)
+    else:
+        matmul(p, weights.T, weights)
+    if scale > 0:
+        _pull(p, scale * scale, 1 / 8, out=p)
+    else:
+        traces = device.empty(1, 1), device.empty(1, 1)
+        _traces(p, out=traces)
+        _floating_pull(p, *traces, rank, out=p)
+    matmul(change, *((p, weights) if wide else (weights, p)))
+    assign(weights, change, add=True)

@@ -1,0 +1,56 @@
+"""The numbers in a component as plain values, without the rounding of Kaldi's formats."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nnet.components import Component, UpdatableComponent
+from nnet.components.fields import Field, Role
+from nnet.devices import Matrix
+from nnet.optim import Preconditioner
+
+STATISTICS = (Role.SUM, Role.MEAN, Role.RMS)
+
+
+def _fields(component: Component, roles: tuple[Role, ...]) -> Iterator[tuple[Component, Field]]:
+    for member in component.members() if isinstance(component, UpdatableComponent) else [component]:
+        yield from ((member, entry) for entry in member.fields if entry.role in roles)
+
+
+def numbers(component: Component, roles: tuple[Role, ...]) -> list[Any]:
+    values = (getattr(member, entry.name) for member, entry in _fields(component, roles))
+    return [value.numpy() if isinstance(value, Matrix) else float(value) for value in values]
+
+
+def set_numbers(component: Component, roles: tuple[Role, ...], values: list[Any]) -> None:
+    """Raises ValueError or TypeError if they do not fit. Statistics may be empty until they are first stored."""
+    for (member, entry), value in zip(_fields(component, roles), values, strict=True):
+        old = getattr(member, entry.name)
+        if not np.isfinite(value).all() or np.ndim(value) != 2 * isinstance(old, Matrix):
+            raise ValueError(entry.name)
+        reshaped = isinstance(old, Matrix) and np.shape(value) != old.shape
+        if reshaped and (entry.role is Role.PARAMETER or (old.size and np.size(value))):
+            raise ValueError(entry.name)
+        entry.put(member, value)
+
+
+def is_finite(component: Component, roles: tuple[Role, ...]) -> bool:
+    return all(np.isfinite(value).all() for value in numbers(component, roles))
+
+
+def natural_gradient(component: UpdatableComponent) -> list[dict[str, Any]]:
+    return [
+        {name: {"settings": each.settings(), "state": each.state()} for name, each in member.preconditioners.items()}
+        for member in component.members()
+    ]
+
+
+def set_natural_gradient(component: UpdatableComponent, saved: list[dict[str, Any]]) -> None:
+    for member, preconditioners in zip(component.members(), saved, strict=True):
+        member.preconditioners.clear()
+        for name, each in preconditioners.items():
+            member.preconditioners[name] = Preconditioner(**each["settings"])
+            member.preconditioners[name].restore(each["state"], member.device)

@@ -1,0 +1,58 @@
+"""The settings of a training step."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from nnet.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    """Kaldi's trainer options, with Kaldi's defaults. See docs/training-step.md.
+
+    Learning rates, and each component's max-change and L2, belong to the network's components.
+    """
+
+    optimizer: str = "kaldi"  # or "sgd": the plain gradient, with no max-change
+    momentum: float = 0.0
+    max_param_change: float = 2.0  # 0 for no limit
+    l2_regularize_factor: float = 1.0
+    backstitch_training_scale: float = 0.0
+    backstitch_training_interval: int = 1
+    batchnorm_stats_scale: float = 0.8
+    zero_component_stats: bool = True
+    store_component_stats: bool = True
+    min_deriv_time: int | None = None
+    max_deriv_time: int | None = None
+    max_deriv_time_relative: int | None = None  # to the last frame of the targets
+    weight_decay: float = 0.0  # sgd only
+    nesterov: bool = False  # sgd only
+
+    def __post_init__(self) -> None:
+        for name, valid, wanted in (
+            ("optimizer", self.optimizer in ("kaldi", "sgd"), "'kaldi' or 'sgd'"),
+            ("momentum", 0 <= self.momentum < 1, "at least 0 and below 1"),
+            ("max_param_change", self.max_param_change >= 0, "at least 0"),
+            ("l2_regularize_factor", 0 <= self.l2_regularize_factor < math.inf, "at least 0"),
+            ("backstitch_training_scale", 0 <= self.backstitch_training_scale < math.inf, "at least 0"),
+            ("backstitch_training_interval", self.backstitch_training_interval >= 1, "at least 1"),
+            ("batchnorm_stats_scale", 0 <= self.batchnorm_stats_scale <= 1, "from 0 to 1"),
+            ("weight_decay", 0 <= self.weight_decay < math.inf, "at least 0"),
+        ):
+            if not valid:
+                raise ConfigError(f"{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)!r}")
+        if self.backstitch_training_scale and (self.momentum or self.optimizer != "kaldi"):
+            raise ConfigError("backstitch needs optimizer=kaldi and momentum=0")
+        if (self.weight_decay or self.nesterov) and self.optimizer != "sgd":
+            raise ConfigError("weight-decay and nesterov need optimizer=sgd")
+
+    def deriv_times(self, last_frame: int) -> tuple[int, int] | None:
+        """The first and last frame that derivatives reach, if there are limits."""
+        first, last = self.min_deriv_time, self.max_deriv_time
+        if self.max_deriv_time_relative is not None:
+            last = last_frame + self.max_deriv_time_relative
+        if first is None and last is None:
+            return None
+        return -(2**31) if first is None else first, 2**31 - 1 if last is None else last

@@ -1,0 +1,101 @@
+"""How the change that backprop gathers reaches a component's parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nnet.components import UpdatableComponent
+from nnet.components.fields import Role
+from nnet.devices import Expr, Matrix, added, assign, kernel, total
+from nnet.optim import Preconditioner, Sgd
+
+
+@kernel
+def _squared_norm(change: Expr, value: Expr | None, decay: Expr) -> Expr:
+    change = change if value is None else change + decay * value
+    return total(change * change)
+
+
+@kernel
+def _move(value: Expr, change: Expr, decay: Expr, factor: Expr, momentum: Expr | None) -> tuple[Expr, Expr | float]:
+    change = change + decay * value
+    return value + factor * change, 0.0 if momentum is None else momentum * change
+
+
+@kernel
+def _loss_gradient(gradient: Expr, value: Expr, decay: Expr) -> Expr:
+    return -(gradient + decay * value)
+
+
+class Update:
+    """A component of the model, and the `delta` of the same shape that backprop adds to.
+
+    The delta owns the natural-gradient state, and keeps the momentum between steps. The parameters are read once
+    to measure the change and once to apply it. L2 is worked out in both passes, which saves writing it.
+    """
+
+    def __init__(self, component: UpdatableComponent, delta: UpdatableComponent, plain_gradient: bool) -> None:
+        self.component, self.delta, self._plain_gradient = component, delta, plain_gradient
+        self._decay = 0.0
+        # With statistics or members, only the component's own scale and add know what to do.
+        self._only_parameters = component.members() == [component] and all(
+            entry.role in (Role.SETTING, Role.PARAMETER, Role.LEGACY) for entry in component.fields
+        )
+        delta.scale(0.0)
+        if plain_gradient:
+            delta.set_as_gradient()
+
+    @property
+    def preconditioners(self) -> list[Preconditioner]:
+        return [each for member in self.delta.members() for each in member.preconditioners.values()]
+
+    def prepare(self, frozen: bool) -> None:
+        """Follow the model's learning rates. `frozen` preconditioners do not learn from the next backprop."""
+        for member, twin in zip([self.component, *self.component.members()], [self.delta, *self.delta.members()]):
+            twin.learning_rate = float(member.learning_rate != 0) if self._plain_gradient else member.learning_rate
+            twin.preconditioners_frozen = frozen
+
+    def is_idle(self, momentum: float) -> bool:
+        return self._only_parameters and not self.delta.learning_rate and not momentum
+
+    def _pairs(self) -> list[tuple[Matrix, Matrix]]:
+        return list(zip(self.component.parameters().values(), self.delta.parameters().values()))
+
+    def measure(self, l2_scale: float, out: Matrix) -> None:
+        """Add the squared length of the change, L2 included, to the 1 x 1 `out`."""
+        self._decay = -2 * l2_scale * self.delta.learning_rate * self.component.l2_regularize
+        if self._decay and not self._only_parameters:
+            self.delta.add(self._decay, self.component)
+            self._decay = 0.0
+        for value, change in self._pairs():
+            _squared_norm(change, value if self._decay else None, self._decay, out=added(out))
+
+    def apply(self, factor: float, momentum: float) -> None:
+        """Add `factor` times the measured change to the model, and keep `momentum` times it."""
+        if self._only_parameters:
+            for value, change in self._pairs():
+                _move(value, change, self._decay, factor, momentum or None, out=(value, change))
+        else:
+            self.component.add(factor, self.delta)
+            self.delta.scale(momentum)
+
+    def descend(self, sgd: Sgd, step: int, name: str) -> None:
+        """Instead of `apply`, for a delta that holds the plain gradient."""
+        for number, (member, twin) in enumerate(zip(self.component.members(), self.delta.members())):
+            for (key, value), gradient in zip(member.parameters().items(), twin.parameters().values()):
+                _loss_gradient(gradient, value, self._decay, out=gradient)
+                sgd.apply(step, member.learning_rate, f"{name} {number} {key}", gradient, value)
+                assign(gradient, 0.0)
+        if not self._only_parameters:
+            self.apply(1.0, 0.0)  # the statistics
+
+
+def limit_change(squared_norms: np.ndarray, limits: Sequence[float], overall_limit: float) -> tuple[np.ndarray, float]:
+    """Max-change: a factor that holds each change to its limit, and one more for all of them. 0 is no limit."""
+    norms = np.sqrt(squared_norms)
+    factors = np.array([limit / norm if 0 < limit < norm else 1.0 for norm, limit in zip(norms, limits)])
+    whole = math.hypot(*(factors * norms))
+    return factors, overall_limit / whole if 0 < overall_limit < whole else 1.0
