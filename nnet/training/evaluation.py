@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnet.errors import TrainingError
+from nnet.devices import Matrix
+from nnet.errors import TrainingError, located
+from nnet.formats.sparse import SparseMatrix
 from nnet.optim.transfer import fetch
 from nnet.training.minibatch import Minibatch
 from nnet.training.objectives import Score, class_weights, objective, predictions
@@ -56,17 +58,22 @@ def evaluate(
     """
     results: dict[str, Evaluation] = {}
     for number, minibatch in enumerate(minibatches):
-        minibatch = minibatch.checked(network.input_dims, network.output_dims)
-        outputs = forward(network, minibatch, training=rng is not None, rng=rng).outputs
-        for name, (_, targets) in minibatch.targets.items():
-            value = network.device.empty(1, 1)
-            weight = objective(network.nodes[name].objective, outputs[name], targets, value, None)
-            total, predicted = fetch([value, predictions(outputs[name])])
-            if not math.isfinite(total.item()):
-                raise TrainingError(f"minibatch {number}: the objective of '{name}' is NaN or infinite")
-            result = Evaluation(Score(total.item(), weight), *class_weights(predicted, targets))
-            results[name] = results[name] + result if name in results else result
+        with located(minibatch.place or f"minibatch {number}"):
+            minibatch = minibatch.checked(network.input_dims, network.output_dims)
+            run = forward(network, minibatch, training=rng is not None, rng=rng)
+            for name, (_, targets) in minibatch.targets.items():
+                result = _judge(name, network.nodes[name].objective, run.outputs[name], targets)
+                results[name] = results[name] + result if name in results else result
     return results
+
+
+def _judge(name: str, kind: str, y: Matrix, targets: np.ndarray | SparseMatrix) -> Evaluation:
+    value = y.device.empty(1, 1)
+    weight = objective(kind, y, targets, value, None)
+    total, predicted = fetch([value, predictions(y)])
+    if not math.isfinite(total.item()):
+        raise TrainingError(f"NaN or infinity in the objective of '{name}'")
+    return Evaluation(Score(total.item(), weight), *class_weights(predicted, targets))
 
 
 def recompute_stats(network: Network, minibatches: Iterable[Minibatch], rng: np.random.Generator | int = 0) -> None:

@@ -32,6 +32,7 @@ class Minibatch:
     inputs: dict[str, Rows]
     targets: dict[str, Rows]
     sequences: int
+    place: str = ""  # where it came from, for messages
 
     @classmethod
     def from_arrays(
@@ -87,7 +88,7 @@ class Minibatch:
             if isinstance(values, SparseMatrix):
                 inputs[name] = Rows(keys, values.to_dense())
         targets = {name: self._fitted(name, rows, output_dims[name]) for name, rows in self.targets.items()}
-        return Minibatch(inputs, targets, self.sequences)
+        return replace(self, inputs=inputs, targets=targets)
 
     def _fitted(self, name: str, rows: Rows, dim: int) -> Rows:
         keys, values = rows

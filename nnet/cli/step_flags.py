@@ -1,0 +1,43 @@
+"""The flags of the training step, which both forms of nnet-train take."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from nnet.cli.flags import Flags, one_of
+from nnet.formats.config import to_int
+from nnet.training.step_options import StepOptions
+
+_HELP = {
+    "optimizer": "kaldi (natural gradient and max-change) or sgd (the plain gradient)",
+    "momentum": "the share of each change that carries over to the next step",
+    "max-param-change": "the longest step of the whole model; 0 for no limit",
+    "l2-regularize-factor": "multiplies each component's l2-regularize",
+    "backstitch-training-scale": "the size of backstitch's step back; 0 for none",
+    "backstitch-training-interval": "use backstitch on one minibatch in this many",
+    "batchnorm-stats-scale": "what batch-norm's statistics are multiplied by after each step",
+    "zero-component-stats": "clear the stored statistics before training",
+    "store-component-stats": "store the statistics that batch-norm and self-repair use",
+    "optimization.min-deriv-time": "derivatives do not reach earlier frames",
+    "optimization.max-deriv-time": "derivatives do not reach later frames",
+    "optimization.max-deriv-time-relative": "the same, counted from the last frame of the targets",
+    "weight-decay": "sgd only: this times the parameters is added to the loss's gradient",
+    "nesterov": "sgd only: use Nesterov's form of momentum",
+}
+
+
+def _field(flag: str) -> str:
+    return flag.rpartition(".")[2].replace("-", "_")
+
+
+def add_step_options(flags: Flags) -> None:
+    for flag, help in _HELP.items():
+        default = getattr(StepOptions, _field(flag))
+        if default is None:
+            flags.option(flag, None, help, to_int, "N")
+        else:
+            flags.option(flag, default, help, one_of("kaldi", "sgd") if flag == "optimizer" else None)
+
+
+def step_options(args: Namespace) -> StepOptions:
+    return StepOptions(**{_field(flag): getattr(args, flag.replace("-", "_").replace(".", "_")) for flag in _HELP})

@@ -1,0 +1,43 @@
+"""Reading in one thread while another computes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Generator
+from contextlib import closing
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_PATIENCE = 1.0  # seconds to wait for an abandoned reader, which may be blocked on a pipe
+
+
+def read_ahead(items: Generator[T, None, None], depth: int = 2) -> Generator[T, None, None]:
+    """The same items, then the same exception if there is one. At most `depth` are made before they are asked for."""
+    ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+    room, abandoned = threading.Semaphore(depth), threading.Event()
+
+    def read() -> None:
+        try:
+            with closing(items):
+                while room.acquire() and not abandoned.is_set():
+                    ready.put((next(items), None))
+        except BaseException as end:
+            ready.put((None, end))
+
+    reader = threading.Thread(target=read, name="nnet-reader", daemon=True)
+    reader.start()
+    try:
+        while True:
+            item, end = ready.get()
+            if isinstance(end, StopIteration):
+                return
+            if end:
+                raise end
+            room.release()
+            yield item
+    finally:
+        abandoned.set()
+        room.release()
+        reader.join(_PATIENCE)
