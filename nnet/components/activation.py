@@ -9,7 +9,7 @@ import numpy as np
 
 from nnet.components.arithmetic import blended
 from nnet.components.base import Call, Component, Property
-from nnet.components.fields import DOUBLE, FLOAT, INT, TALLY, VECTOR, average, field, legacy, statistic
+from nnet.components.fields import FLOAT, INT, TALLY, average, field, statistic
 from nnet.components.summary import summarize_vector
 from nnet.components.tally import Tally
 from nnet.devices import (
@@ -266,36 +266,3 @@ class LogSoftmaxComponent(Nonlinearity):
     @staticmethod
     def derivative(y: Expr, dy: Expr) -> Expr:
         return dy - exp(y) * row_sum(dy)
-
-
-class NoOpComponent(Component):
-    """y = x, which gives a name to a descriptor. Its derivative is scaled by `backprop-scale`."""
-
-    properties = Property.SIMPLE | IN_PLACE
-    dim: int = field("Dim", INT)
-    _value_avg = legacy("ValueAvg", VECTOR)
-    _deriv_avg = legacy("DerivAvg", VECTOR)
-    _count = legacy("Count", DOUBLE)
-    _oderiv_rms = legacy("OderivRms", VECTOR)
-    _oderiv_count = legacy("OderivCount", DOUBLE)
-    _num_dims_self_repaired = legacy("NumDimsSelfRepaired", DOUBLE)
-    _num_dims_processed = legacy("NumDimsProcessed", DOUBLE)
-    backprop_scale: float = field("BackpropScale", FLOAT, 1.0, absent=1.0)
-
-    @property
-    def inexact_derivative(self) -> str:
-        return "backprop-scale scales the derivative" if self.backprop_scale != 1 else ""
-
-    def details(self) -> list[str]:
-        return [f"dim={self.dim}"] + [f"backprop-scale={self.backprop_scale:g}"] * (self.backprop_scale != 1)
-
-    def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        assign(y, x)
-
-    def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
-        if dx is not None:
-            assign(dx, dy, self.backprop_scale)
-
-    @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
-        return {"dim": rng.integers(1, 70), "backprop_scale": rng.choice([1, 1, 0.5])}
