@@ -10,3 +10,4 @@ MAX_PARAMETERS = 1 << 29  # random numbers that one config line may ask for
 MAX_PLAN_INDEXES = 1 << 26  # indexes that one node may look at while a computation is planned
 MAX_TOKEN = 4096  # bytes in a key or token
 MAX_TEXT = 1 << 30  # bytes in a config file, a line, or one matrix written as text
+MAX_MODULUS = 1000  # frames after which a network's Round and Switch expressions repeat

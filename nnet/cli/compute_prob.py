@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import nnet
-from nnet.cli.device_flags import add_device_options, open_device
+from nnet.cli.device_flags import add_device_options, open_device, profiled
 from nnet.cli.flags import COMPUTATION_FLAGS, Flags
 from nnet.components import Property
 from nnet.errors import ConfigError
@@ -45,7 +45,7 @@ def main(argv: list[str]) -> None:
     if not (args.batchnorm_test_mode and args.dropout_test_mode):
         _set_test_modes(network, args.batchnorm_test_mode, args.dropout_test_mode)
         rng = np.random.default_rng(0)
-    with closing(read_egs(args.egs, network, args.allow_pipes)) as minibatches:
+    with closing(read_egs(args.egs, network, args.allow_pipes)) as minibatches, profiled(network, args):
         results = evaluate(network, track(minibatches, "evaluating", "minibatches"), rng)
     if not any(result.objective.weight for result in results.values()):
         raise ConfigError(f"{args.egs}: the targets have no weight")

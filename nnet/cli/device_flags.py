@@ -1,14 +1,19 @@
-"""The flags that choose a device."""
+"""The flags that choose a device, and measure it."""
 
 from __future__ import annotations
 
 import logging
 import os
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from nnet.cli.flags import CUDA_FLAGS, Flags, at_least, one_of
 from nnet.devices import Device, get_device
 from nnet.errors import DeviceError, located
+from nnet.graph.network import Network
+from nnet.graph.profile import Profile
+from nnet.progress import write_line
 
 _USE_GPU = one_of("no", "yes", "wait", "optional", "false", "true")
 
@@ -17,6 +22,7 @@ def add_device_options(flags: Flags) -> None:
     flags.option("device", "", "cpu (the default), cuda[:N] or opencl[:N]; `nnet devices` lists them", metavar="NAME")
     flags.option("use-gpu", "no", "without --device: yes or wait is cuda; optional is cuda if there is one", _USE_GPU)
     flags.option("num-threads", None, "threads of the cpu device (default: every core)", at_least(1), "N")
+    flags.option("profile", False, "print the time and GFLOPS of each component; this slows the job")
     flags.ignore(*CUDA_FLAGS)
 
 
@@ -25,6 +31,14 @@ def open_device(args: Namespace) -> Device:
     if args.num_threads and hasattr(device, "threads"):
         device.threads = min(args.num_threads, os.cpu_count() or 1)  # they spin, so more would only wait
     return device
+
+
+@contextmanager
+def profiled(network: Network, args: Namespace) -> Iterator[None]:
+    network.profile = Profile(network) if args.profile else None
+    yield
+    if network.profile:
+        write_line(network.profile.report())
 
 
 def _kaldi_choice(use_gpu: str) -> Device:

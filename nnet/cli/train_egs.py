@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from contextlib import closing
 
 import nnet
-from nnet.cli.device_flags import add_device_options, open_device
+from nnet.cli.device_flags import add_device_options, open_device, profiled
 from nnet.cli.flags import CACHE_FLAGS, COMPUTATION_FLAGS, Flags, at_least
 from nnet.cli.step_flags import add_step_options, step_options
 from nnet.errors import TrainingError, located
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> None:
     check_writable(args.model_out)
     network = nnet.read(args.model_in, device=open_device(args))
     stepper = Stepper(network, options, args.srand % 2**64)
-    with closing(read_egs(args.egs, network, args.allow_pipes)) as minibatches:
+    with closing(read_egs(args.egs, network, args.allow_pipes)) as minibatches, profiled(network, args):
         totals = _train(stepper, minibatches, args.print_interval)
     if not any(score.weight for score in totals.values()):
         raise TrainingError(f"{args.egs}: the targets have no weight")

@@ -137,6 +137,14 @@ class Component:
         """Keywords for a small component, for the test driver."""
         raise NotImplementedError
 
+    def random_input(self, rng: np.random.Generator, rows: int) -> np.ndarray:
+        """Rows on which it is defined, for the test driver."""
+        return rng.standard_normal((rows, self.input_dim))
+
+    def fixed_columns(self) -> list[int]:
+        """Input columns, such as masks and counts, to which backprop gives no derivative."""
+        return []
+
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
         raise NotImplementedError
 
@@ -156,7 +164,7 @@ class Component:
         """A row for each output, of the input keys that it uses if they exist."""
         return outputs[:, None]
 
-    def computable(self, present: Mask) -> Mask:
+    def computable(self, outputs: Keys, present: Mask) -> Mask:
         """Which outputs can be computed, given which of their `needs` exist."""
         return np.asarray(present.all(axis=1))
 

@@ -186,3 +186,19 @@ def average(
 def legacy(token: str | None, kind: Kind, into: str = "") -> Any:
     """Declare a token that only older files have. Its value is dropped, or goes `into` other attributes."""
     return Field(token, kind, Role.LEGACY, absent=None, into=into)
+
+
+class _Repeated(Field):
+    def write(self, owner: Any, writer: Writer) -> None:
+        writer.token(f"<{self.token}>")
+        self.kind.write(writer, getattr(owner, self.into))
+
+
+def repeated(token: str, kind: Kind, attribute: str) -> Any:
+    """Declare a second place in the file for an attribute. It is always written, and optional on reading."""
+    return _Repeated(token, kind, Role.LEGACY, absent=None, into=attribute)
+
+
+def marker(token: str) -> Any:
+    """Declare a token with no value, such as the opening tag of a nested record."""
+    return Field(token, FLAG, Role.SETTING, default=True)

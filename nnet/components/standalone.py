@@ -26,7 +26,7 @@ class Arrangement(NamedTuple):
         """For those of the sorted keys `wanted` that can be computed from the sorted keys `offered`."""
         needs = component.needs(wanted)
         present = find(offered, needs) >= 0
-        ok = component.computable(present)
+        ok = component.computable(wanted, present)
         if not ok.any():
             raise ConfigError(f"{component.type}: {len(offered)} frames are too few to compute any output")
         used = distinct(needs[ok][present[ok]])

@@ -25,7 +25,7 @@ from nnet.devices.expression import (
 )
 from nnet.devices.kernel import added, kernel
 from nnet.devices.matrix import Matrix
-from nnet.devices.operations import assign, contiguous, copy, dot, fill, gather_columns, gather_rows, matmul
+from nnet.devices.operations import assign, contiguous, copy, dot, fill, gather_columns, gather_rows, matmul, transposed
 from nnet.devices.selection import Selection
 from nnet.devices.spliced import Spliced
 
@@ -63,6 +63,7 @@ __all__ = [
     "sqrt",
     "tanh",
     "total",
+    "transposed",
     "uniform",
     "where",
 ]

@@ -13,6 +13,7 @@ from nnet.devices.cache import CodeCache
 from nnet.devices.device import Product
 from nnet.devices.gpu.device import GpuDevice, Launcher
 from nnet.devices.gpu.geometry import gpu_geometry
+from nnet.devices.gpu.process import environment, scratch_folder
 from nnet.devices.gpu.program import CUDA, FLOAT, INDEX, POINTER, Program
 from nnet.devices.matrix import Matrix
 from nnet.errors import DeviceError, import_extra
@@ -23,9 +24,11 @@ _FAILURES = (RuntimeError, ImportError, OSError)
 
 
 def _cupy() -> ModuleType:
+    """As it loads, cupy settles on a folder for its checksummed kernels, and it fails if it cannot write there."""
     cache = CodeCache()
-    os.environ.setdefault(*(("CUPY_CACHE_DIR", str(cache.folder)) if cache.usable else ("CUPY_CACHE_IN_MEMORY", "1")))
-    return import_extra("cupy", "cuda", DeviceError)
+    folder = str(cache.folder) if cache.usable and os.access(cache.folder, os.W_OK) else scratch_folder()
+    with environment({"CUPY_CACHE_DIR": folder}):
+        return import_extra("cupy", "cuda", DeviceError)
 
 
 def _hardware() -> list[dict[str, Any]]:
@@ -51,6 +54,8 @@ def _blas_layout(matrix: Matrix) -> tuple[int, int]:
 
 class CudaDevice(GpuDevice):
     """It has its own stream and cuBLAS handle, and is cupy's current device only during a call."""
+
+    batch_factor = 16
 
     def __init__(self, name: str) -> None:
         self.refuse_if_forked(name)

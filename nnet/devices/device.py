@@ -67,9 +67,11 @@ class Device:
 
     name: str
     dtype: type[np.floating[Any]] = np.float32
+    batch_factor = 1  # how many times larger than a CPU's its batches should be
 
     def __init__(self, name: str) -> None:
         self.name, self.pool = name, Pool(self.allocate)
+        self.flops = 0  # in all the products so far
 
     def empty(self, rows: int, cols: int) -> Matrix:
         if rows * cols > limits.MAX_ELEMENTS:

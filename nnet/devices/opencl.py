@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections import deque
 from typing import Any
 
@@ -11,12 +12,14 @@ import numpy as np
 from nnet.devices.cache import CodeCache
 from nnet.devices.gpu.device import GpuDevice, Launcher
 from nnet.devices.gpu.geometry import CPU_GEOMETRY, Geometry, gpu_geometry
-from nnet.devices.gpu.opencl_drivers import at_exit, opencl_hardware, pyopencl
-from nnet.devices.gpu.program import FLOAT, INDEX, OPENCL, POINTER, Program
+from nnet.devices.gpu.opencl_drivers import build_settings, opencl_hardware, pyopencl
+from nnet.devices.gpu.process import at_exit
+from nnet.devices.gpu.program import FLOAT, INDEX, POINTER, Program
 from nnet.errors import DeviceError
 
 _DTYPES = {POINTER: None, INDEX: np.int64, FLOAT: np.float32}
 _CHECK_EVERY = 64  # commands
+_MAX_QUEUED = 4096  # commands; without a limit, a host that never waits would fill its memory with uploads
 
 
 def describe() -> list[str]:
@@ -41,9 +44,7 @@ class OpenClDevice(GpuDevice):
         self._cache = CodeCache()
         self._compiler = hardware.platform.version, hardware.name, hardware.version, hardware.driver_version
         self._events: deque[Any] = deque()  # of the commands not yet known to have succeeded
-        self._options = ["-w", "-cl-denorms-are-zero"]
-        if hardware.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        self._options, self._dialect = build_settings(hardware)
         with self.guard:
             self._context = cl.Context([hardware])
             self._queue = cl.CommandQueue(self._context)
@@ -59,7 +60,8 @@ class OpenClDevice(GpuDevice):
         self._track(self._cl.enqueue_copy(self._queue, array, storage, src_offset=start, is_blocking=False))
 
     def _compile(self, source: str) -> Any:
-        cl, context, key = self._cl, self._context, CodeCache.key(self._compiler, self._options, source)
+        cl, context = self._cl, self._context
+        key = CodeCache.key(self._compiler, self._options, os.environ.get("PYOPENCL_BUILD_OPTIONS"), source)
         if binary := self._cache.get(key):
             with contextlib.suppress(cl.Error):  # a driver may refuse what it once made
                 return cl.Program(context, context.devices, [binary]).build(self._options)
@@ -68,7 +70,7 @@ class OpenClDevice(GpuDevice):
         return built
 
     def _build(self, program: Program) -> Launcher:
-        function = self._cl.Kernel(self._compile(program.source(OPENCL)), program.name)
+        function = self._cl.Kernel(self._compile(program.source(self._dialect)), program.name)
         function.set_scalar_arg_dtypes([_DTYPES[kind] for kind, _ in program.parameters])
 
         def launch(groups: int, arguments: list[Any]) -> None:
@@ -85,6 +87,8 @@ class OpenClDevice(GpuDevice):
         self._events.append(event)
         if not len(self._events) % _CHECK_EVERY:
             self._queue.flush()
+            if len(self._events) >= _MAX_QUEUED:
+                self._events[_MAX_QUEUED // 2].wait()
             self._check()
 
     def _check(self) -> None:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
+import numpy as np
+
 from nnet.devices.device import Product, Repeat
 from nnet.devices.expression import Expr, total
 from nnet.devices.kernel import added, kernel
@@ -47,6 +51,18 @@ def contiguous(source: Matrix) -> Matrix:
     return source if source.is_contiguous else copy(source)
 
 
+@lru_cache(maxsize=64)
+def _transposition(rows: int, cols: int) -> Selection:
+    return Selection.of(np.arange(rows * cols).reshape(rows, cols).T.ravel(), rows * cols)
+
+
+def transposed(source: Matrix) -> Matrix:
+    """A copy with rows for columns. A product needs none: it takes `source.T`."""
+    out, size = source.device.empty(source.cols, source.rows), source.size
+    gather_columns(out.blocks(size), contiguous(source).blocks(size), _transposition(*source.shape))
+    return out
+
+
 def dot(out: Matrix, a: Matrix, b: Matrix, add: bool = False) -> None:
     """The 1 x 1 matrix `out` = the sum of a * b, plus out if `add`. It does not wait for the device."""
     _dot(a, b, out=added(out, add))
@@ -84,6 +100,7 @@ def matmul(
         for part in product.unrolled():
             assign(part.c, part.addend or 0.0, part.beta)
     elif rows and cols and repeat.count:
+        device.flops += 2 * rows * cols * depth * repeat.count
         device.multiply(product)
 
 

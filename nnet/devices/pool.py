@@ -17,14 +17,14 @@ class Pool:
     """Hands out the smallest free block that fits, and holds little more than the most that was ever in use."""
 
     def __init__(self, allocate: Callable[[int], Any]) -> None:
-        self._allocate, self._lock = allocate, threading.Lock()
+        self._allocate, self.lock = allocate, threading.Lock()
         self.returned: deque[tuple[int, Any]] = deque()  # finalisers append here, at any moment, without the lock
         self._free: list[tuple[int, Any]] = []  # (capacity, storage), by capacity
         self._held = self._in_use = self._peak = 0
         self.allocations = 0
 
     def take(self, size: int) -> tuple[int, Any]:
-        with self._lock:
+        with self.lock:
             while self.returned:
                 block = self.returned.popleft()
                 self._in_use -= block[0]

@@ -56,6 +56,7 @@ def _swept(matrix: Matrix, count: int, step: int) -> Matrix:
     return Matrix(matrix.buffer, matrix.offset, matrix.rows, matrix.cols + (count - 1) * step, matrix.stride)
 
 
+@np.errstate(all="ignore")
 def _finish_sum(out: Matrix, partial_sums: np.ndarray, add: bool, blocks: int) -> None:
     view, sums = _view(out), partial_sums[0] if blocks == 1 else partial_sums[:blocks].sum(axis=0, dtype=np.float64)
     view[...] = view + sums if add else sums
@@ -75,8 +76,8 @@ class CpuDevice(Device):
         super().__init__(name)
         self.threads = default_threads()
         self.guard, self._chain = Guard(name, (RuntimeError,)), Chain()  # from LLVM, or a thread that cannot start
-        lock = self.guard.lock  # a fork waits for other threads' commands, which could not finish in the child
-        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+        for lock in (self.pool.lock, self.guard.lock):  # a fork waits for other threads, which the child will not have
+            os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
         self._functions: dict[Any, int] = {}
 
     @cached_property

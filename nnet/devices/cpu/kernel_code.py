@@ -79,7 +79,10 @@ class _KernelWriter:
 
     def combine(self, op: str, a: str, b: str) -> str:
         e = self.e
-        return e.arithmetic("fadd", a, b) if op == "row_sum" else e.choose(e.let(f"fcmp olt {e.floats} {a}, {b}"), b, a)
+        if op == "row_sum":
+            return e.arithmetic("fadd", a, b)
+        larger = e.choose(e.let(f"fcmp olt {e.floats} {a}, {b}"), b, a)
+        return e.choose(e.let(f"fcmp uno {e.floats} {b}, {b}"), b, larger)  # a NaN wins
 
     def across_lanes(self, op: str, vector: str) -> str:
         """A butterfly, which leaves the result in every lane."""

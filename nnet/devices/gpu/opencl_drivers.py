@@ -6,49 +6,32 @@ through nnet's cache instead, from which they also load about ten times faster.
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import os
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+import re
 from functools import cache
 from types import ModuleType
 from typing import Any
 
+from nnet.devices.gpu.process import environment, scratch_folder
+from nnet.devices.gpu.program import OPENCL
 from nnet.errors import DeviceError, import_extra
 
-
-def at_exit(action: Callable[[], object]) -> None:
-    """At the end of this process, and not of a forked one."""
-    process = os.getpid()
-    atexit.register(lambda: os.getpid() == process and action())
-
-
-@contextlib.contextmanager
-def _environment(defaults: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
-
-
-def _pocl_folder() -> dict[str, str]:
-    """PoCL unpacks each program into a shared library, so it needs a folder from which code may run."""
-    with contextlib.suppress(OSError):
-        if not os.statvfs(tempfile.gettempdir()).f_flag & getattr(os, "ST_NOEXEC", 0):
-            folder = tempfile.mkdtemp(prefix="nnet-opencl-")
-            at_exit(lambda: shutil.rmtree(folder, ignore_errors=True))
-            return {"POCL_CACHE_DIR": folder}
-    return {}
+# PoCL 3.0, which the `dev` extra brings, spends half of each build on a header of thousands of built-in functions.
+_NO_HEADER = "-D_OPENCL_H_"
+_DECLARATIONS = "".join(
+    f"__attribute__((overloadable)) {declaration};\n"
+    for declaration in (
+        "size_t get_group_id(uint)",
+        "size_t get_local_id(uint)",
+        "void barrier(cl_mem_fence_flags)",
+        *(f"float {name}(float)" for name in ("floor", "fabs", "sqrt")),
+    )
+)
 
 
 @cache
 def pyopencl() -> ModuleType:
-    with _environment({"PYOPENCL_NO_CACHE": "1"}):
+    with environment({"PYOPENCL_NO_CACHE": "1"}):
         return import_extra("pyopencl", "opencl", DeviceError)
 
 
@@ -57,7 +40,7 @@ def opencl_hardware() -> list[Any]:
     """The devices of all platforms, GPUs first and CPUs last."""
     cl, found, reason = pyopencl(), [], "no platform has one"
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # else it compiles a program again at its launch
-    with _environment(_pocl_folder()):
+    with environment({"POCL_CACHE_DIR": scratch_folder()}):
         try:
             platforms = cl.get_platforms()
         except cl.Error as error:
@@ -70,3 +53,13 @@ def opencl_hardware() -> list[Any]:
     if not found:
         raise DeviceError(f"there is no OpenCL device: {reason}")
     return sorted(found, key=lambda device: (not device.type & cl.device_type.GPU, device.type & cl.device_type.CPU))
+
+
+def build_settings(hardware: Any) -> tuple[list[str], str]:
+    """The compiler's options for a device, and the text that goes before each program."""
+    options = ["-w", "-cl-denorms-are-zero"]
+    if hardware.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    if re.search(r"PoCL 3\.0\b", hardware.platform.version):
+        return [*options, _NO_HEADER], _DECLARATIONS + OPENCL
+    return options, OPENCL

@@ -1,0 +1,21 @@
+"""Print an acoustic model's dimensions and priors, and then its network.
+
+nnet-am-info final.mdl
+"""
+
+from __future__ import annotations
+
+from nnet.cli.flags import Flags
+from nnet.errors import located
+from nnet.formats.files import input_name
+from nnet.graph.describe import acoustic_info
+from nnet.graph.model_file import read_acoustic_model
+
+
+def main(argv: list[str]) -> None:
+    flags = Flags("nnet-am-info", __doc__)
+    flags.argument("mdl", "an acoustic model")
+    args = flags.parse(argv)
+
+    with located(input_name(args.mdl)):
+        print(acoustic_info(read_acoustic_model(args.mdl)), end="")

@@ -1,0 +1,84 @@
+"""Run a network on each utterance of a table of features.
+
+nnet-compute final.raw scp:feats.scp ark:out.ark
+nnet-compute --frame-subsampling-factor=3 --online-ivectors=scp:iv.scp --online-ivector-period=10 \\
+    final.mdl scp:feats.scp ark:-
+"""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import fields
+
+import nnet
+from nnet.cli.device_flags import add_device_options, open_device, profiled
+from nnet.cli.flags import COMPUTATION_FLAGS, Flags
+from nnet.cli.utterances import Utterances
+from nnet.errors import ConfigError, located
+from nnet.formats.files import input_name
+from nnet.formats.tables import RandomAccessTable, TableWriter
+from nnet.graph.collapse import collapsed
+from nnet.graph.inference import ComputeOptions, compute_all
+from nnet.graph.model_file import read_acoustic_model
+
+_HELP = {
+    "frames_per_chunk": "frames of input that are computed together, apart from context",
+    "frame_subsampling_factor": "output one frame in this many; 3 for most chain models",
+    "extra_left_context": "frames before each chunk, beyond what the network needs; for recurrent networks",
+    "extra_right_context": "frames after each chunk, likewise",
+    "extra_left_context_initial": "if not negative, the extra left context of the first chunk",
+    "extra_right_context_final": "if not negative, the extra right context of the last chunk",
+    "online_ivector_period": "frames between the rows of --online-ivectors",
+    "acoustic_scale": "multiply the output by this",
+    "apply_exp": "output the exponential",
+    "use_priors": "subtract the log priors of a .mdl",
+    "node": "the node to output, which may be any inner one",
+}
+
+
+def main(argv: list[str]) -> None:
+    flags = Flags("nnet-compute", __doc__)
+    flags.argument("model", "a .raw or .mdl")
+    flags.argument("feats", "a table of matrices, such as scp:feats.scp")
+    flags.argument("output", "a table to write, such as ark:out.ark")
+    for option in fields(ComputeOptions):
+        flags.option(option.name.replace("_", "-"), option.default, _HELP[option.name])
+    flags.option("ivectors", "", "a table with an i-vector for each utterance or speaker", metavar="TABLE")
+    flags.option("utt2spk", "", "the speaker of each utterance, if --ivectors is by speaker", metavar="TABLE")
+    flags.option("online-ivectors", "", "a table with a matrix of i-vectors for each utterance", metavar="TABLE")
+    add_device_options(flags)
+    flags.table_options()
+    flags.ignore(*COMPUTATION_FLAGS)
+    args = flags.parse(argv)
+
+    if args.online_ivectors and (args.ivectors or args.online_ivector_period <= 0):
+        raise ConfigError("--online-ivectors needs a positive --online-ivector-period, and cannot go with --ivectors")
+    args.online_ivector_period *= bool(args.online_ivectors)
+    options = ComputeOptions(**{option.name: getattr(args, option.name) for option in fields(ComputeOptions)})
+    network = (read_acoustic_model if args.use_priors else nnet.read)(args.model, open_device(args))
+    with located(input_name(args.model)):
+        network = collapsed(network.with_output(args.node))
+        network.context()
+    _compute(network, ComputeOptions(**vars(options) | {"node": "output"}), args)
+
+
+def _compute(network: nnet.Network, options: ComputeOptions, args: Namespace) -> None:
+    with ExitStack() as stack:
+        writer = stack.enter_context(TableWriter(args.output, "matrix", args.allow_pipes))
+        utterances, ivectors = stack.enter_context(Utterances(args.feats, args.allow_pipes)), None
+        if table := args.ivectors or args.online_ivectors:
+            kind, speakers = ("vector", args.utt2spk) if args.ivectors else ("matrix", None)
+            ivectors = stack.enter_context(RandomAccessTable(table, kind, speakers, args.allow_pipes))
+        with profiled(network, args), located(utterances.name):
+            for key, output in compute_all(network, _with_ivectors(utterances, ivectors), options):
+                writer.write(key, output)
+
+
+def _with_ivectors(utterances: Utterances, ivectors: RandomAccessTable | None) -> Iterator[tuple]:
+    for key, feats in utterances:
+        if ivectors is None or key in ivectors:
+            yield key, feats, None if ivectors is None else ivectors[key]
+        else:
+            utterances.skip(f"No iVector available for utterance {key}")

@@ -1,0 +1,51 @@
+"""Extract one embedding for each utterance, from a network that pools over time.
+
+nnet-xvector-compute --node=tdnn6.affine --min-chunk-size=25 final.raw scp:feats.scp ark:xvectors.ark
+"""
+
+from __future__ import annotations
+
+import nnet
+from nnet.cli.device_flags import add_device_options, open_device, profiled
+from nnet.cli.flags import COMPUTATION_FLAGS, Flags, at_least
+from nnet.cli.utterances import Utterances
+from nnet.errors import located
+from nnet.formats.files import input_name
+from nnet.formats.tables import TableWriter
+from nnet.graph.collapse import collapsed
+
+
+def main(argv: list[str]) -> None:
+    flags = Flags("nnet-xvector-compute", __doc__)
+    flags.argument("model", "a .raw or .mdl")
+    flags.argument("feats", "a table of matrices, such as scp:feats.scp")
+    flags.argument("output", "a table of vectors to write, such as ark:xvectors.ark")
+    flags.option("chunk-size", -1, "average the embeddings of chunks of this many frames; -1 is the whole utterance")
+    flags.option("min-chunk-size", 100, "the fewest frames in a chunk", at_least(1))
+    flags.option("pad-input", True, "pad a shorter chunk by repeating its ends; if false, skip it")
+    flags.option("node", "output", "the node to output, which may be any after the pooling")
+    add_device_options(flags)
+    flags.table_options()
+    flags.ignore("cached-compiler-in", "cached-compiler-out", *COMPUTATION_FLAGS, *_UNUSED_BY_KALDI)
+    args = flags.parse(argv)
+
+    with located(input_name(args.model)):
+        network = collapsed(nnet.read(args.model, open_device(args)).with_output(args.node))
+    with (
+        TableWriter(args.output, "vector", args.allow_pipes) as writer,
+        Utterances(args.feats, args.allow_pipes) as utterances,
+        profiled(network, args),
+    ):
+        for key, feats in utterances:
+            if len(feats) < args.min_chunk_size and not args.pad_input:
+                utterances.skip(f"Minimum chunk size of {args.min_chunk_size} is greater than the length of {key}")
+                continue
+            with located(f"{utterances.name}: key '{key}'"):
+                embedding = network.embed(feats, args.chunk_size, args.min_chunk_size, args.pad_input)
+            writer.write(key, embedding)
+
+
+_UNUSED_BY_KALDI = (
+    *("acoustic-scale", "frames-per-chunk", "frame-subsampling-factor", "extra-left-context", "extra-right-context"),
+    *("extra-left-context-initial", "extra-right-context-final"),
+)

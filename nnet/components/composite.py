@@ -1,0 +1,154 @@
+"""A sequence of simple components that acts as one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from nnet.components.base import Call, Component, Property
+from nnet.components.fields import INT, Kind, Role, field
+from nnet.components.options import Options
+from nnet.components.updatable import UpdatableComponent
+from nnet.devices import Matrix
+from nnet.errors import located
+from nnet.formats.config import ConfigLine
+from nnet.formats.stream import Reader, Writer
+
+_NESTED = "a CompositeComponent cannot hold another"
+
+
+def _read_children(reader: Reader) -> list[Component]:
+    children = []
+    for _ in range(reader.read_count("the components")):
+        if reader.peek_token() == "<CompositeComponent>":
+            raise reader.error(_NESTED)
+        children.append(Component.read(reader))
+    return children
+
+
+def _write_children(writer: Writer, children: list[Component]) -> None:
+    writer.write_int(len(children))
+    for child in children:
+        child.write(writer)
+
+
+_CHILDREN = Kind(_read_children, _write_children, place=lambda children, device: [c.copy(device) for c in children])
+
+
+def _output_for(child: Component, rows: int) -> Matrix:
+    make = child.device.zeros if Property.PROPAGATE_ADDS in child.properties else child.device.empty
+    return make(rows, child.output_dim)
+
+
+class CompositeComponent(UpdatableComponent):
+    """Applies `component1`, `component2`, ... in turn, to at most `max-rows-process` rows at a time.
+
+    Backprop computes the inner values again, which saves keeping them.
+    """
+
+    max_rows_process: int = field("MaxRowsProcess", INT, 4096)
+    children: list[Component] = field("NumComponents", _CHILDREN)
+
+    @property
+    def properties(self) -> Property:
+        first, last = self.children[0].properties, self.children[-1].properties
+        flags = Property.SIMPLE | Property.BACKPROP_NEEDS_INPUT | Property(Property.UPDATABLE * bool(self.members()))
+        flags |= first & (Property.BACKPROP_ADDS | Property.INPUT_CONTIGUOUS)
+        return flags | last & (Property.PROPAGATE_ADDS | Property.OUTPUT_CONTIGUOUS)
+
+    @property
+    def input_dim(self) -> int:
+        return self.children[0].input_dim
+
+    @property
+    def output_dim(self) -> int:
+        return self.children[-1].output_dim
+
+    @property
+    def inexact_derivative(self) -> str:
+        return next((child.inexact_derivative for child in self.children if child.inexact_derivative), "")
+
+    def initialize(self, options: Options) -> None:
+        self.children = []
+        for number in range(1, options.dim("num-components") + 1):
+            text = options.take(f"component{number}", str)
+            with located(f"component{number}"):
+                line = ConfigLine.parse(text, folder=options.line.folder)
+                self.require(line.values.get("type") != self.type, _NESTED)
+                self.children.append(Component.from_config(line, self.device, options.rng))
+
+    def check(self) -> None:
+        self.require(self.children, "it holds no components")
+        for child in self.children:
+            usable = child.properties & (Property.SIMPLE | Property.RANDOM) == Property.SIMPLE
+            self.require(usable, f"it cannot hold a {child.type}, which is random or works across frames")
+        for before, after in zip(self.children, self.children[1:]):
+            self.require(before.output_dim == after.input_dim, f"{before!r} does not fit {after!r}")
+
+    def info(self) -> str:
+        items = (f"sub-component{number} = {{ {child.info()} }}" for number, child in enumerate(self.children, 1))
+        return f"{self.type} {', '.join(items)}"
+
+    def members(self) -> list[Any]:
+        return [child for child in self.children if Property.UPDATABLE in child.properties]
+
+    def set_learning_rate(self, rate: float) -> None:
+        super().set_learning_rate(rate)
+        for member in self.members():
+            member.set_learning_rate(self.learning_rate)
+
+    def parameters(self) -> dict[str, Matrix]:
+        numbered = enumerate(self.children, 1)
+        return {f"{number}.{name}": value for number, child in numbered for name, value in child.parameters().items()}
+
+    def _scale(self, factor: float, roles: tuple[Role, ...]) -> None:
+        for child in self.children:
+            child._scale(factor, roles)
+
+    def add(self, alpha: float, other: Self) -> None:
+        self.require(type(other) is type(self) and len(other.children) == len(self.children), "the two differ in shape")
+        for mine, theirs in zip(self.children, other.children):
+            mine.add(alpha, theirs)
+
+    def _pieces(self, *matrices: Any) -> Iterator[list[Any]]:
+        rows = matrices[0].rows
+        if not 0 < self.max_rows_process < rows:
+            yield list(matrices)
+            return
+        for start in range(0, rows, self.max_rows_process):
+            yield [matrix and matrix[start : start + self.max_rows_process] for matrix in matrices]
+
+    def _forward(self, x: Matrix, y: Matrix, call: Call) -> tuple[list[Matrix], list[Call]]:
+        values = [x, *(_output_for(child, x.rows) for child in self.children[:-1]), y]
+        calls = [Call(call.training, call.rng) for _ in self.children]
+        for child, source, out, own in zip(self.children, values, values[1:], calls):
+            child.propagate(source, out, own)
+        return values, calls
+
+    def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
+        for x_piece, y_piece in self._pieces(x, y):
+            self._forward(x_piece, y_piece, call)
+
+    def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
+        for x_piece, derivative, dx_piece in self._pieces(x, dy, dx):
+            values, calls = self._forward(x_piece, _output_for(self.children[-1], x_piece.rows), call)
+            for number, child in reversed(list(enumerate(self.children))):
+                twin, (source, out) = to_update and to_update.children[number], values[number : number + 2]
+                if twin and call.training and Property.STORES_STATS in child.properties:
+                    twin.store_stats(source, out, calls[number])
+                before = self.device.zeros(*source.shape) if number else dx_piece
+                child.backprop(source, out, derivative, before, twin, calls[number])
+                derivative = before
+
+    @classmethod
+    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+        a, b, c = rng.integers(1, 30, 3)
+        lines = [
+            f"type=NaturalGradientAffineComponent input-dim={a} output-dim={b}",
+            f"type={rng.choice(['Tanh', 'Sigmoid'])}Component dim={b}",
+            f"type={rng.choice(['Affine', 'Linear'])}Component input-dim={b} output-dim={c}",
+        ][: rng.integers(1, 4)]
+        config = {"num_components": len(lines), "max_rows_process": rng.choice([7, 4096])}
+        return config | {f"component{number}": line for number, line in enumerate(lines, 1)}

@@ -1,0 +1,225 @@
+"""Means and standard deviations over time, in Kaldi's two stages: sums over short periods, then over a window."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from nnet import limits
+from nnet.components.base import Call, Component, Property
+from nnet.components.fields import BOOL, FLOAT, INT, field
+from nnet.devices import Expr, Matrix, Selection, assign, fill, gather_rows, kernel, log, maximum, sqrt
+from nnet.errors import ConfigError
+from nnet.indexes import Indexes, Keys, Mask, frames, locate, pack, time_of
+
+
+@kernel
+def _moments(x: Expr) -> tuple[Expr, Expr]:
+    return x, x * x
+
+
+@kernel
+def _moments_backward(x: Expr, d_sum: Expr, d_squares: Expr) -> Expr:
+    return d_sum + 2 * x * d_squares
+
+
+@kernel
+def _log(count: Expr) -> Expr:
+    return log(count)
+
+
+@kernel
+def _divided(x: Expr, count: Expr) -> Expr:
+    return x * (1 / count)
+
+
+@kernel
+def _mean_and_stddev(sums: Expr, squares: Expr, count: Expr, least: Expr) -> tuple[Expr, Expr]:
+    mean = _divided(sums, count)
+    return mean, sqrt(maximum(_divided(squares, count) - mean * mean, least))
+
+
+@kernel
+def _mean_and_stddev_backward(mean: Expr, stddev: Expr, d_mean: Expr, d_stddev: Expr, count: Expr) -> tuple[Expr, Expr]:
+    """As in Kaldi, the floor of the variance is ignored."""
+    d_variance = 0.5 * d_stddev / stddev
+    return _divided(d_mean - 2 * mean * d_variance, count), _divided(d_variance, count)
+
+
+class Windows(NamedTuple):
+    """The input rows that each output row sums. None when that is just its own row."""
+
+    selection: Selection | None
+
+    def sum(self, out: Matrix, rows: Matrix) -> None:
+        gather_rows(out, rows, self.selection) if self.selection else assign(out, rows)
+
+    def spread(self, out: Matrix, rows: Matrix, add: bool = False) -> None:
+        gather_rows(out, rows, self.selection.T, add=add) if self.selection else assign(out, rows, add=add)
+
+
+class Windowed(Component, registered=False):
+    """An output uses whichever frames of its window exist, and needs at least one."""
+
+    input_period: int
+
+    def window(self) -> range:
+        """Its offsets in time, from `window_origin`."""
+        raise NotImplementedError
+
+    def window_origin(self, outputs: Keys) -> Keys:
+        return outputs
+
+    def needs(self, outputs: Keys) -> Keys:
+        window = self.window()
+        if len(outputs) * len(window) > limits.MAX_PLAN_INDEXES:
+            raise ConfigError(f"{self.type} would look at more than the limit of {limits.MAX_PLAN_INDEXES} frames")
+        return self.window_origin(outputs)[:, None] + frames(window.start, window.stop, window.step)
+
+    def computable(self, outputs: Keys, present: Mask) -> Mask:
+        return np.asarray(present.any(axis=1))
+
+    def layout(self, inputs: Indexes, outputs: Indexes) -> Windows:
+        table, n = locate(inputs.keys, self.needs(outputs.keys)), inputs.sequences
+        if table.shape == (len(inputs.keys), 1) and (table[:, 0] == np.arange(len(table))).all():
+            return Windows(None)
+        table = table[:, None, (table >= 0).any(axis=0)]
+        rows = np.where(table < 0, -1, table * n + np.arange(n)[:, None])
+        return Windows(Selection.of(rows.reshape(outputs.rows, -1), inputs.rows))
+
+
+class StatisticsExtractionComponent(Windowed):
+    """For each `output-period`: the number of frames, their sum, and with `include-variance` their sum of squares."""
+
+    input_dim: int = field("InputDim", INT)
+    input_period: int = field("InputPeriod", INT, 1)
+    output_period: int = field("OutputPeriod", INT, 1)
+    include_variance: bool = field("IncludeVarinance", BOOL, True)  # Kaldi's spelling
+
+    @property
+    def properties(self) -> Property:
+        return Property(Property.BACKPROP_NEEDS_INPUT * self.include_variance)
+
+    @property
+    def output_dim(self) -> int:
+        return 1 + self.input_dim * (1 + self.include_variance)
+
+    def check(self) -> None:
+        self.require(
+            0 < self.output_period <= limits.MAX_CONTEXT, f"output-period must be from 1 to {limits.MAX_CONTEXT}"
+        )
+        divides = self.input_period > 0 and self.output_period % self.input_period == 0
+        self.require(divides, "input-period must divide output-period")
+
+    def window(self) -> range:
+        return range(0, self.output_period, self.input_period)
+
+    def window_origin(self, outputs: Keys) -> Keys:
+        return outputs - pack(time_of(outputs) % self.output_period)
+
+    def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
+        terms = self.device.empty(x.rows, y.cols) if call.layout.selection else y
+        fill(terms[:, :1], 1.0)
+        _moments(x, out=(*terms[:, 1:].split(1 + self.include_variance), None)[:2])
+        call.layout.sum(y, terms)
+
+    def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
+        if dx and not self.include_variance:
+            call.layout.spread(dx, dy[:, 1:])
+        elif dx:
+            terms = dy[:, 1:]
+            if call.layout.selection:
+                call.layout.spread(terms := self.device.empty(dx.rows, terms.cols), dy[:, 1:])
+            _moments_backward(x, *terms.split(2), out=dx)
+
+    @classmethod
+    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+        period = rng.integers(1, 3)
+        periods = {"input_period": period, "output_period": period * rng.integers(1, 4)}
+        return periods | {"input_dim": rng.integers(1, 40), "include_variance": rng.random() < 0.7}
+
+
+class StatisticsPoolingComponent(Windowed):
+    """From the extracted sums in a window: the log of the count if asked for, the mean, and the standard deviation."""
+
+    input_dim: int = field("InputDim", INT)
+    input_period: int = field("InputPeriod", INT, 1)
+    left_context: int = field("LeftContext", INT)
+    right_context: int = field("RightContext", INT)
+    num_log_count_features: int = field("NumLogCountFeatures", INT, 0)
+    output_stddevs: bool = field("OutputStddevs", BOOL, False)
+    variance_floor: float = field("VarianceFloor", FLOAT, float(np.float32(1e-10)))
+
+    @property
+    def properties(self) -> Property:
+        return (
+            Property.BACKPROP_ADDS | Property.USES_MEMO | Property(Property.BACKPROP_NEEDS_OUTPUT * self.output_stddevs)
+        )
+
+    @property
+    def output_dim(self) -> int:
+        return self.input_dim - 1 + self.num_log_count_features
+
+    def check(self) -> None:
+        contexts, most = (self.left_context, self.right_context), limits.MAX_CONTEXT
+        self.require(min(contexts) >= 0 and 0 < max(contexts) <= most, f"contexts must be from 0 to {most}, not both 0")
+        divides = self.input_period > 0 and not any(context % self.input_period for context in contexts)
+        self.require(divides, "input-period must divide both contexts")
+        self.require(0 < self.variance_floor < 1, "variance-floor must be between 0 and 1")
+        self.require(self.num_log_count_features >= 0, "num-log-count-features cannot be negative")
+        self.require(self.input_dim > 1, "input-dim must have room for a count and a sum")
+        self.require(self.input_dim % 2 or not self.output_stddevs, "with output-stddevs, input-dim must be odd")
+
+    def window(self) -> range:
+        return range(-self.left_context, self.right_context + 1, self.input_period)
+
+    def computable(self, outputs: Keys, present: Mask) -> Mask:
+        return super().computable(outputs, present) & (time_of(outputs) % self.input_period == 0)
+
+    def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
+        sums = self.device.empty(y.rows, x.cols)
+        call.layout.sum(sums, x)
+        count, moments, logs = sums[:, :1], y[:, self.num_log_count_features :], y[:, : self.num_log_count_features]
+        call.memo = count
+        if logs.cols:
+            _log(count, out=logs)
+        if self.output_stddevs:
+            _mean_and_stddev(*sums[:, 1:].split(2), count, self.variance_floor, out=tuple(moments.split(2)))
+        else:
+            _divided(sums[:, 1:], count, out=moments)
+
+    def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
+        """The counts get no derivative: nothing that is trained can change them."""
+        if dx is None:
+            return
+        skip, d_sums = self.num_log_count_features, self.device.empty(dy.rows, dx.cols - 1)
+        if self.output_stddevs:
+            _mean_and_stddev_backward(
+                *y[:, skip:].split(2), *dy[:, skip:].split(2), call.memo, out=tuple(d_sums.split(2))
+            )
+        else:
+            _divided(dy[:, skip:], call.memo, out=d_sums)
+        call.layout.spread(dx[:, 1:], d_sums, add=True)
+
+    def random_input(self, rng: np.random.Generator, rows: int) -> np.ndarray:
+        counts, values = rng.integers(2, 5, (rows, 1)), super().random_input(rng, rows)[:, 1:]
+        if self.output_stddevs:
+            means, spreads = np.split(values, 2, axis=1)
+            values = np.hstack([means, means**2 + spreads**2 + 0.5])
+        return counts * np.hstack([np.ones((rows, 1)), values])
+
+    def fixed_columns(self) -> list[int]:
+        return [0]
+
+    @classmethod
+    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+        period = rng.integers(1, 3)
+        return {
+            "input_dim": 1 + 2 * rng.integers(1, 20),
+            "input_period": period,
+            "left_context": period * rng.integers(4),
+            "right_context": period * rng.integers(1, 4),
+            "num_log_count_features": rng.integers(3),
+            "output_stddevs": rng.random() < 0.7,
+        }
