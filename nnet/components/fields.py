@@ -48,14 +48,28 @@ def _place_array(value: Any, device: Device) -> Matrix:
     return device.matrix(value.numpy() if isinstance(value, Matrix) else value)
 
 
-def _vector(dtype: type) -> Kind:
-    return Kind(
-        _finite(Reader.read_vector), lambda w, v: w.write_vector(v.numpy()[0].astype(dtype)), None, _place_array
-    )
+class _Rounded(Matrix):
+    """A matrix that remembers the doubles that it was read from, and gives them back until it changes."""
+
+    __slots__ = ("doubles",)
+    doubles: np.ndarray
 
 
-def _matrix(dtype: type) -> Kind:
-    return Kind(_finite(Reader.read_matrix), lambda w, m: w.write_matrix(m.numpy().astype(dtype)), None, _place_array)
+def _doubles(matrix: Matrix) -> np.ndarray:
+    values = matrix.numpy()
+    unchanged = isinstance(matrix, _Rounded) and np.array_equal(matrix.doubles.astype(values.dtype), values)
+    return matrix.doubles if unchanged else values.astype(np.float64)  # type: ignore[attr-defined]
+
+
+def _place_doubles(value: Any, device: Device) -> Matrix:
+    doubles = _doubles(value) if isinstance(value, Matrix) else np.atleast_2d(np.asarray(value, np.float64))
+    matrix = _Rounded(device.matrix(doubles).buffer, 0, *doubles.shape, doubles.shape[1])  # type: ignore[call-arg]
+    matrix.doubles = doubles
+    return matrix
+
+
+def _floats(matrix: Matrix) -> np.ndarray:
+    return matrix.numpy().astype(np.float32, copy=False)
 
 
 def _place_tally(value: Any, device: Device) -> Tally:
@@ -69,8 +83,10 @@ BOOL = Kind(Reader.read_bool, Writer.write_bool, Options.boolean)
 FLAG = Kind(lambda reader: True, lambda writer, value: None, Options.boolean)  # a bare token; use with omit=True
 INTS = Kind(Reader.read_ints, Writer.write_ints, Options.integers, lambda values, device: list(values))
 INT_PAIRS = Kind(Reader.read_int_pairs, Writer.write_int_pairs, None, lambda values, device: list(values))
-VECTOR, DOUBLE_VECTOR = _vector(np.float32), _vector(np.float64)  # held as a Matrix of one row
-MATRIX, DOUBLE_MATRIX = _matrix(np.float32), _matrix(np.float64)
+VECTOR = Kind(_finite(Reader.read_vector), lambda w, v: w.write_vector(_floats(v)[0]), None, _place_array)  # one row
+MATRIX = Kind(_finite(Reader.read_matrix), lambda w, m: w.write_matrix(_floats(m)), None, _place_array)
+DOUBLE_VECTOR = Kind(VECTOR.read, lambda w, v: w.write_vector(_doubles(v)[0]), None, _place_doubles)
+DOUBLE_MATRIX = Kind(MATRIX.read, lambda w, m: w.write_matrix(_doubles(m)), None, _place_doubles)
 TALLY = Kind(DOUBLE.read, lambda writer, tally: writer.write_double(float(tally)), None, _place_tally)
 
 

@@ -61,7 +61,8 @@ class NodePlan:
         if len(self.steps) > 1:
             self.keys = np.concatenate(labels)
             self.whole = Step(name, np.concatenate([step.inputs for step in self.steps]), self.keys)
-        self.terms = [part.resolve(self.whole.inputs, known)[1] for part in known.topology.parts(name)]
+        inputs = self.whole.inputs
+        self.terms = [part.resolve(inputs, known)[1] if len(inputs) else [] for part in known.topology.parts(name)]
         if real_inputs and not (real := np.concatenate(real_inputs)).all():
             self.terms = [[_padded(term, real) for term in terms] for terms in self.terms]
 
