@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __all__ = [
-    "ComputeOptions",
     "ConfigError",
     "DeviceError",
     "FormatError",
@@ -13,7 +12,6 @@ __all__ = [
     "RandomAccessTable",
     "Sgd",
     "TableWriter",
-    "TrainOptions",
     "TrainingError",
     "compute_all",
     "export_onnx",
@@ -29,11 +27,11 @@ _MODULES = {
     "errors": "ConfigError DeviceError FormatError NnetError TrainingError",
     "export": "export_onnx",
     "formats.tables": "RandomAccessTable TableWriter read_table",
-    "graph.inference": "ComputeOptions compute_all",
+    "graph.inference": "compute_all",
     "graph.model_file": "read",
     "graph.network": "Network",
     "optim": "Sgd",
-    "training.trainer": "TrainOptions train",
+    "training.trainer": "train",
 }
 
 if TYPE_CHECKING:
@@ -41,11 +39,11 @@ if TYPE_CHECKING:
     from nnet.errors import ConfigError, DeviceError, FormatError, NnetError, TrainingError
     from nnet.export import export_onnx
     from nnet.formats.tables import RandomAccessTable, TableWriter, read_table
-    from nnet.graph.inference import ComputeOptions, compute_all
+    from nnet.graph.inference import compute_all
     from nnet.graph.model_file import read
     from nnet.graph.network import Network
     from nnet.optim import Sgd
-    from nnet.training.trainer import TrainOptions, train
+    from nnet.training.trainer import train
 
 
 def __getattr__(name: str) -> Any:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class NnetError(Exception):
@@ -45,6 +48,15 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
     close = difflib.get_close_matches(name[:200], list(known), n=1)
     return f"; did you mean '{close[0]}'?" if close else ""
+
+
+def options_of(kind: type[T], keywords: Mapping[str, Any]) -> T:
+    """A dataclass of options, from keywords that may be misspelt."""
+    known = kind.__dataclass_fields__  # type: ignore[attr-defined]
+    for name in keywords:
+        if name not in known:
+            raise ConfigError(f"unknown option '{name}'{suggest(name, known)}")
+    return kind(**keywords)
 
 
 def import_extra(module: str, extra: str, error: type[NnetError] = ConfigError) -> ModuleType:

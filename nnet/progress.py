@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -18,14 +19,16 @@ _bars: list[Any] = []  # those now on the terminal
 class Progress:
     """`with Progress("training", "steps", total) as progress: progress.advance(status="loss 0.3")`."""
 
-    def __init__(self, title: str, unit: str, total: int | None = None, done: int = 0, seconds: float = 10.0) -> None:
+    def __init__(
+        self, title: str, unit: str, total: int | None = None, done: int = 0, seconds: float = 10.0, shown: bool = True
+    ) -> None:
         """`done` is where a resumed job starts, and `seconds` is the time between the lines of a log."""
         self._title, self._unit, self._total, self._done, self._seconds = title, unit, total, done, seconds
-        self._logged = time.monotonic()
+        self._logged = time.monotonic() if shown else math.inf
         self._bar: Any = None
 
     def __enter__(self) -> Self:
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and self._logged < math.inf:
             from tqdm import tqdm
 
             self._bar = tqdm(desc=self._title, unit=f" {self._unit}", total=self._total, initial=self._done)

@@ -61,10 +61,10 @@ def main(argv: list[str]) -> None:
     with located(input_name(args.model)):
         network = collapsed(network.with_output(args.node))
         network.context()
-    _compute(network, ComputeOptions(**vars(options) | {"node": "output"}), args)
+    _compute(network, vars(options) | {"node": "output"}, args)
 
 
-def _compute(network: nnet.Network, options: ComputeOptions, args: Namespace) -> None:
+def _compute(network: nnet.Network, options: dict, args: Namespace) -> None:
     with ExitStack() as stack:
         writer = stack.enter_context(TableWriter(args.output, "matrix", args.allow_pipes))
         utterances, ivectors = stack.enter_context(Utterances(args.feats, args.allow_pipes)), None
@@ -72,7 +72,7 @@ def _compute(network: nnet.Network, options: ComputeOptions, args: Namespace) ->
             kind, speakers = ("vector", args.utt2spk) if args.ivectors else ("matrix", None)
             ivectors = stack.enter_context(RandomAccessTable(table, kind, speakers, args.allow_pipes))
         with profiled(network, args), located(utterances.name):
-            for key, output in compute_all(network, _with_ivectors(utterances, ivectors), options):
+            for key, output in compute_all(network, _with_ivectors(utterances, ivectors), **options):
                 writer.write(key, output)
 
 

@@ -6,6 +6,8 @@ import argparse
 import importlib
 import logging
 import os
+import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -83,6 +85,24 @@ def to_path(text: str) -> Path:
     if not text:
         raise ValueError("expected a path")
     return Path(text)
+
+
+def to_input(text: str) -> str:
+    """A file in Kaldi's extended sense. In a setting that has a folder, it is relative to that."""
+    return text
+
+
+def to_table(text: str) -> str:
+    """A table to read, likewise. A bare file name is an scp file if it ends in .scp, and otherwise an archive."""
+    bare = text and not re.match(r"(\w{1,3},)*(ark|scp)(,\w{1,3})*:", text)
+    return f"{'scp' if text.endswith('.scp') else 'ark'}:{text}" if bare else text
+
+
+def _moved(text: str, folder: Path, is_table: bool) -> str:
+    prefix, name = text[: text.find(":") + 1] * is_table, text[(text.find(":") + 1) * is_table :]
+    if name.rstrip().endswith("|"):
+        return f"{prefix}cd {shlex.quote(os.path.abspath(folder))} && {name}"
+    return text if name in ("", "-") else prefix + os.path.join(folder, name)
 
 
 _CONVERTERS: dict[type, Convert] = {bool: boolean, int: to_int, float: to_float, str: str}
@@ -172,8 +192,10 @@ class Flags:
             value = convert("true" if text is None else text)
         except ValueError as cause:
             raise ConfigError(f"--{name}={text}: {cause}") from None
-        if isinstance(value, Path) and setting.folder:
+        if setting.folder and isinstance(value, Path):
             value = setting.folder / value
+        elif setting.folder and convert in (to_input, to_table):
+            value = _moved(value, setting.folder, convert is to_table)
         setattr(args, action.dest, [*getattr(args, action.dest), value] if isinstance(action.default, list) else value)
         args.given.add(name)
 
@@ -188,8 +210,6 @@ class Flags:
         level = logging.DEBUG if args.verbose > 0 else logging.WARNING if args.verbose < 0 else logging.INFO
         logging.getLogger("nnet").setLevel(level)
         if args.print_args:
-            import shlex
-
             write_line(shlex.join([self._program, *argv]))
         for module in getattr(args, "import"):
             _import(module)

@@ -138,8 +138,11 @@ class Component:
         raise NotImplementedError
 
     def random_input(self, rng: np.random.Generator, rows: int) -> np.ndarray:
-        """Rows on which it is defined, for the test driver."""
-        return rng.standard_normal((rows, self.input_dim))
+        """Rows on which it is smooth, for the test driver: no two values are close, and none is close to zero."""
+        size = rows * self.input_dim
+        return ((rng.permutation(size) - size // 2 + rng.uniform(0.25, 0.75, size)) * 4 / max(size, 1)).reshape(
+            rows, self.input_dim
+        )
 
     def fixed_columns(self) -> list[int]:
         """Input columns, such as masks and counts, to which backprop gives no derivative."""

@@ -34,6 +34,10 @@ def get_device(device: str | Device = "cpu") -> Device:
         return _opened[name]
 
 
+def count_devices(kind: str) -> int:
+    return len(importlib.import_module(f"nnet.devices.{kind}").describe())
+
+
 class Survey(NamedTuple):
     usable: dict[str, str]  # a description of each device, by the name that `get_device` takes
     unusable: dict[str, str]  # why not, by kind, or by name for a device that is present and does not open

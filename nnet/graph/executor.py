@@ -36,9 +36,10 @@ class Computation(NamedTuple):
         rng: np.random.Generator | None = None,
         to_update: Network | None = None,
         input_derivatives: Collection[str] = (),
+        store_stats: bool = True,
     ) -> Run:
         """`to_update` and `input_derivatives` say what `backward` is to compute. The inputs are only read."""
-        return Run(self, inputs, training, rng, to_update, input_derivatives)
+        return Run(self, inputs, training, rng, to_update, input_derivatives, training and store_stats)
 
 
 class Role:
@@ -87,10 +88,11 @@ class Run:
         rng: np.random.Generator | None,
         to_update: Network | None,
         input_derivatives: Collection[str],
+        store_stats: bool,
     ) -> None:
         self.network, self.plan, self.n = computation
         self.device, self.training, self.rng = self.network.device, training, rng
-        self.input_derivatives = input_derivatives
+        self.input_derivatives, self._store_stats = input_derivatives, store_stats
         for name in self.plan.inputs:
             if inputs[name].shape != self.shape(name):
                 raise ConfigError(f"'{name}' must have shape {self.shape(name)}, not {inputs[name].shape}")
@@ -214,7 +216,7 @@ class Run:
             step.layouts[self.n] = role.component.layout(*step.indexes(self.n))
         call = Call(self.training, self.rng, step.layouts[self.n])
         role.component.propagate(x, y, call)
-        if self.training and step.kept and Property.STORES_STATS in role.has:
+        if self._store_stats and step.kept and Property.STORES_STATS in role.has:
             role.component.store_stats(x, y, call)
         self.lap(role.node.component, "forward")
         sliced_later = role.consolidated and step is not role.node.whole

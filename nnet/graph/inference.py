@@ -10,11 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet.devices import Expr, Matrix, exp, kernel
-from nnet.errors import ConfigError, located
+from nnet.errors import ConfigError, located, options_of
 from nnet.graph.chunks import Chunk, Chunker, ComputeOptions
 from nnet.graph.network import Network
-
-__all__ = ["ComputeOptions", "Utterance", "compute_all"]
 
 _FREE_ROWS = 2300  # of input in a batch; more would only leave the cache
 _NUMBERS = 1 << 23  # in a batch's widest matrix, and in the outputs that wait for their turn
@@ -54,11 +52,9 @@ def checked_array(values: ArrayLike, what: str, ndim: int, dim: int) -> np.ndarr
     return array
 
 
-def compute_all(
-    network: Network, utterances: Iterable[tuple], options: ComputeOptions | None = None
-) -> Iterator[tuple[str, np.ndarray]]:
-    """(key, output) for each (key, feats) or (key, feats, ivector), in order. It reads a few ahead."""
-    return _Computer(network, options or ComputeOptions()).run(utterances)
+def compute_all(network: Network, utterances: Iterable[tuple], **options: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """(key, output) for each (key, feats) or (key, feats, ivector), in order. The keywords are nnet-compute's flags."""
+    return _Computer(network, options_of(ComputeOptions, options)).run(utterances)
 
 
 class _Computer:

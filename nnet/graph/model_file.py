@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 from pathlib import Path
 
@@ -109,3 +110,13 @@ def _write_raw(network: Network, writer: Writer) -> None:
         component.write(writer)
         writer.newline()
     writer.token("</Nnet3>")
+
+
+def to_bytes(network: Network) -> bytes:
+    file = io.BytesIO()
+    write_network(network, Writer.open(file, True))
+    return file.getvalue()
+
+
+def from_bytes(data: bytes, device: str | Device = "cpu") -> Network:
+    return read_network(Reader.from_bytes(data, "the model"), get_device(device))

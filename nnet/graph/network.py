@@ -236,10 +236,10 @@ class Network:
             write_network(self, writer, raw)
 
     def compute(self, feats: ArrayLike, ivector: ArrayLike | None = None, **options: Any) -> np.ndarray:
-        """The output for one utterance of [frames, dim]. The keywords are those of `ComputeOptions`."""
-        from nnet.graph.inference import ComputeOptions, Utterance, compute_all
+        """The output for one utterance of [frames, dim]. The keywords are nnet-compute's flags."""
+        from nnet.graph.inference import compute_all
 
-        return next(compute_all(self, [Utterance("", feats, ivector)], ComputeOptions(**options)))[1]
+        return next(compute_all(self, [("", feats, ivector)], **options))[1]
 
     def embed(
         self, feats: ArrayLike, chunk_size: int = -1, min_chunk_size: int = 100, pad_input: bool = True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from nnet.components.affine import TrainedLinearMap
 from nnet.components.fields import Role
 from nnet.devices import Matrix
 from nnet.errors import FormatError, TrainingError
+from nnet.graph.network import Network
 from nnet.indexes import time_of
 from nnet.optim import Sgd, finish_updates
 from nnet.training import snapshots
@@ -23,9 +24,6 @@ from nnet.training.orthonormal import constrain_orthonormal
 from nnet.training.snapshots import STATISTICS
 from nnet.training.step_options import StepOptions
 from nnet.training.updates import Update, limit_change
-
-if TYPE_CHECKING:
-    from nnet.graph.network import Network
 
 __all__ = ["Evaluation", "Minibatch", "Score", "StepOptions", "Stepper", "evaluate", "recompute_stats"]
 
@@ -47,17 +45,15 @@ class Stepper:
         self._sgd = (
             Sgd(options.momentum, options.weight_decay, options.nesterov) if options.optimizer == "sgd" else None
         )
-        self._delta = network.copy()
         self._updates: dict[str, Update] = {}
         for name, component in network.components.items():
             if options.zero_component_stats:
                 component.zero_stats()
-            delta = self._delta.components[name]
-            if Property.UPDATABLE in component.properties:
-                assert isinstance(component, UpdatableComponent) and isinstance(delta, UpdatableComponent)
-                self._updates[name] = Update(component, delta, plain_gradient=self._sgd is not None)
-            else:
-                self._delta.components[name] = component  # what its backprop counts goes straight into the model
+            if isinstance(component, UpdatableComponent) and Property.UPDATABLE in component.properties:
+                self._updates[name] = Update(component, component.copy(), plain_gradient=self._sgd is not None)
+        # What the backprop of any other component counts goes straight into the model.
+        deltas = {**network.components, **{name: update.delta for name, update in self._updates.items()}}
+        self._delta = Network(network.nodes.values(), deltas, network.device)
 
     def step(self, minibatch: Minibatch) -> dict[str, Score]:
         """Each output's objective before the update. Backstitch adds `NAME_backstitch`, after its step back."""
@@ -114,6 +110,7 @@ class Stepper:
             training=True,
             rng=np.random.default_rng(seed),
             to_update=self._delta,
+            store_stats=self.options.store_component_stats,
         )
         derivatives = {name: y.device.empty(*y.shape) for name, y in run.outputs.items()}
         weights = [
