@@ -40,7 +40,7 @@ def x_of(keys: Keys) -> Keys:
 
 def distinct(keys: Keys) -> Keys:
     """Sorted, without repeats. A stable sort is linear on the sorted runs that plans are made of."""
-    ordered = np.sort(keys, axis=None, kind="stable")
+    ordered = np.sort(keys.ravel("F"), kind="stable")
     keep = np.ones(len(ordered), bool)
     keep[1:] = ordered[1:] != ordered[:-1]
     return ordered[keep]
@@ -50,6 +50,12 @@ def find(ordered: Keys, keys: Keys) -> Positions:
     """Where each of `keys` is in the sorted array `ordered`."""
     if not len(ordered):
         return np.full(keys.shape, -1)
+    if keys.ndim == 2 and 0 < keys.shape[1] < len(keys) // 64:  # each column of a table is likely to be a run
+        return np.stack([find(ordered, column) for column in keys.T]).T
+    if keys.ndim == 1 and len(keys) > 64:
+        start = int(ordered.searchsorted(keys[0]))
+        if start + len(keys) <= len(ordered) and (ordered[start : start + len(keys)] == keys).all():
+            return np.arange(start, start + len(keys))
     places = np.minimum(ordered.searchsorted(keys), len(ordered) - 1)
     return np.where(ordered[places] == keys, places, -1)
 

@@ -22,6 +22,7 @@ from nnet.formats.tables import RandomAccessTable, TableWriter
 from nnet.graph.collapse import collapsed
 from nnet.graph.inference import ComputeOptions, compute_all
 from nnet.graph.model_file import read_acoustic_model
+from nnet.overlap import writing_behind
 
 _HELP = {
     "frames_per_chunk": "frames of input that are computed together, apart from context",
@@ -72,8 +73,9 @@ def _compute(network: nnet.Network, options: dict, args: Namespace) -> None:
             kind, speakers = ("vector", args.utt2spk) if args.ivectors else ("matrix", None)
             ivectors = stack.enter_context(RandomAccessTable(table, kind, speakers, args.allow_pipes))
         with profiled(network, args), located(utterances.name):
-            for key, output in compute_all(network, _with_ivectors(utterances, ivectors), **options):
-                writer.write(key, output)
+            with writing_behind(writer.write) as write:
+                for key, output in compute_all(network, _with_ivectors(utterances, ivectors), **options):
+                    write(key, output)
 
 
 def _with_ivectors(utterances: Utterances, ivectors: RandomAccessTable | None) -> Iterator[tuple]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nnet.components.base import Call, Component, Property, component_types
+from nnet.components.base import Call, Component, Property, component_types, find_type
 from nnet.components.fields import BOOL, FLOAT, INT, INTS, MATRIX, VECTOR, field, parameter
 from nnet.components.options import Options
 from nnet.components.updatable import UpdatableComponent
@@ -26,8 +26,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name.endswith("Component") and name in component_types():
-        return component_types()[name]
+    if name.endswith("Component"):
+        return find_type(name, AttributeError)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -6,7 +6,6 @@ import importlib
 import io
 from collections.abc import Callable
 from enum import IntFlag, auto
-from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -62,10 +61,11 @@ class Call:
 _types: dict[str, type[Component]] = {}
 
 
-@cache
-def _import_families() -> None:
+def _import_families(defining: str = "") -> None:
+    """All of them, or only the one that defines a class: a short program need not load the rest."""
     for path in sorted(Path(__file__).parent.glob("[!_]*.py")):
-        importlib.import_module(f"{__package__}.{path.stem}")
+        if f"\nclass {defining}" in path.read_text("utf-8"):
+            importlib.import_module(f"{__package__}.{path.stem}")
 
 
 def component_types() -> dict[str, type[Component]]:
@@ -74,10 +74,11 @@ def component_types() -> dict[str, type[Component]]:
     return dict(sorted(_types.items()))
 
 
-def _find_type(name: str, error: Callable[[str], Exception]) -> type[Component]:
-    _import_families()
+def find_type(name: str, error: Callable[[str], Exception]) -> type[Component]:
     if name not in _types:
-        raise error(f"unknown component type '{name[:80]}'{suggest(name, _types)}")
+        _import_families(f"{name}(")
+    if name not in _types:
+        raise error(f"unknown component type '{name[:80]}'{suggest(name, component_types())}")
     return _types[name]
 
 
@@ -99,7 +100,7 @@ class Component:
                 if isinstance(value, Field):
                     table[name] = value
         cls.fields = list(table.values())
-        if registered:
+        if registered and not (cls.__name__ in _types and cls.__module__.startswith(f"{__package__}.")):  # a user's wins
             _types[cls.__name__] = cls
 
     def __init__(
@@ -192,7 +193,7 @@ class Component:
         """From a line such as `type=SigmoidComponent dim=10`."""
         line = ConfigLine.parse(line) if isinstance(line, str) else line
         line.take("name", str, "")
-        cls = _find_type(line.take("type", str), line.error)
+        cls = find_type(line.take("type", str), line.error)
         component = cls.__new__(cls)
         with located(line.place):
             component._configure(Options(line, rng), get_device(device))
@@ -236,7 +237,7 @@ class Component:
     @staticmethod
     def read(reader: Reader, device: str | Device = "cpu") -> Component:
         tag = reader.token()
-        cls = _find_type(tag.removeprefix("<").removesuffix(">"), reader.error)
+        cls = find_type(tag.removeprefix("<").removesuffix(">"), reader.error)
         component = cls.__new__(cls)
         component.device = get_device(device)
         component.read_fields(reader)

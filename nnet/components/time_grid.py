@@ -10,7 +10,7 @@ from nnet import limits
 from nnet.components.base import Component
 from nnet.devices import Matrix
 from nnet.errors import ConfigError
-from nnet.indexes import Indexes, Keys, distinct, locate, pack, time_of, x_of
+from nnet.indexes import Indexes, Keys, distinct, pack, time_of, x_of
 
 
 class Taps(list[int]):
@@ -39,7 +39,7 @@ class TimeGridComponent(Component, registered=False):
         )
 
     def needs(self, outputs: Keys) -> Keys:
-        return outputs[:, None] + pack(self.offsets())
+        return (pack(self.offsets())[:, None] + outputs).T
 
     def arrange(self, inputs: Keys, outputs: Keys) -> tuple[Keys, Keys]:
         times, xs = distinct(time_of(outputs)), distinct(x_of(outputs))
@@ -56,4 +56,5 @@ class TimeGridComponent(Component, registered=False):
         return np.concatenate([grid(group[0], group[-1]) for group in phases.values()]), grid(0, 0)
 
     def layout(self, inputs: Indexes, outputs: Indexes) -> Taps:
-        return Taps((locate(inputs.keys, self.needs(outputs.keys[:1])[0]) * inputs.sequences).tolist())
+        starts = (inputs.keys == self.needs(outputs.keys[:1]).T).argmax(axis=1)
+        return Taps((starts * inputs.sequences).tolist())

@@ -68,6 +68,10 @@ class ReferenceDevice(Device):
         _view(matrix).fill(np.nan)  # so that reading before writing shows
         return matrix
 
+    def rounded(self, op: str, value: np.ndarray) -> np.ndarray:
+        """The result of an operation, as it is kept. A subclass may model a coarser arithmetic."""
+        return value
+
     def upload(self, matrix: Matrix, array: np.ndarray) -> None:
         _view(matrix)[...] = array
 
@@ -79,7 +83,7 @@ class ReferenceDevice(Device):
         values: list[np.ndarray] = []
         for step in trace.code:
             value = _evaluate(step, [values[arg] for arg in step.args], operands, rows, cols)
-            values.append(np.atleast_2d(np.asarray(value, np.float64)))
+            values.append(self.rounded(step.op, np.atleast_2d(np.asarray(value, np.float64))))
         for result in trace.results:
             out, value = _view(operands[result.operand]), values[result.value]
             if result.summed:
@@ -90,6 +94,7 @@ class ReferenceDevice(Device):
     def multiply(self, product: Product) -> None:
         for part in product.unrolled():
             a, b = _view(part.a), _view(part.b)
+            a, b = self.rounded('multiply', a), self.rounded('multiply', b)
             value = part.alpha * ((a.T if part.transpose_a else a) @ (b.T if part.transpose_b else b))
             _view(part.c)[...] = value if part.addend is None else value + part.beta * _view(part.addend)
 

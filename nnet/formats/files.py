@@ -6,6 +6,7 @@ A string may name a file, `-`, `command |`, `| command` or `file:offset`. A Path
 from __future__ import annotations
 
 import errno
+import io
 import os
 import re
 import stat
@@ -13,7 +14,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from nnet.errors import FormatError
 from nnet.formats.kinds import describe
@@ -144,6 +145,20 @@ def _replaceable(name: str | Path) -> str | None:
     return None
 
 
+class _Draft(io.FileIO):
+    """A long file goes to the disk as it grows, so that the last fsync is short and it does not fill the cache."""
+
+    _waiting = 0
+
+    def write(self, data: Any) -> int:
+        written = super().write(data)
+        self._waiting += written
+        if self._waiting > 1 << 23 and hasattr(os, "posix_fadvise"):
+            self._waiting = 0
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return written
+
+
 def _draft_beside(target: str) -> str:
     return os.path.join(os.path.dirname(target), f".nnet-{os.urandom(8).hex()}.tmp")
 
@@ -152,7 +167,7 @@ def _draft_beside(target: str) -> str:
 def _replacing(target: str) -> Iterator[BinaryIO]:
     draft = _draft_beside(target)
     try:
-        with _closing(open(draft, "xb")) as file:
+        with _closing(io.BufferedWriter(_Draft(draft, "x"))) as file:
             with suppress(FileNotFoundError, PermissionError):
                 old = os.stat(target)
                 os.chmod(draft, stat.S_IMODE(old.st_mode))

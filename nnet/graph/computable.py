@@ -52,8 +52,11 @@ class Computable:
     def needs(self, name: str, keys: Keys) -> tuple[Keys, Mask]:
         """For a node that works across frames: the table of its input keys, and which of them exist."""
         table = self.topology.across_frames[name].needs(keys)
-        present = self.described(name, table.ravel()) if table.size else np.zeros(0, bool)
-        return table, present.reshape(table.shape)
+        if not table.size:
+            return table, np.zeros(table.shape, bool)
+        keys = distinct(table)
+        ok = self.described(name, keys)
+        return table, np.ones(table.shape, bool) if ok.all() else ok[find(keys, table)]
 
     def _candidates(self, outputs: Mapping[str, Keys]) -> dict[str, Keys]:
         topology = self.topology

@@ -15,7 +15,7 @@ from nnet.graph.chunks import Chunk, Chunker, ComputeOptions
 from nnet.graph.network import Network
 
 _FREE_ROWS = 2300  # of input in a batch; more would only leave the cache
-_NUMBERS = 1 << 23  # in a batch's widest matrix, and in the outputs that wait for their turn
+_NUMBERS = 7 << 20  # in a batch's widest matrix, and in the outputs that wait for their turn
 _IVECTOR_SLACK = 50  # frames by which online i-vectors may end early
 
 
@@ -77,7 +77,7 @@ class _Computer:
             with located(key and f"key '{key}'"):
                 jobs.append(self._job(key, feats, ivector))
             rows += len(jobs[-1].feats)
-            if rows >= self._batch_rows() * (0.25 if self._chunker.is_free else 1.25):
+            if rows >= self._batch_rows() * (0.25 if self._chunker.is_free else 1):
                 yield from self._run_all(jobs)
                 rows = 0
         yield from self._run_all(jobs)

@@ -50,10 +50,10 @@ class NodePlan:
             inputs = outputs = keys
             if component := known.topology.across_frames.get(name):
                 table, present = known.needs(name, keys)
-                used = distinct(table[present])
+                used = distinct(table if present.all() else table[present])
                 inputs, outputs = component.arrange(used, keys)
-                real_inputs.append(find(used, inputs) >= 0)
-                keys = outputs if outputs is keys else np.where(find(keys, outputs) >= 0, outputs, BLANK)
+                real_inputs.append(np.ones(len(used), bool) if len(used) == len(inputs) else find(used, inputs) >= 0)
+                keys = outputs if len(outputs) == len(keys) else np.where(find(keys, outputs) >= 0, outputs, BLANK)
             self.steps.append(Step(name, inputs, outputs, start, depth))
             labels.append(keys)
             start += len(outputs)

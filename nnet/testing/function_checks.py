@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nnet.components import Component, Property
+from nnet.devices.reference import ReferenceDevice
 from nnet.testing.trial import ROWS, Outcome, Trial, empty_gradient, expect, expect_close, single
 
 _STEP = 1e-6  # of a finite difference
@@ -102,21 +103,40 @@ def update_helps(component: Any, rng: np.random.Generator) -> None:
     expect(trial.objective(exact) > before, "a small update makes the objective worse")
 
 
+class _Jittery(ReferenceDevice):
+    """Every result is off by about a float32's last bit, which shows how far a formula magnifies rounding."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        super().__init__("reference")
+        self._rng = rng
+
+    def rounded(self, op: str, value: np.ndarray) -> np.ndarray:
+        inexact = op in ("add", "subtract", "multiply", "divide", "sqrt", "exp", "log", "tanh", "row_sum")
+        return value * (1 + 2.0**-23 * self._rng.uniform(-1, 1, value.shape)) if inexact else value
+
+
+def _outcome(trial: Trial, component: Component, x: np.ndarray) -> dict[str, np.ndarray]:
+    y, dx, gradient, _ = trial.run(component, x, strided=True, to_update=empty_gradient(component))
+    return {"y": y, "dx": dx, "the gradient": gradient, "y at inference": trial.output(component, x, training=False)}
+
+
 def agreement(component: Component, rng: np.random.Generator) -> None:
-    """Where the function itself magnifies the rounding of x and y, as a softmax of large products does, that much is allowed."""
     exact = component.copy("reference")
-    for rows, size in [*((rows, 1.0) for rows in ROWS), (65, _LARGE)]:
+    for rows in ROWS:
         trial = Trial(component, rows, rng)
-        x = single(trial.x * size)
-        got = trial.run(component, x, strided=True, to_update=empty_gradient(component))
-        wanted = trial.run(exact, x, to_update=empty_gradient(exact))
-        x_error, y_error = (2.0**-23 * rng.standard_normal(each.shape) for each in (x, trial.dy))
-        rounded = trial.run(exact, x * (1 + x_error), to_update=empty_gradient(exact), y_error=y_error)
-        for name, mine, theirs, other in zip(("y", "dx", "gradient"), got, wanted, rounded):
-            slack = 10 * np.abs(other - theirs).max(initial=0)
-            expect_close(mine, theirs, f"{name} on {rows} rows of size {size:g}", slack=slack)
-        inference = (trial.output(each, training=False) for each in (component, exact))
-        expect_close(*inference, f"y at inference on {rows} rows")  # type: ignore[call-arg]
+        got = _outcome(trial, component, trial.x)
+        for name, wanted in _outcome(trial, exact, trial.x).items():
+            expect_close(got[name], wanted, f"{name} on {rows} rows")
 
 
-CHECKS: list[Callable[[Any, np.random.Generator], None]] = [flags, derivatives, update_helps, agreement]
+def large_arguments(component: Component, rng: np.random.Generator) -> None:
+    """Here a saturated slope, whose float32 error is absolute, may be multiplied by 1e4. That error is allowed for."""
+    trial = Trial(component, 65, rng)
+    x, jittery = single(trial.x * _LARGE), component.copy(_Jittery(rng))
+    got, samples = _outcome(trial, component, x), [_outcome(trial, jittery, x) for _ in range(3)]
+    for name, wanted in _outcome(trial, component.copy("reference"), x).items():
+        rounding = max(np.abs(sample[name] - wanted).max(initial=0) for sample in samples)
+        expect_close(got[name], wanted, name, slack=10 * rounding)
+
+
+CHECKS: list[Callable[[Any, np.random.Generator], None]] = [flags, derivatives, update_helps, agreement, large_arguments]

@@ -82,9 +82,8 @@ class Trial:
         in_place: bool = False,
         with_dx: bool = True,
         to_update: Any = None,
-        y_error: Any = 0.0,
     ) -> Outcome:
-        """y and dx start out holding `held`. Backprop gets only what the flags ask for, and y off by `y_error`."""
+        """y and dx start out holding `held`. Backprop gets only the matrices that the flags ask for."""
         flags, device, x = component.properties, component.device, self.x if x is None else x
         gaps = [strided and flag not in flags for flag in (Property.INPUT_CONTIGUOUS, Property.OUTPUT_CONTIGUOUS)]
         arrays = x, np.full(self.dy.shape, held), np.full(x.shape, held), self.dy
@@ -94,12 +93,11 @@ class Trial:
         dx = dy if square and Property.BACKPROP_IN_PLACE in flags else dx
         component.propagate(source, y, call)
         output = y.numpy()
-        y.set(stored := output * (1 + y_error))
         source = device.matrix(x) if y is source else source
         x_given: Any = source if Property.BACKPROP_NEEDS_INPUT in flags else None
         y_given: Any = y if Property.BACKPROP_NEEDS_OUTPUT in flags else None
         component.backprop(x_given, y_given, dy, dx if with_dx else None, to_update, call)
-        for name, matrix, before in (("x", source, x), ("y", y, stored), ("dy", dy, self.dy)):
+        for name, matrix, before in (("x", source, x), ("y", y, output), ("dy", dy, self.dy)):
             expect(
                 matrix is dx or np.array_equal(matrix.numpy(), before.astype(device.dtype), True), f"it changes {name}"
             )

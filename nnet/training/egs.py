@@ -11,7 +11,7 @@ from nnet.formats.files import input_name
 from nnet.formats.specifiers import parse_rspecifier
 from nnet.formats.tables import read_table
 from nnet.training.minibatch import Minibatch
-from nnet.read_ahead import read_ahead
+from nnet.overlap import read_ahead
 
 if TYPE_CHECKING:
     from nnet.graph.network import Network

@@ -22,7 +22,7 @@ from nnet.graph.model_file import from_bytes, to_bytes
 from nnet.graph.network import Network
 from nnet.optim import DropoutSchedule, exponential_decay
 from nnet.progress import Progress
-from nnet.read_ahead import read_ahead
+from nnet.overlap import read_ahead
 from nnet.training import checkpoint
 from nnet.training.batching import Batcher
 from nnet.training.dataset import Dataset, Source

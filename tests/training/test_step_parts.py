@@ -11,7 +11,7 @@ from nnet.formats.sparse import SparseMatrix
 from nnet.indexes import time_of
 from nnet.training.objectives import class_weights, objective, predictions
 from nnet.training.orthonormal import constrain_orthonormal
-from nnet.read_ahead import read_ahead
+from nnet.overlap import read_ahead
 from nnet.training.step import Minibatch, StepOptions
 from nnet.training.updates import limit_change
 

@@ -1,10 +1,10 @@
-"""Reading in one thread while another computes."""
+"""Reading or writing in one thread while another computes."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -41,3 +41,34 @@ def read_ahead(items: Generator[T, None, None], depth: int = 2) -> Generator[T, 
         abandoned.set()
         room.release()
         reader.join(_PATIENCE)
+
+
+@contextmanager
+def writing_behind(write: Callable[..., None]) -> Iterator[Callable[..., None]]:
+    """A function that hands its arguments to `write` in another thread, after waiting for the call before."""
+    threads: list[threading.Thread] = []
+    failures: list[BaseException] = []
+
+    def call(*args: Any) -> None:
+        try:
+            write(*args)
+        except BaseException as failure:
+            failures.append(failure)
+
+    def wait() -> None:
+        while threads:
+            threads.pop().join()
+
+    def hand_over(*args: Any) -> None:
+        wait()
+        if failures:
+            raise failures[0]
+        threads.append(threading.Thread(target=call, args=args, name="nnet-writer", daemon=True))
+        threads[0].start()
+
+    try:
+        yield hand_over
+    finally:
+        wait()
+    if failures:
+        raise failures[0]
