@@ -37,9 +37,9 @@ class Pool:
             return block
 
     def _new(self, size: int) -> tuple[int, Any]:
-        grain = max(16, 1 << max(size.bit_length() - 4, 0))  # sizes within an eighth share a capacity
+        grain = max(16, 1 << max(size.bit_length() - 5, 0))  # sizes within a sixteenth share a capacity
         capacity = max(-(-size // grain), 1) * grain
-        allowed = max(self._peak, self._in_use + capacity) * 9 // 8 + _SLACK
+        allowed = max(self._peak, self._in_use + capacity) * 5 // 4 + _SLACK
         while self._free and self._held + capacity > allowed:
             self._held -= self._free.pop()[0]
         storage = self._allocate(capacity)

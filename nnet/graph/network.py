@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from nnet.graph.profile import Profile
 
 Config: TypeAlias = str | Path | list[ConfigLine]
-Seed: TypeAlias = np.random.Generator | int | None
+Seed: TypeAlias = "np.random.Generator | int | None"  # a string, as numpy.random is slow to import
 
 _PLANS = 128  # that a network keeps
 

@@ -1,4 +1,4 @@
-"""The `cpu` device: kernels and products compiled for the host by LLVM, and BLAS."""
+"""The `cpu` device: kernels and products compiled for the host by LLVM."""
 
 from nnet.devices.cpu.device import CpuDevice, describe
 

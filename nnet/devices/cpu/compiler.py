@@ -18,7 +18,7 @@ class Host(NamedTuple):
     features: str
 
     def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return f"+{feature}," in self.features or self.features.endswith(f"+{feature}")
 
     @property
     def lanes(self) -> int:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from nnet.devices.cpu import blas, gather_code, product_code
+from nnet.devices.cpu import gather_code, product_code, transposed_code
 from nnet.devices.cpu.chain import MIN_UNITS, Access, Chain
 from nnet.devices.cpu.kernel_code import kernel_source
 from nnet.devices.cpu.team import Team, default_threads, task
 from nnet.devices.device import Device, Product
 from nnet.devices.guard import Guard
 from nnet.devices.matrix import Matrix
-from nnet.devices.operations import assign
+from nnet.devices.operations import assign, transposed
 from nnet.devices.reference import host_view
 from nnet.devices.selection import Selection
 from nnet.devices.trace import SCALAR, Trace
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 _GRAIN, _BLOCK = 24, 96  # rows in a block: a multiple of every tile's, and at most this many
 _SHARED_WORK = 30_000  # elements of a kernel, below which helpers only get in the way
 _PRODUCTS_PER_ELEMENT = 16  # multiply-adds that take as long as one element of a kernel
+_MAPPED = 1 << 18  # elements of a block that gets pages of its own
 
 
 class _Storage(NamedTuple):
@@ -39,6 +42,14 @@ class _Storage(NamedTuple):
 class _Packed(NamedTuple):
     panels: Matrix  # one row each
     tile: product_code.Tile
+
+
+def _mapped(size: int) -> np.ndarray:
+    """Memory that goes back to the system when it is freed, where malloc's would leave a hole."""
+    memory = mmap.mmap(-1, 4 * size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.float32)
 
 
 def _address(matrix: Matrix) -> int:
@@ -98,8 +109,8 @@ class CpuDevice(Device):
 
     def allocate(self, size: int) -> _Storage:
         try:
-            array = np.empty(size + 16, np.float32)
-        except MemoryError:
+            array = _mapped(size) if size >= _MAPPED else np.empty(size + 16, np.float32)
+        except (MemoryError, OSError):
             raise DeviceError(f"cpu: out of memory, with {4 * size / 2**20:.0f} MiB more needed") from None
         skip = -array.ctypes.data % 64 // 4  # to the start of a cache line
         return _Storage(array[skip:], array.ctypes.data + 4 * skip)
@@ -150,20 +161,21 @@ class CpuDevice(Device):
     def multiply(self, product: Product) -> None:
         repeat = product.repeat
         with self.guard:
-            if repeat.count > 1 and (product.transpose_a or repeat.b or not repeat.c):
+            sums = product.transpose_a and not product.transpose_b and not repeat.c
+            if repeat.count > 1 and not sums and (product.transpose_a or repeat.b or not repeat.c):
                 for part in product.unrolled():
                     self.multiply(part)
             elif product.transpose_a:
-                self._multiply_with_blas(product)
+                self._multiply_transposed(product)
             else:
                 self._multiply_packed(product)
 
-    def _packed(self, b: Matrix, transposed: bool) -> _Packed:
+    def _packed(self, b: Matrix, transpose: bool) -> _Packed:
         """Kept with the buffer until it is written to."""
-        key, derived = (b.offset, b.rows, b.cols, b.stride, transposed), b.buffer.derived or {}
+        key, derived = (b.offset, b.rows, b.cols, b.stride, transpose), b.buffer.derived or {}
         if key not in derived:
             self._settle(b)
-            values = _view(b).T if transposed else _view(b)
+            values = _view(b).T if transpose else _view(b)
             (depth, cols), host = values.shape, self.compiler.host
             tile = product_code.choose_tile(cols, host)
             width = tile.vectors * host.lanes
@@ -174,8 +186,8 @@ class CpuDevice(Device):
         return derived[key]
 
     def _multiply_packed(self, product: Product) -> None:
-        c, a, b, _, transposed, alpha, addend, beta, (count, a_step, _, c_step) = product
-        panels, tile = self._packed(b, transposed)
+        c, a, b, _, transpose_b, alpha, addend, beta, (count, a_step, _, c_step) = product
+        panels, tile = self._packed(b, transpose_b)
         accesses = [(_swept(c, count, c_step), True, True), (_swept(a, count, a_step), False, True)]
         c_layout = addend_layout = _address(c), c.stride, c_step
         if addend is not c:
@@ -189,28 +201,28 @@ class CpuDevice(Device):
         arguments = struct.pack(product_code.ARGUMENTS, *sizes, *layouts, alpha, beta)
         function = self._function(product_code.product_source, tile)
         if by_panels:
-            self._run_alone(task(function, panels.rows, arguments), panels.rows, c, 1)
+            self._run_alone(task(function, panels.rows, arguments), panels.rows, c, -(-panels.rows // self.threads))
         else:
             self._submit(task(function, c.rows, arguments), c.rows, accesses, work, panels.size, held=panels)
 
-    def _multiply_with_blas(self, product: Product) -> None:
-        c, a, b, _, transposed, alpha, addend, beta, _ = product
-        if addend is not None and addend is not c:
-            assign(c, addend)
-        by_columns = c.cols > c.rows
-        steps = (0, b.stride if transposed else 1, 1) if by_columns else (1, 0, c.stride)
-        layouts = [value for m, step in zip((a, b, c), steps) for value in (_address(m), max(m.stride, m.cols), step)]
-        settings = blas.sgemm_address(), transposed, by_columns, c.rows, c.cols, a.rows
-        arguments = struct.pack(blas.ARGUMENTS, *settings, *layouts, alpha, beta if addend else 0.0)
-        units = max(c.shape)
-        shared = c.size * a.rows >= _SHARED_WORK * _PRODUCTS_PER_ELEMENT
-        self._run_alone(task(self._function(blas.blas_source), units, arguments), units, c, 16 if shared else units)
+    def _multiply_transposed(self, product: Product) -> None:
+        c, a, b, _, transpose_b, alpha, addend, beta, (count, a_step, b_step, _) = product
+        b, host = transposed(b) if transpose_b else b, self.compiler.host
+        assign(c, addend or 0.0, beta if addend else 1.0)
+        shared = count * c.size * a.rows >= _SHARED_WORK * _PRODUCTS_PER_ELEMENT
+        tile = product_code.choose_tile(c.cols, host)
+        high, wide = transposed_code.block_shape(*c.shape, tile, host.lanes, self.threads if shared else 1)
+        layouts = _address(a), a.stride, a_step, _address(b), b.stride, b_step, _address(c), c.stride
+        arguments = struct.pack(transposed_code.ARGUMENTS, *c.shape, high, wide, a.rows, count, *layouts, alpha)
+        blocks = -(-c.rows // high) * -(-c.cols // wide)
+        call = task(self._function(transposed_code.transposed_source, tile), blocks, arguments)
+        self._run_alone(call, blocks, c, 1 if shared else blocks)
 
-    def _run_alone(self, call: bytes, units: int, written: Matrix, grain: int) -> None:
-        """Run a task now, in one piece per thread."""
+    def _run_alone(self, call: bytes, units: int, written: Matrix, share: int) -> None:
+        """Run a task now, `share` units at a time."""
         self.synchronize()
         written.buffer.derived = None
-        self._team.run([call], units, -(-units // (self.threads * grain)) * grain, self.threads)
+        self._team.run([call], units, share, self.threads)
 
     def _submit(
         self,

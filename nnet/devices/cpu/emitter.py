@@ -63,6 +63,12 @@ class Emitter:
         self.set(variable, value)
         return variable
 
+    def scratch(self, floats: int) -> str:
+        """Room on the stack, from the start of a cache line."""
+        name = f"%{self._name()}"
+        self._variables.append(f"{name} = alloca [{floats} x float], align 64")
+        return name
+
     def get(self, variable: Variable) -> str:
         return self.let(f"load {variable.type}, ptr {variable.slot}")
 

@@ -6,6 +6,7 @@ factor is packed once, into panels a few vectors wide, and the left one is read 
 
 from __future__ import annotations
 
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ class Tile(NamedTuple):
     vectors: int
 
 
+@cache
 def choose_tile(cols: int, host: Host) -> Tile:
     """The first, in order of speed, that wastes next to nothing on padding."""
     tiles = [Tile(8, 3), Tile(6, 4), Tile(12, 2), Tile(12, 1)] if host.registers == 32 else [Tile(6, 2), Tile(8, 1)]
