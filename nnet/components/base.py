@@ -100,7 +100,9 @@ class Component:
                 if isinstance(value, Field):
                     table[name] = value
         cls.fields = list(table.values())
-        if registered and not (cls.__name__ in _types and cls.__module__.startswith(f"{__package__}.")):  # a user's wins
+        if registered and not (
+            cls.__name__ in _types and cls.__module__.startswith(f"{__package__}.")
+        ):  # a user's wins
             _types[cls.__name__] = cls
 
     def __init__(

@@ -94,7 +94,7 @@ class ReferenceDevice(Device):
     def multiply(self, product: Product) -> None:
         for part in product.unrolled():
             a, b = _view(part.a), _view(part.b)
-            a, b = self.rounded('multiply', a), self.rounded('multiply', b)
+            a, b = self.rounded("multiply", a), self.rounded("multiply", b)
             value = part.alpha * ((a.T if part.transpose_a else a) @ (b.T if part.transpose_b else b))
             _view(part.c)[...] = value if part.addend is None else value + part.beta * _view(part.addend)
 

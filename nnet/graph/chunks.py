@@ -116,13 +116,15 @@ def _ignores_chunks(network: Network) -> bool:
         name = stage.names[0]
         if stage.recurrent or not all(_is_uniform(part) for root in topology.parts(name) for part in root.walk()):
             return False
-        if (component := topology.across_frames.get(name)) and topology.reads[name]:
-            if not isinstance(component, TimeGridComponent):
-                return False
-            each_missing = ~np.eye(len(component.offsets()), dtype=bool)
-            if component.computable(frames(0, len(each_missing)), each_missing).any():
-                return False
+        component = topology.across_frames.get(name) if topology.reads[name] else None
+        if component and (not isinstance(component, TimeGridComponent) or has_optional_input(component)):
+            return False
     return True
+
+
+def has_optional_input(component: TimeGridComponent) -> bool:
+    each_missing = ~np.eye(len(component.offsets()), dtype=bool)
+    return bool(component.computable(frames(0, len(each_missing)), each_missing).any())
 
 
 def _is_uniform(part: d.Part) -> bool:

@@ -35,7 +35,7 @@ class Computable:
         times = time_of(self._all_supplied)
         self._span = (int(times.min()), int(times.max())) if len(times) else (0, 0)
         self.bounds: dict[str, tuple[int, int]] = {}  # the frames outside which a recurrent node has not ended
-        candidates = self._candidates(outputs)
+        candidates = self.candidates = self._candidates(outputs)
         self.keys = dict.fromkeys(candidates, NONE) | dict(inputs)
         for stage in self.stages:
             self._settle(stage, candidates)

@@ -117,7 +117,7 @@ class Plan:
         }
 
     def used_keys(self, name: str) -> Keys:
-        """Those of an input node that the outputs depend on."""
+        """Those of a node that the outputs depend on."""
         return merged(self._asked.get(name, []))
 
     def length(self, name: str) -> int:

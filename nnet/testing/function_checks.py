@@ -139,4 +139,10 @@ def large_arguments(component: Component, rng: np.random.Generator) -> None:
         expect_close(got[name], wanted, name, slack=10 * rounding)
 
 
-CHECKS: list[Callable[[Any, np.random.Generator], None]] = [flags, derivatives, update_helps, agreement, large_arguments]
+CHECKS: list[Callable[[Any, np.random.Generator], None]] = [
+    flags,
+    derivatives,
+    update_helps,
+    agreement,
+    large_arguments,
+]

@@ -1,0 +1,33 @@
+"""Write a network as standard ONNX, for onnxruntime and the like. It needs the onnx extra.
+
+nnet-export final.mdl final.onnx
+nnet-export --frame-subsampling-factor=3 chain.mdl chain.onnx
+"""
+
+from __future__ import annotations
+
+import logging
+
+import nnet
+from nnet.cli.flags import Flags, at_least, boolean
+from nnet.errors import located
+from nnet.formats.files import check_writable, input_name, output_name
+
+
+def main(argv: list[str]) -> None:
+    flags = Flags("nnet-export", __doc__)
+    flags.argument("model", "a .raw or .mdl")
+    flags.argument("onnx-out", "the file to write")
+    flags.option("frame-subsampling-factor", 1, "compute one output frame in this many", at_least(1))
+    flags.option("node", "output", "the node to output, which may be any inner one")
+    flags.option("embedding", None, "one output for the utterance (default: if the network pools over it)", boolean)
+    args = flags.parse(argv)
+
+    check_writable(args.onnx_out)
+    network, options = (
+        nnet.read(args.model),
+        {key: getattr(args, key) for key in ("frame_subsampling_factor", "node", "embedding")},
+    )
+    with located(input_name(args.model)):
+        nnet.export_onnx(network, args.onnx_out, **options)
+    logging.getLogger("nnet").info("Wrote %s", output_name(args.onnx_out))

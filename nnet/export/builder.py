@@ -1,0 +1,72 @@
+"""Writing an ONNX graph. A tensor is its name, or a number or array that becomes a constant."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nnet.errors import import_extra
+
+Tensor: TypeAlias = Any
+
+OPSET, IR_VERSION = 17, 8
+FLOAT, INT64, DOUBLE = 1, 7, 11  # ONNX's numbers for these types
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.onnx = import_extra("onnx", "onnx")
+        self.nodes: list[Any] = []
+        self.constants: dict[str, Any] = {}
+        self.label = ""  # goes into the names of new tensors
+        self._numbers = count()
+        self._made: dict[str, list[str]] = {}
+
+    def name(self) -> str:
+        return f"{self.label.encode(errors='replace').decode()}/{next(self._numbers)}"
+
+    def tensor(self, value: Tensor) -> str:
+        if isinstance(value, str):
+            return value
+        array = np.asarray(value)
+        array = array.astype({"f": np.float32, "b": np.bool_}.get(array.dtype.kind, np.int64))
+        name = "constant/" + hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()[:16]
+        if name not in self.constants:
+            self.constants[name] = self.onnx.numpy_helper.from_array(array, name)
+        return name
+
+    def __call__(self, op: str, *inputs: Tensor, **attributes: Any) -> str:
+        """The same operation on the same tensors is written once."""
+        names = list(map(self.tensor, inputs))
+        if (key := repr((op, names, attributes))) not in self._made:
+            self._made[key] = self.several(op, names, [self.name()], **attributes)
+        return self._made[key][0]
+
+    def several(self, op: str, inputs: list[Tensor], outputs: list[str], **attributes: Any) -> list[str]:
+        self.nodes.append(self.onnx.helper.make_node(op, list(map(self.tensor, inputs)), outputs, **attributes))
+        return outputs
+
+    def joined(self, tensors: list[Tensor], axis: int) -> Tensor:
+        return tensors[0] if len(tensors) == 1 else self("Concat", *tensors, axis=axis)
+
+    def scaled(self, tensor: Tensor, scale: float) -> Tensor:
+        return tensor if scale == 1 else self("Mul", tensor, float(scale))
+
+    def summed(self, tensors: list[Tensor]) -> Tensor:
+        return tensors[0] if len(tensors) == 1 else self("Add", tensors[0], self.summed(tensors[1:]))
+
+    def typed(self, name: str, shape: list[Any] | None = None, kind: int = FLOAT) -> Any:
+        return self.onnx.helper.make_tensor_value_info(name, kind, shape)
+
+    @contextmanager
+    def subgraph(self) -> Iterator[list[Any]]:
+        """The nodes written inside. They may use the tensors written before."""
+        outer = self.nodes, self._made
+        self.nodes, self._made = [], dict(self._made)
+        yield self.nodes
+        self.nodes, self._made = outer

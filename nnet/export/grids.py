@@ -1,0 +1,132 @@
+"""The frames at which each node is computed, for an utterance of any length.
+
+The planner is asked about many lengths. Its answers must fit evenly spaced frames that start at a fixed time and end
+at a fixed distance from `last`: the last output frame or, for an embedding, the last input frame.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet import limits
+from nnet.components.statistics import StatisticsPoolingComponent
+from nnet.components.time_grid import TimeGridComponent
+from nnet.errors import ConfigError
+from nnet.graph import descriptor as d
+from nnet.graph.chunks import has_optional_input
+from nnet.graph.computable import Computable
+from nnet.graph.network import Network
+from nnet.graph.plan import Plan
+from nnet.graph.topology import Topology, stages_of
+from nnet.indexes import Keys, find, frames, time_of, x_of
+
+_UTTERANCE = 100  # frames; a pooling that reaches this far ahead is taken to cover the utterance
+
+
+class Grid(NamedTuple):
+    """first, first + step, ... up to last + end; or up to `end` itself, if the grid is `fixed`."""
+
+    first: int
+    step: int
+    end: int
+    fixed: bool = False
+
+    def shifted(self, offset: int) -> Grid:
+        return self._replace(first=self.first + offset, end=self.end + offset)
+
+    def keys(self, last: int) -> Keys:
+        return frames(self.first, self.end + last * (not self.fixed) + 1, self.step)
+
+
+def gives_embedding(topology: Topology) -> bool:
+    """Whether `output` depends on `input` only through statistics of the utterance."""
+    pools = {
+        name
+        for name, component in topology.across_frames.items()
+        if isinstance(component, StatisticsPoolingComponent) and component.right_context >= _UTTERANCE
+    }
+    reads = {name: [] if name in pools else sources for name, sources in topology.reads.items()}
+    reached = {name for stage in stages_of(reads, ["output"]) for name in stage.names}
+    return bool(reached & pools) and "input" not in reached
+
+
+class Grids:
+    """`of[node]` is a node's grid, and `least` is the smallest `last`."""
+
+    def __init__(self, network: Network, subsampling: int, embedding: bool) -> None:
+        self._network, self._subsampling, self._embedding = network, subsampling, embedding
+        self._context, topology = network.context(), network.topology
+        self.least = self._shortest_input() - 1 if embedding else 0
+        step, period = 1 if embedding else subsampling, _period(topology, subsampling)
+        far = step * (_UTTERANCE + sum(self._context))
+        lasts = [self.least + start + extra for start in (0, far) for extra in range(0, period + 3 * step, step)]
+        plans = {last: Plan(topology, *self._request(last)) for last in lasts}
+        self.stages = plans[lasts[-1]].stages
+        names = {name for stage in topology.stages(["output"]) for name in stage.names}
+        needed = {name: {last: plan.used_keys(name) for last, plan in plans.items()} for name in names}
+        self.of = {name: _fitted(name, keys) for name, keys in needed.items() if any(map(len, keys.values()))}
+        if missing := set(self.of) - {name for stage in self.stages for name in stage.names} - set(network.input_dims):
+            raise ConfigError(f"node '{min(missing)}' cannot be exported: it is used only in short utterances")
+        self.of |= {"ivector": Grid(0, 1, 0, True)} if "ivector" in self.of else {}
+        for last in lasts:
+            self._check(Computable(topology, *self._request(last)), last)
+
+    def _request(self, last: int) -> tuple[dict[str, Keys], dict[str, Keys]]:
+        left, right = (0, 0) if self._embedding else self._context
+        inputs = {
+            name: frames(-left, last + right + 1) if name == "input" else frames(0, 1)
+            for name in self._network.input_dims
+        }
+        return inputs, {"output": frames(0, 1 if self._embedding else last + 1, self._subsampling)}
+
+    def _shortest_input(self) -> int:
+        for last in range(2000):
+            if len(Computable(self._network.topology, *self._request(last)).keys["output"]):
+                return last + 1
+        raise ConfigError("no utterance gives an embedding: 'output' cannot be computed at frame 0")
+
+    def _check(self, known: Computable, last: int) -> None:
+        """The graph takes an optional input to exist wherever its grid does."""
+        for name in _optional_sources(known.topology) & set(self.of):
+            keys = self.of[name].keys(last)
+            if (find(known.keys[name], keys[find(known.candidates[name], keys) >= 0]) < 0).any():
+                raise ConfigError(
+                    f"node '{name}' cannot be exported: the frames where it is defined are not evenly spaced"
+                )
+
+
+def _fitted(name: str, needed: dict[int, Keys]) -> Grid:
+    every = np.concatenate(list(needed.values()))
+    if x_of(every).any():
+        raise ConfigError(f"node '{name}' cannot be exported: it uses the index x")
+    times = time_of(every)
+    first, step = int(times.min()), int(np.gcd.reduce(times - times.min())) or 1
+    if len({keys.tobytes() for keys in needed.values()}) == 1:
+        return Grid(first, step, int(times.max()), True)
+    return Grid(first, step, max(int(time_of(keys[-1])) - last for last, keys in needed.items() if len(keys)))
+
+
+def _period(topology: Topology, subsampling: int) -> int:
+    parts = [part for name in topology.nodes for root in topology.parts(name) for part in root.walk()]
+    periods = [part.modulus() for part in parts if isinstance(part, d.Round | d.Switch)]
+    periods += [
+        getattr(each, "output_period", getattr(each, "input_period", 1)) for each in topology.across_frames.values()
+    ]
+    if (period := math.lcm(*periods)) > limits.MAX_MODULUS:
+        raise ConfigError(f"the network repeats every {period} frames, which is past the limit of {limits.MAX_MODULUS}")
+    return math.lcm(period, subsampling)
+
+
+def _optional_sources(topology: Topology) -> set[str]:
+    found = set()
+    for name, sources in topology.reads.items():
+        component = topology.across_frames.get(name)
+        if component and (not isinstance(component, TimeGridComponent) or has_optional_input(component)):
+            found.update(sources)
+        for part in (part for root in topology.parts(name) for part in root.walk()):
+            if isinstance(part, d.IfDefined | d.Failover):
+                found.update(topology.origin[source][0] for source in d.Descriptor(part).nodes)
+    return found

@@ -1,0 +1,241 @@
+"""A device that writes ONNX instead of computing, so that a component's own propagate exports it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nnet.devices import Matrix, Selection
+from nnet.devices.device import Product
+from nnet.devices.matrix import Buffer
+from nnet.devices.reference import ReferenceDevice
+from nnet.devices.trace import Instruction, Trace
+from nnet.errors import ConfigError
+from nnet.export.builder import FLOAT, Builder, Tensor
+
+ROWS = 1_000_000_007  # a prime that stands for the number of rows, which is known only when the graph runs
+_OPS = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg", "abs": "Abs"}
+_OPS |= {"sqrt": "Sqrt", "floor": "Floor", "exp": "Exp", "log": "Log", "tanh": "Tanh"}
+_COMPARISONS = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal"}
+
+
+class _Columns(Buffer):
+    """Rows of `stride` columns, held as (start, width, tensor) pieces. A numpy piece is the same in every row."""
+
+    def __init__(self, device: SymbolicDevice, stride: int) -> None:
+        super().__init__(device, None, 0)
+        self.stride, self.width = stride, stride  # `width` is the stride at which there is one row per frame
+        self.pieces: list[tuple[int, int, Tensor]] = [(0, stride, np.zeros((1, stride)))]
+
+    def __del__(self) -> None:
+        pass
+
+
+class SymbolicDevice(ReferenceDevice):
+    """Work on parameters alone is done at once, in numpy. `rows` is a tensor [1] with the present number of rows."""
+
+    def __init__(self, graph: Builder) -> None:
+        super().__init__("onnx")
+        self.graph, self.rows = graph, ""
+
+    def empty(self, rows: int, cols: int) -> Matrix:
+        return super().empty(rows, cols) if rows < ROWS else Matrix(_Columns(self, cols), 0, rows, cols, cols)
+
+    def holding(self, tensor: Tensor, cols: int) -> Matrix:
+        self.write(matrix := self.empty(ROWS, cols), tensor)
+        return matrix
+
+    def value(self, matrix: Matrix) -> str:
+        """A tensor [rows, cols]."""
+        return self._full(self._columns(matrix), self.read(matrix), matrix.cols)
+
+    def read(self, matrix: Matrix) -> Tensor:
+        if not isinstance(matrix.buffer, _Columns):
+            return matrix.numpy()
+        columns = self._columns(matrix)
+        pieces = self._cut(columns, matrix.offset, matrix.offset + matrix.cols)
+        if all(isinstance(tensor, np.ndarray) for *_, tensor in pieces):
+            return np.hstack([tensor for *_, tensor in pieces])
+        return self.graph.joined([self._full(columns, tensor, width) for _, width, tensor in pieces], 1)
+
+    def write(self, matrix: Matrix, tensor: Tensor) -> None:
+        if not isinstance(matrix.buffer, _Columns):
+            raise ConfigError("it combines rows of its input")
+        columns, end = self._columns(matrix), matrix.offset + matrix.cols
+        before, after = self._cut(columns, 0, matrix.offset), self._cut(columns, end, columns.stride)
+        columns.pieces = [*before, (matrix.offset, matrix.cols, tensor), *after]
+
+    def _columns(self, matrix: Matrix) -> _Columns:
+        """The buffer, in rows as long as this view's."""
+        columns: Any = matrix.buffer
+        if matrix.rows % ROWS or matrix.offset + matrix.cols > matrix.stride:
+            raise ConfigError("it takes some rows of its input apart from the others")
+        if matrix.stride != columns.stride:
+            whole = self.read(Matrix(columns, 0, ROWS, columns.stride, columns.stride))
+            if isinstance(whole, np.ndarray) and not whole.any():
+                whole = np.zeros((1, matrix.stride))
+            else:
+                whole = self.graph("Reshape", self._full(columns, whole, columns.stride), [-1, matrix.stride])
+            columns.stride, columns.pieces = matrix.stride, [(0, matrix.stride, whole)]
+        return columns
+
+    def _cut(self, columns: _Columns, first: int, end: int) -> list[tuple[int, int, Tensor]]:
+        pieces = []
+        for start, width, tensor in columns.pieces:
+            low, high = max(first - start, 0), min(end - start, width)
+            if low < high:
+                if high - low < width:
+                    is_array = isinstance(tensor, np.ndarray)
+                    tensor = tensor[:, low:high] if is_array else self.graph("Slice", tensor, [low], [high], [1])
+                pieces.append((start + low, high - low, tensor))
+        return pieces
+
+    def _full(self, columns: _Columns, tensor: Tensor, width: int) -> str:
+        if isinstance(tensor, str):
+            return tensor
+        rows = self.graph("Div", self.graph("Mul", self.rows, columns.width), columns.stride)
+        return self.graph("Expand", tensor, self.graph("Concat", rows, [width], axis=0))
+
+    def upload(self, matrix: Matrix, array: np.ndarray) -> None:
+        _require_known(matrix)
+        super().upload(matrix, array)
+
+    def download(self, matrix: Matrix, array: np.ndarray) -> None:
+        _require_known(matrix)
+        super().download(matrix, array)
+
+    def launch(self, trace: Trace, operands: list[Any], rows: int, cols: int) -> None:
+        if rows < ROWS:
+            super().launch(trace, operands, rows, cols)
+            return
+        loads = {n: self.read(operands[n]) if isinstance(operands[n], Matrix) else operands[n] for n in trace.reads}
+        targets = [operands[result.operand] for result in trace.results]
+        if any(result.summed for result in trace.results):
+            raise ConfigError("its kernel sums over rows")
+        if not any(isinstance(load, str) for load in loads.values()):  # then one row stands for all
+            known = [
+                self.matrix(loads[n]) if n in loads and isinstance(o, Matrix) else o for n, o in enumerate(operands)
+            ]
+            for result, target in zip(trace.results, targets):
+                known[result.operand] = known[result.operand] if result.operand in loads else self.empty(1, target.cols)
+            _Kernel(self.graph, trace, loads, cols).require_exportable()
+            super().launch(trace, known, 1, cols)
+            values = [known[result.operand].numpy() for result in trace.results]
+        else:
+            kernel = _Kernel(self.graph, trace, loads, cols)
+            values = [kernel.result(result.value, target.cols) for result, target in zip(trace.results, targets)]
+        for target, value in zip(targets, values):
+            self.write(target, value)
+
+    def multiply(self, product: Product) -> None:
+        if not any(isinstance(matrix.buffer, _Columns) for matrix in product[:3]):
+            super().multiply(product)
+            return
+        if product.transpose_a or isinstance(product.b.buffer, _Columns):
+            raise ConfigError("it multiplies rows of its input by one another")
+        for part in product.unrolled():
+            weights = part.alpha * (part.b.numpy().T if part.transpose_b else part.b.numpy())
+            terms = [self.graph("MatMul", self.value(part.a), weights)]
+            addend = self.read(part.addend) if part.addend else np.zeros(1)
+            terms += [self.graph.scaled(addend, part.beta)] if isinstance(addend, str) or addend.any() else []
+            self.write(part.c, self.graph.summed(terms))
+
+    def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
+        if not isinstance(source.buffer, _Columns):
+            _require_known(out)
+            super().gather(out, source, selection, axis, scale, add)
+            return
+        if axis == 0:
+            raise ConfigError("it moves rows of its input")
+        graph, counts = self.graph, np.diff(selection.starts)
+        table = np.full((selection.targets, counts.max()), source.cols)  # the extra column is zero
+        table[np.arange(counts.max()) < counts[:, None]] = selection.indices
+        padded = graph("Pad", self.value(source), [0, 0, 0, 1])
+        sums = graph.scaled(graph("ReduceSum", graph("Gather", padded, table, axis=1), [2], keepdims=0), scale)
+        self.write(out, graph("Add", sums, self.read(out)) if add else sums)
+
+
+def _require_known(matrix: Matrix) -> None:
+    if isinstance(matrix.buffer, _Columns):
+        raise ConfigError("it passes its rows through numpy")
+
+
+class _Kernel:
+    """A trace as ONNX operators."""
+
+    def __init__(self, graph: Builder, trace: Trace, loads: dict[int, Tensor], cols: int) -> None:
+        self._graph, self._code, self._loads, self._cols = graph, trace.code, loads, cols
+        self._values: dict[int, Tensor] = {}
+        self._like = next((load for load in loads.values() if isinstance(load, str)), "")
+
+    def require_exportable(self) -> None:
+        if any(step.op in ("row", "uniform") for step in self._code):
+            raise ConfigError("its kernel uses random numbers or the number of the row")
+
+    def result(self, number: int, width: int) -> str:
+        """A tensor [rows, width], whatever the result depends on."""
+        self.require_exportable()
+        graph, value = self._graph, self._value(number)
+        if self._has_rows(number) and (self._code[number].varies or width == 1):
+            return value
+        return graph("Expand", value, graph("Concat", graph("Shape", self._like, end=1), [width], axis=0))
+
+    def _has_rows(self, number: int) -> bool:
+        needed = {number}
+        for earlier in range(number, -1, -1):
+            needed.update(self._code[earlier].args if earlier in needed else ())
+        return any(self._code[n].op == "load" and isinstance(self._loads[self._code[n].constant], str) for n in needed)
+
+    def _value(self, number: int) -> Tensor:
+        if number not in self._values:
+            self._values[number] = self._written(self._code[number])
+        return self._values[number]
+
+    def _is(self, number: int, constant: float) -> bool:
+        if self._code[number].op not in ("load", "constant"):
+            return False
+        value = self._value(number)
+        return not isinstance(value, str) and np.size(value) == 1 and bool(value == constant)
+
+    def _written(self, step: Instruction) -> Tensor:
+        graph, op, args = self._graph, step.op, step.args
+        if op in ("constant", "load", "column"):
+            return (
+                step.constant
+                if op == "constant"
+                else self._loads[step.constant]
+                if op == "load"
+                else np.arange(self._cols, dtype=float)[None]
+            )
+        if op == "multiply" and self._is(args[1], 1):
+            return self._value(args[0])
+        if op == "divide" and (argument := self._sigmoid_of(step)) is not None:
+            return graph("Sigmoid", self._value(argument))
+        if op == "where":
+            test = self._code[args[0]]
+            if test.op == "less" and test.args == (args[2], args[1]):
+                return (
+                    graph("Relu", self._value(args[2]))
+                    if self._is(args[1], 0)
+                    else graph("Max", *map(self._value, args[1:]))
+                )
+            return graph("Where", graph("Not", graph("Equal", self._value(args[0]), 0.0)), *map(self._value, args[1:]))
+        values = list(map(self._value, args))
+        if op in ("row_sum", "row_max"):
+            row = values[0] if self._code[args[0]].varies else graph("Mul", values[0], np.ones((1, self._cols)))
+            return graph("ReduceSum", row, [1]) if op == "row_sum" else graph("ReduceMax", row, axes=[1])
+        return (
+            graph("Cast", graph(_COMPARISONS[op], *values), to=FLOAT)
+            if op in _COMPARISONS
+            else graph(_OPS[op], *values)
+        )
+
+    def _sigmoid_of(self, step: Instruction) -> int | None:
+        """x, if this is 1 / (1 + exp(-x))."""
+        for op in ("divide", "add"):
+            if step.op != op or not self._is(step.args[0], 1):
+                return None
+            step = self._code[step.args[1]]
+        inner = self._code[step.args[0]] if step.op == "exp" else step
+        return inner.args[0] if step.op == "exp" and inner.op == "negative" else None
