@@ -6,8 +6,11 @@ through nnet's cache instead, from which they also load about ten times faster.
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import os
 import re
+import struct
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -27,6 +30,7 @@ _DECLARATIONS = "".join(
         *(f"float {name}(float)" for name in ("floor", "fabs", "sqrt")),
     )
 )
+_RECORD_BYTES = 1024  # of PoCL's device, within which its processor is named
 
 
 @cache
@@ -61,5 +65,21 @@ def build_settings(hardware: Any) -> tuple[list[str], str]:
     if hardware.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     if re.search(r"PoCL 3\.0\b", hardware.platform.version):
+        if re.search("x86_64.*-generic$", hardware.version):
+            _name_processor(hardware)
         return [*options, _NO_HEADER], _DECLARATIONS + OPENCL
     return options, OPENCL
+
+
+def _name_processor(hardware: Any) -> None:
+    """PoCL 3.0 calls a processor newer than its LLVM, such as Zen 5, "generic", which its own compiler then refuses.
+
+    It has no setting for this (pocl/pocl#1049), so the name in its record of the device becomes "x86-64". The record
+    is read through /proc, where following a word that is no pointer is an error and not a crash.
+    """
+    with contextlib.suppress(OSError), open("/proc/self/mem", "rb", buffering=0) as memory:
+        for (address,) in struct.iter_unpack("P", os.pread(memory.fileno(), _RECORD_BYTES, hardware.int_ptr)):
+            with contextlib.suppress(OSError, OverflowError):
+                if os.pread(memory.fileno(), 8, address) == b"generic\0":
+                    ctypes.memmove(address, b"x86-64\0", 7)
+                    return
