@@ -149,6 +149,7 @@ class _Trainer:
         if self.folder and first:
             self.folder.finish(self.network, self.history)
             log.info("Wrote model to %s", self.folder.model)
+        self.ranks.share(None)  # no rank goes on before the model is there
         return self.history
 
     def _minibatches(self, batcher: Batcher, batches: list[np.ndarray]) -> Generator[Minibatch, None, None]:
