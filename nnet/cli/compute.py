@@ -72,10 +72,9 @@ def _compute(network: nnet.Network, options: dict, args: Namespace) -> None:
         if table := args.ivectors or args.online_ivectors:
             kind, speakers = ("vector", args.utt2spk) if args.ivectors else ("matrix", None)
             ivectors = stack.enter_context(RandomAccessTable(table, kind, speakers, args.allow_pipes))
-        with profiled(network, args), located(utterances.name):
-            with writing_behind(writer.write) as write:
-                for key, output in compute_all(network, _with_ivectors(utterances, ivectors), **options):
-                    write(key, output)
+        with profiled(network, args), located(utterances.name), writing_behind(writer.write) as write:
+            for key, output in compute_all(network, _with_ivectors(utterances, ivectors), **options):
+                write(key, output)
 
 
 def _with_ivectors(utterances: Utterances, ivectors: RandomAccessTable | None) -> Iterator[tuple]:

@@ -66,9 +66,7 @@ def _lines(network: Network, results: dict[str, Evaluation], accuracy: bool, per
         )
 
     for name, result in results.items():
-        yield line(
-            "log-likelihood" if network.nodes[name].objective == "linear" else "objective", name, result.objective
-        )
+        yield line("log-likelihood" if network.objectives[name] == "linear" else "objective", name, result.objective)
     for name, result in results.items() if accuracy else ():
         yield line("accuracy", name, result.accuracy)
         if per_class:

@@ -98,9 +98,10 @@ def main(argv: list[str]) -> None:
         data = {name: getattr(args, name) or None for name in ("valid_feats", "valid_targets", "valid_ivectors")}
         data["ivectors"] = args.ivectors or args.online_ivectors or None
         for name in ("ivectors", "valid_ivectors") if args.utt2spk and args.ivectors else ():
-            data[name] = data[name] and stack.enter_context(
-                nnet.RandomAccessTable(data[name], "vector", args.utt2spk, args.allow_pipes)
-            )
+            if table := data[name]:
+                data[name] = stack.enter_context(
+                    nnet.RandomAccessTable(table, "vector", args.utt2spk, args.allow_pipes)
+                )
         options = vars(step_options(args)) | {option.name: getattr(args, option.name) for option in _OWN}
         out = args.out or Path("exp", Path(args.conf).stem)
         with profiled(network, args):

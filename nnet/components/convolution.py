@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from itertools import groupby, product
+from itertools import groupby, pairwise, product
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -148,7 +148,7 @@ class TimeHeightConvolutionComponent(TimeGridComponent, UpdatableComponent):
         for (time, _), group in groupby(enumerate(self.pairs), lambda entry: (entry[1][0], entry[1][1] - entry[0])):
             run = [(number, height, self._heights_reading(height)) for number, (_, height) in group]
             edges = sorted({edge for *_, heights in run for edge in (heights.start, heights.stop)})
-            for low, high in zip(edges, edges[1:]):
+            for low, high in pairwise(edges):
                 if used := [entry for entry in run if low in entry[2]]:
                     starts = (low * step + used[0][1]) * filters, low * self.num_filters_out, used[0][0] * filters
                     spans.append(_Span(self.offsets().index(time), *starts, len(used) * filters, high - low))

@@ -134,7 +134,7 @@ class MaxpoolingComponent(Patches):
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
-        config = {}
+        config: dict[str, Any] = {}
         for axis in "xyz":
             size = rng.integers(1, 4)
             step = rng.integers(size) + 1

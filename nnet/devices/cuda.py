@@ -126,8 +126,8 @@ class CudaDevice(GpuDevice):
         head = self._blas, *forms, c.cols, c.rows, product.depth, scales.ctypes.data
         tail = scales.ctypes.data + 4, *_blas_layout(c)
         with self._gpu, self._stream:
-            if repeat.count == 1:
+            if repeat.turns == 1:
                 blas.sgemm(*head, *_blas_layout(b), *_blas_layout(a), *tail)
             else:
                 factors = *_blas_layout(b), repeat.b, *_blas_layout(a), repeat.a
-                blas.sgemmStridedBatched(*head, *factors, *tail, repeat.c, repeat.count)
+                blas.sgemmStridedBatched(*head, *factors, *tail, repeat.c, repeat.turns)

@@ -17,12 +17,12 @@ from nnet.errors import ConfigError, DeviceError
 
 
 class Repeat(NamedTuple):
-    """Do a product `count` times, moving each matrix this many columns to the right each time.
+    """Do a product `turns` times, moving each matrix this many columns to the right each time.
 
     Where `c` does not move, the products are summed. An addend other than `c` itself does not move.
     """
 
-    count: int = 1
+    turns: int = 1
     a: int = 0
     b: int = 0
     c: int = 0
@@ -48,7 +48,7 @@ class Product(NamedTuple):
 
     def unrolled(self) -> Iterator[Product]:
         """The same work as products that do not repeat."""
-        for turn in range(self.repeat.count):
+        for turn in range(self.repeat.turns):
             a, b, c = (
                 Matrix(m.buffer, m.offset + turn * step, m.rows, m.cols, m.stride)
                 for m, step in zip((self.a, self.b, self.c), self.repeat[1:])

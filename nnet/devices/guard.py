@@ -15,7 +15,8 @@ class Guard:
     """
 
     def __init__(self, name: str, failures: tuple[type[Exception], ...] = ()) -> None:
-        self._name, self._failures = name, (DeviceError, MemoryError, *failures)
+        self._name = name
+        self._failures: tuple[type[Exception], ...] = (DeviceError, MemoryError, *failures)
         self.lock = threading.RLock()
         self.failure: str | None = None
 

@@ -99,8 +99,8 @@ def matmul(
     if not depth:
         for part in product.unrolled():
             assign(part.c, part.addend or 0.0, part.beta)
-    elif rows and cols and repeat.count:
-        device.flops += 2 * rows * cols * depth * repeat.count
+    elif rows and cols and repeat.turns:
+        device.flops += 2 * rows * cols * depth * repeat.turns
         device.multiply(product)
 
 

@@ -47,10 +47,10 @@ class ComputeOptions:
 
 
 class Chunk(NamedTuple):
-    """`count` outputs from number `first`, which see `left` and `right` more frames of input."""
+    """`size` outputs from number `first`, which see `left` and `right` more frames of input."""
 
     first: int
-    count: int
+    size: int
     left: int
     right: int
 
@@ -82,23 +82,23 @@ class Chunker:
 
     def keys(self, chunk: Chunk) -> tuple[dict[str, Keys], dict[str, Keys]]:
         """Those of the inputs and the output. Time starts at 0 in every chunk."""
-        last = (chunk.count - 1) * self.step
+        last = (chunk.size - 1) * self.step
         inputs = {"input": frames(-chunk.left, last + chunk.right + 1)}
         inputs |= {"ivector": frames(0, 1)} if "ivector" in self._network.input_dims else {}
         return inputs, {"output": frames(0, last + 1, self.step)}
 
     def can_extend(self, chunk: Chunk) -> bool:
         """Whether it would give the same outputs as the start of a longer chunk."""
-        if self.is_free or chunk.count == self._size:
+        if self.is_free or chunk.size == self._size:
             return True
-        shortest = (chunk.count - 1) % self._period + 1
-        longest = min(chunk.count // _TRIAL * _TRIAL + _TRIAL, self._size) // self._period * self._period + shortest
+        shortest = (chunk.size - 1) % self._period + 1
+        longest = min(chunk.size // _TRIAL * _TRIAL + _TRIAL, self._size) // self._period * self._period + shortest
         return all(self._ignores_later_input(Chunk(0, count, *chunk[2:])) for count in (shortest, longest))
 
     def _ignores_later_input(self, chunk: Chunk) -> bool:
         if chunk not in self._verdicts:
             inputs, outputs = self.keys(chunk)
-            ample = self.keys(chunk._replace(count=chunk.count + min(self._size, 2 * _TRIAL)))[0]
+            ample = self.keys(chunk._replace(size=chunk.size + min(self._size, 2 * _TRIAL)))[0]
             used = Plan(self._network.topology, ample, outputs).used_keys("input")
             self._verdicts[chunk] = not len(used) or used[-1] <= inputs["input"][-1]
         return self._verdicts[chunk]

@@ -122,7 +122,7 @@ class Computable:
                     ok = self.topology.across_frames[name].computable(keys, self.needs(name, keys)[1])
                 else:
                     ok = self.described(name, keys)
-                count = np.count_nonzero(ok)
+                count = int(np.count_nonzero(ok))
                 growing |= stage.recurrent and count > len(self.keys[name])
                 self.keys[name] = keys if count == len(keys) else keys[ok]
 

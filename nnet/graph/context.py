@@ -18,7 +18,7 @@ def find_context(topology: Topology, modulus: int) -> tuple[int, int]:
         raise ConfigError(f"the network's modulus, {modulus}, is past the limit of {limits.MAX_MODULUS}")
     window = 40
     while window < 4 * limits.MAX_CONTEXT:
-        found = []
+        found: list[tuple[int, int]] = []
         while len(found) <= modulus and (context := _at_shift(topology, len(found), window, modulus)):
             found.append(context)
         if len(found) > modulus:

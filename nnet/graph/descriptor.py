@@ -228,7 +228,7 @@ class Offset(IndexMap):
     def of(child: Forward, t: int, x: int = 0) -> Forward:
         """In normal form: nested offsets merge, and an offset of zero vanishes."""
         if isinstance(child, Offset):
-            child, t, x = child.child, t + child.t, x + child.x
+            return Offset.of(child.child, t + child.t, x + child.x)
         return Offset(child, t, x) if t or x else child
 
     def move(self, keys: Keys) -> Keys:

@@ -89,7 +89,7 @@ class _Parser:
     def leaf(self, word: str) -> list[d.Part]:
         if word in ("", ",", "(", ")") or not (self.shorthand or NAME.fullmatch(word)):
             raise self.unexpected("a node name", word)
-        parts = list(self.shorthand(word).parts) if self.shorthand else [d.Source(word)]
+        parts: list[d.Part] = list(self.shorthand(word).parts) if self.shorthand else [d.Source(word)]
         self.terms += sum(not node.children for part in parts for node in part.walk())
         if self.terms > limits.MAX_TERMS:
             raise self.error(f"there are more terms than the limit of {limits.MAX_TERMS}")

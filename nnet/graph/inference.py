@@ -102,12 +102,12 @@ class _Computer:
         alike: dict[tuple[int, ...], list[tuple[_Job, Chunk]]] = defaultdict(list)
         for job in jobs:
             for chunk in self._chunker.chunks(len(job.feats)):
-                alike[0 if self._chunker.can_extend(chunk) else chunk.count, *chunk[2:]].append((job, chunk))
+                alike[0 if self._chunker.can_extend(chunk) else chunk.size, *chunk[2:]].append((job, chunk))
         for (exact, *_), work in alike.items():
-            work.sort(key=lambda item: -item[1].count)
+            work.sort(key=lambda item: -item[1].size)
             start = 0
             while start < len(work):
-                shape = work[start][1]._replace(count=exact or self._chunker.padded_count(work[start][1].count))
+                shape = work[start][1]._replace(size=exact or self._chunker.padded_count(work[start][1].size))
                 count = self._batch_size(shape, work, start)
                 self._run_batch(shape, work[start : start + count])
                 start += count
@@ -118,9 +118,9 @@ class _Computer:
 
     def _batch_size(self, shape: Chunk, work: list[tuple[_Job, Chunk]], start: int) -> int:
         """Batches are of even size. Without a recurrence to share, they are not worth much padding."""
-        most = max(1, self._batch_rows() // (shape.count * self._chunker.step + shape.left + shape.right))
+        most = max(1, self._batch_rows() // (shape.size * self._chunker.step + shape.left + shape.right))
         if self._chunker.is_free:
-            return max(1, sum(chunk.count > 0.85 * shape.count for _, chunk in work[start : start + most]))
+            return max(1, sum(chunk.size > 0.85 * shape.size for _, chunk in work[start : start + most]))
         rest = len(work) - start
         return -(-rest // -(-rest // most))
 
@@ -136,13 +136,13 @@ class _Computer:
         if self._log_priors or options.acoustic_scale != 1 or options.apply_exp:
             _finish(y, self._log_priors, options.acoustic_scale, bool(options.apply_exp), out=y)
         for sequence, (job, chunk) in enumerate(batch):
-            y[sequence : chunk.count * n : n].numpy(job.output[chunk.first : chunk.first + chunk.count])
+            y[sequence : chunk.size * n : n].numpy(job.output[chunk.first : chunk.first + chunk.size])
 
     def _ivector(self, job: _Job, chunk: Chunk) -> np.ndarray:
         """Of online i-vectors, a chunk gets the one at its middle."""
         if not (period := self._options.online_ivector_period):
             return job.ivector
-        row = (chunk.first * self._chunker.step + (chunk.count - 1) * self._chunker.step // 2) // period
+        row = (chunk.first * self._chunker.step + (chunk.size - 1) * self._chunker.step // 2) // period
         if (row - len(job.ivector) + 1) * period > _IVECTOR_SLACK:
             cause = (
                 f"{len(job.ivector)} online i-vectors, one every {period} frames, do not cover {len(job.feats)} frames"

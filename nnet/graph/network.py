@@ -62,8 +62,8 @@ class Network:
         def plan(inputs: tuple, outputs: tuple, deriv_times: DerivTimes) -> Plan:
             from nnet.graph.plan import Plan
 
-            keys = ({name: np.frombuffer(data, np.int64) for name, data in named} for named in (inputs, outputs))
-            return Plan(topology, *keys, deriv_times)
+            given, wanted = ({name: np.frombuffer(data, np.int64) for name, data in each} for each in (inputs, outputs))
+            return Plan(topology, given, wanted, deriv_times)
 
         self.topology, self.nodes, self.components, self._plan = topology, topology.nodes, topology.components, plan
         self._context: tuple[int, int] | None = None
@@ -164,6 +164,11 @@ class Network:
     @property
     def output_dims(self) -> dict[str, int]:
         return {name: self.dim(name) for name, node in self.nodes.items() if isinstance(node, OutputNode)}
+
+    @property
+    def objectives(self) -> dict[str, str]:
+        """Of each output: `linear` or `quadratic`."""
+        return {name: node.objective for name, node in self.nodes.items() if isinstance(node, OutputNode)}
 
     def updatable(self) -> dict[str, Any]:
         return {name: each for name, each in self.components.items() if Property.UPDATABLE in each.properties}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nnet.graph.network import Network
@@ -30,8 +30,9 @@ class Profile:
     def report(self) -> str:
         self.lap("", "")
         times = {name: [self.seconds[name, phase] for phase in ("forward", "backward")] for name in self.flops}
-        rows = [(name, *times[name], self.flops[name]) for name in sorted(times, key=lambda name: -sum(times[name]))]
-        rows.append(("total", *(sum(row[column] for row in rows) for column in (1, 2, 3))))  # type: ignore[arg-type]
+        rows: list[tuple[Any, ...]] = [(name, *times[name], self.flops[name]) for name in times]
+        rows.sort(key=lambda row: -row[1] - row[2])
+        rows.append(("total", *(sum(row[column] for row in rows) for column in (1, 2, 3))))
         width = max(len(row[0]) for row in rows) + 2
         lines = [f"{'component':<{width}}{'type':<32}{'forward s':>10}{'backward s':>12}{'GFLOPS':>9}"]
         for name, forward, backward, flops in rows:

@@ -15,7 +15,7 @@ from nnet.testing.trial import Trial, expect, expect_close
 
 
 def _values(component: Component, *roles: Role) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for entry in component.fields:
         value = getattr(component, entry.name)
         if isinstance(value, list) and value and isinstance(value[0], Component):

@@ -41,7 +41,7 @@ class Batcher:
         self.pools = self._shortest > 0
         self._step = 1 if self.pools else options.frame_subsampling_factor
         self._left, self._right = left + options.extra_left_context, right + options.extra_right_context
-        self._can_pad = self.pools or network.nodes["output"].objective == "linear"  # type: ignore[union-attr]
+        self._can_pad = self.pools or network.objectives["output"] == "linear"
         outputs = -(-data.lengths // self._step)
         self._check_lengths(outputs)
         self._size = -(-(options.frames_per_chunk or (_POOLED_CHUNK if self.pools else _CHUNK)) // self._step)
@@ -53,11 +53,10 @@ class Batcher:
         wrong = (data.target_lengths != outputs) & (data.target_lengths != data.lengths)
         if wrong.any() and not self._per_utterance:
             number = int(wrong.argmax())
+            subsampled = f" ({outputs[number]} when subsampled)" if self._step > 1 else ""
             raise ConfigError(
                 f"{data.targets.name}: key '{data.keys[number]}' has {data.target_lengths[number]} targets, "
-                f"but {data.lengths[number]} frames of features"
-                + f" ({outputs[number]} when subsampled)"
-                * (self._step > 1)
+                f"but {data.lengths[number]} frames of features{subsampled}"
             )
 
     def epoch(self, number: int) -> list[np.ndarray]:
@@ -80,14 +79,14 @@ class Batcher:
             grain = 1 << max(width.bit_length() - 5, 0)
             width = max(min(-(-width // grain) * grain, self._size), self._shortest)
         times = np.arange(width) if self.pools else np.arange(-self._left, (width - 1) * self._step + self._right + 1)
-        feats, targets, ivectors = zip(*(self._chunk(*chunk, width, times) for chunk in batch.tolist()))
+        feats, targets, ivectors = zip(*(self._chunk(width, times, *chunk) for chunk in batch.tolist()))
         inputs = {"input": Rows(frames(times[0], times[-1] + 1), _interleaved(feats))}
         if self.data.ivectors is not None:
             inputs["ivector"] = Rows(frames(0, 1), np.array(ivectors, np.float32))
         keys = frames(0, 1 if self.pools else width * self._step, self._step)
         return Minibatch(inputs, {"output": Rows(keys, _target_rows(targets, len(keys)))}, len(batch))
 
-    def _chunk(self, number: int, first: int, count: int, width: int, times: np.ndarray) -> tuple[Any, Any, Any]:
+    def _chunk(self, width: int, times: np.ndarray, number: int, first: int, count: int) -> tuple[Any, Any, Any]:
         feats, targets, ivector = self._example(number)
         start = first * self._step
         if self.pools:

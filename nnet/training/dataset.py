@@ -70,9 +70,9 @@ class Dataset:
             raise ConfigError(f"there are {len(keys)} arrays of features, but targets for {len(labelled)}")
         _report(sorted(set(labelled) - set(keys)), self.targets.name, "have no features")
         tests = [("have no targets", self.targets.__contains__), ("are empty", self.feats.rows)]
-        for lack, test in tests + [("have no i-vector", lambda key: key in self.ivectors)] * (
-            self.ivectors is not None
-        ):
+        if self.ivectors is not None:
+            tests.append(("have no i-vector", self.ivectors.__contains__))
+        for lack, test in tests:
             _report([key for key in keys if not test(key)], self.feats.name, lack)
             keys = [key for key in keys if test(key)]
         if not keys:

@@ -10,8 +10,8 @@ from nnet.errors import located
 from nnet.formats.files import input_name
 from nnet.formats.specifiers import parse_rspecifier
 from nnet.formats.tables import read_table
-from nnet.training.minibatch import Minibatch
 from nnet.overlap import read_ahead
+from nnet.training.minibatch import Minibatch
 
 if TYPE_CHECKING:
     from nnet.graph.network import Network

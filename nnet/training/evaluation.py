@@ -45,7 +45,7 @@ def forward(network: Network, minibatch: Minibatch, deriv_times: tuple[int, int]
         sequences=minibatch.sequences,
         deriv_times=deriv_times,
     )
-    inputs = {name: network.device.matrix(rows.values) for name, rows in minibatch.inputs.items()}
+    inputs = {name: network.device.matrix(np.asarray(rows.values)) for name, rows in minibatch.inputs.items()}
     return computation.forward(inputs, **how)
 
 
@@ -62,7 +62,7 @@ def evaluate(
             minibatch = minibatch.checked(network.input_dims, network.output_dims)
             run = forward(network, minibatch, training=rng is not None, rng=rng)
             for name, (_, targets) in minibatch.targets.items():
-                result = _judge(name, network.nodes[name].objective, run.outputs[name], targets)
+                result = _judge(name, network.objectives[name], run.outputs[name], targets)
                 results[name] = results[name] + result if name in results else result
     return results
 

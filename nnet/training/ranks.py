@@ -45,12 +45,8 @@ class MpiRanks(Ranks):
         self._mpi = import_extra("mpi4py.MPI", "mpi")
         self._world = self._mpi.COMM_WORLD
         machine = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
-        self.rank, self.size, self.local, self.neighbours = (
-            self._world.rank,
-            self._world.size,
-            machine.rank,
-            machine.size,
-        )
+        self.rank, self.size = self._world.rank, self._world.size
+        self.local, self.neighbours = machine.rank, machine.size
         machine.Free()
 
     def share(self, value: Any) -> list[Any]:

@@ -114,7 +114,7 @@ class Stepper:
         )
         derivatives = {name: y.device.empty(*y.shape) for name, y in run.outputs.items()}
         weights = [
-            objective(self.network.nodes[name].objective, run.outputs[name], rows.values, value, derivatives[name])
+            objective(self.network.objectives[name], run.outputs[name], rows.values, value, derivatives[name])
             for (name, rows), value in zip(minibatch.targets.items(), values)
         ]
         run.backward(derivatives)

@@ -9,9 +9,9 @@ from nnet.errors import ConfigError
 from nnet.formats.egs import NnetIo
 from nnet.formats.sparse import SparseMatrix
 from nnet.indexes import time_of
+from nnet.overlap import read_ahead
 from nnet.training.objectives import class_weights, objective, predictions
 from nnet.training.orthonormal import constrain_orthonormal
-from nnet.overlap import read_ahead
 from nnet.training.step import Minibatch, StepOptions
 from nnet.training.updates import limit_change
 

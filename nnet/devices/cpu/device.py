@@ -162,7 +162,7 @@ class CpuDevice(Device):
         repeat = product.repeat
         with self.guard:
             sums = product.transpose_a and not product.transpose_b and not repeat.c
-            if repeat.count > 1 and not sums and (product.transpose_a or repeat.b or not repeat.c):
+            if repeat.turns > 1 and not sums and (product.transpose_a or repeat.b or not repeat.c):
                 for part in product.unrolled():
                     self.multiply(part)
             elif product.transpose_a:

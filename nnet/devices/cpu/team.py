@@ -11,7 +11,7 @@ import ctypes
 import os
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -44,7 +44,7 @@ class Team:
     def __init__(self, compiler: Compiler) -> None:
         self._compiler, self._state = compiler, (ctypes.c_int64 * 40)()
         self._state[_WORK] = compiler.build(_work_source(compiler.host))
-        self._state[_YIELD] = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+        self._state[_YIELD] = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
         self._work = self._function(self._state[_WORK])
         self._dismiss()
         os.register_at_fork(after_in_child=self._dismiss)
@@ -54,7 +54,7 @@ class Team:
         self._state[_JOB] = self._state[_BUSY] = 0
 
     @staticmethod
-    def _function(address: int) -> ctypes._CFuncPtr:
+    def _function(address: int) -> Callable[..., None]:
         return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(address)
 
     def run(self, tasks: list[bytes], units: int, block: int, threads: int) -> None:

@@ -77,7 +77,8 @@ class GpuDevice(Device):
         """`failures` are the exceptions that the driver raises."""
         super().__init__(name)
         self.geometry, self.traffic = geometry, Traffic()
-        self._failures, self.guard = failures, Guard(name, failures)
+        self._failures: tuple[type[Exception], ...] = (MemoryError, *failures)
+        self.guard = Guard(name, failures)
         self._launchers: dict[Any, Launcher] = {}  # by how the program is written, and by its text
         self._whole_rows: dict[Trace, bool] = {}
         os.register_at_fork(after_in_child=self._after_fork)
@@ -121,7 +122,7 @@ class GpuDevice(Device):
     def allocate(self, size: int) -> Any:
         try:
             return self._reserve(4 * size)
-        except (MemoryError, *self._failures) as error:
+        except self._failures as error:
             raise DeviceError(f"{self.name}: cannot allocate {4 * size / 2**20:.0f} MiB more: {error}") from None
 
     def upload(self, matrix: Matrix, array: np.ndarray) -> None:
@@ -199,7 +200,7 @@ class GpuDevice(Device):
         c, a, b, transpose_a, transpose_b, alpha, addend, beta, repeat = product
         tile = self.geometry.tile
         down, across = ceil_div(c.rows, tile.height), ceil_div(c.cols, tile.width)
-        results, turns = (repeat.count, 1) if repeat.c else (1, repeat.count)
+        results, turns = (repeat.turns, 1) if repeat.c else (1, repeat.turns)
         arguments: list[Any] = [c.rows, c.cols, depth, down, across, turns, int(not transpose_a), int(transpose_b)]
         for matrix, step in zip((a, b, c, addend or c), (*repeat[1:], repeat.c if addend is c else 0)):
             arguments += *_layout(matrix), step
