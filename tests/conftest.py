@@ -38,6 +38,19 @@ def program():
     return runner(lambda name: [sys.executable, str(ROOT / "bin" / name)])
 
 
+@pytest.fixture
+def cli(capfd):
+    """Runs one of ours in this process, and gives its output and log: `cli("copy", a, b).err`."""
+    from nnet.cli import run
+
+    def run_here(*args, status=0):
+        got, printed = run([str(arg) for arg in args]), capfd.readouterr()
+        assert got == status, printed.err
+        return printed
+
+    return run_here
+
+
 @pytest.fixture(scope="session", params=["cpu", "opencl", "cuda"])
 def device(request):
     """Each kind of device. The `dev` extra brings an OpenCL device, so only CUDA may be absent."""

@@ -85,7 +85,7 @@ class Timeline:
         return [term._replace(used=self.both(term.used, mask) if term.used != mask else mask) for term in terms]
 
     def _switched(self, part: d.Switch, times: Times, optional: bool) -> tuple[str | None, list[Term]]:
-        graph, ok, terms = self._graph, "", list[str]()
+        graph, ok, terms = self._graph, "", list[Term]()
         for number, child in enumerate(part.children):
             chosen = graph("Equal", graph("Mod", times.vector, len(part.children)), number)
             child_ok, child_terms = self.resolve(child, times, optional)
