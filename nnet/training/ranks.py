@@ -79,6 +79,7 @@ class MpiRanks(Ranks):
             sys.stderr.flush()
             time.sleep(0.2)  # the launcher drops any output that it has not yet passed on
             self._world.Abort(1)
+            os._exit(1)  # MPICH returns from Abort, before the launcher has acted
 
 
 def launched_size() -> int:

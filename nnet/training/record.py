@@ -46,10 +46,15 @@ class Record:
     @classmethod
     def from_state(cls, state: dict[str, Any], device: Device) -> Record:
         return cls(
-            [Metrics(*epoch) for epoch in state["history"]],
+            [_metrics(*epoch) for epoch in state["history"]],
             int(state["position"]),
-            Score(*state["score"]),
+            Score(*map(float, state["score"])),
             float(state["first_loss"]),
             from_bytes(state["sum"], device) if state["sum"] else None,
             int(state["summed"]),
         )
+
+
+def _metrics(epoch: Any, steps: Any, *measures: Any) -> Metrics:
+    numbers: list[Any] = [None if value is None else float(value) for value in measures]
+    return Metrics(int(epoch), int(steps), *numbers)

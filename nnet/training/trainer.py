@@ -75,7 +75,6 @@ def train(
         valid_ivectors = ivectors if valid_ivectors is None else valid_ivectors
         valid = None if valid_feats is None else batcher(valid_feats, valid_targets, valid_ivectors)
         return _Trainer(network, batcher(feats, targets, ivectors), valid, settings, folder, ranks).run(callback)
-    raise AssertionError("a failed MPI job does not return")
 
 
 class _Trainer:
@@ -236,8 +235,8 @@ class _Trainer:
         network = self.network
         try:
             self.record = Record.from_state(state, network.device)
-            if not 0 <= self.record.position <= self._batches:
-                raise ValueError("position")
+            if not 0 <= self.record.position <= self._batches or (self.record.summed > 0) != bool(self.record.sum):
+                raise ValueError("its counts are impossible")
             network.rebuild(network.nodes.values(), from_bytes(state["model"], network.device).components)
             steppers = list(state["steppers"])
             mine = dict(steppers[self.ranks.rank % len(steppers)])

@@ -133,6 +133,8 @@ class _KernelWriter:
                 return e.broadcast(place) if kind == COLUMN else place
             case op if op in _ARITHMETIC:
                 return e.arithmetic(_ARITHMETIC[op], *args)
+            case "floor" if e.host.is_x86 and e.lanes == 4:
+                return self.floor_by_truncation(args[0])
             case op if op in _INTRINSICS:
                 return e.call(e.floats, f"{_INTRINSICS[op]}.v{e.lanes}f32", (e.floats, args[0]))
             case op if op in _PREDICATES:
@@ -152,6 +154,15 @@ class _KernelWriter:
             case "uniform":
                 return self.uniform(args[0], column)
         return self.on_bits(step.op, args[0])
+
+    def floor_by_truncation(self, x: str) -> str:
+        """Before SSE4.1, LLVM's floor would call the C library. From 2^23 on, every float is whole."""
+        e = self.e
+        whole = self.to_float(e.let(f"fptosi {e.floats} {x} to {e.ints}"))
+        too_high = e.let(f"fcmp ogt {e.floats} {whole}, {x}")
+        size = e.call(e.floats, f"fabs.v{e.lanes}f32", (e.floats, x))
+        small = e.let(f"fcmp olt {e.floats} {size}, {e.constant(2.0**23)}")
+        return e.choose(small, e.choose(too_high, e.arithmetic("fsub", whole, e.constant(1)), whole), x)
 
     def integer(self, op: str, a: str, b: str | int) -> str:
         return self.e.let(f"{op} {self.e.ints} {a}, {b if isinstance(b, str) else f'splat (i32 {b})'}")

@@ -1,0 +1,57 @@
+"""The cpu device on other vector widths and numbers of threads than this machine would choose."""
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from training import toy
+
+import nnet
+from nnet.components import component_types
+from nnet.devices.cpu import CpuDevice
+from nnet.devices.cpu.compiler import Compiler, Host, this_host
+from nnet.devices.cpu.kernel_code import kernel_source
+from nnet.devices.cpu.team import default_threads
+from nnet.testing import check_component
+
+SOME = [
+    component_types()[f"{name}Component"] for name in ("Tdnn", "LogSoftmax", "LstmNonlinearity", "Permute", "Dropout")
+]
+
+
+@pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64", "+sse2")])
+def test_narrower_vectors(cpu, features):
+    if not this_host().has("avx2"):
+        pytest.skip("this processor lacks AVX2")
+    device = CpuDevice("cpu")
+    device.compiler = Compiler(Host(this_host().triple, cpu, features))
+    assert [failure for kind in SOME for failure in check_component(kind, device)] == []
+
+
+def test_the_code_compiles_for_arm():
+    device = CpuDevice("cpu")
+    for kind in SOME:
+        check_component(kind, device)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    arm = Host("aarch64-unknown-linux-gnu", "generic", "+neon")
+    machine = llvm.Target.from_triple(arm.triple).create_target_machine(arm.cpu, arm.features)
+    assert kernel_source in {write for write, *_ in device._functions}
+    for write, *settings in device._functions:
+        assert machine.emit_object(llvm.parse_assembly(write(*settings, arm))).startswith(b"\x7fELF")
+
+
+def test_threads_do_not_change_the_result():
+    config, results = toy.NETWORK.replace("dim=12", "dim=300"), []
+    for threads in (1, 3):
+        device = CpuDevice("cpu")
+        device.threads = threads
+        nnet.train(model := nnet.Network.from_config(config, device, 0), *toy.data(60), num_epochs=2, minibatch_size=30)
+        results.append(model.compute(toy.data()[0]["utt000"]))
+    np.testing.assert_allclose(*results, atol=1e-3)
+
+
+def test_threads_follow_the_environment(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 2, 4}, raising=False)
+    for asked, threads in [("2", 2), ("8", 3), ("", 3)]:
+        monkeypatch.setenv("OMP_NUM_THREADS", asked)
+        assert default_threads() == threads
