@@ -11,3 +11,4 @@ MAX_PLAN_INDEXES = 1 << 26  # indexes that one node may look at while a computat
 MAX_TOKEN = 4096  # bytes in a key or token
 MAX_TEXT = 1 << 30  # bytes in a config file, a line, or one matrix written as text
 MAX_MODULUS = 1000  # frames after which a network's Round and Switch expressions repeat
+MAX_INLINE = 1 << 21  # numbers that an xconfig layer computes and writes into its config line

@@ -9,8 +9,6 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Self, TypeVar
 
-__all__ = ["Progress", "track", "write_line"]
-
 T = TypeVar("T")
 
 _bars: list[Any] = []  # those now on the terminal

@@ -1,7 +1,7 @@
 """Train from tables, as a conf says. A conf holds --option=value lines and the network's lines.
 
 nnet-train conf/xor.conf
-nnet-train --num-epochs=2 --model=final.mdl --out=exp/tuned conf/adapt.conf
+nnet-train --num-epochs=2 --model=final.mdl --out=exp/tuned tuning.conf
 mpiexec -n 4 nnet-train conf/digits.conf
 
 The command line overrides the conf. A path in a conf is relative to the conf.

@@ -16,8 +16,6 @@ from nnet.training.minibatch import Minibatch
 if TYPE_CHECKING:
     from nnet.graph.network import Network
 
-__all__ = ["read_egs"]
-
 
 def read_egs(
     rspecifier: str | Path, network: Network, allow_pipes: bool | None = None

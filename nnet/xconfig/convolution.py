@@ -6,8 +6,9 @@ from itertools import accumulate, pairwise
 
 from nnet import limits
 from nnet.formats.config import to_ints
+from nnet.limits import MAX_INLINE
 from nnet.xconfig.dense import activation
-from nnet.xconfig.layer import MAX_INLINE, Layer, layer, unset
+from nnet.xconfig.layer import Layer, layer, unset
 from nnet.xconfig.parts import Settings, Signal, Step, keep, resize, total
 
 _TRAINING = {

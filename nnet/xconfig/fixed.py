@@ -8,7 +8,8 @@ import os
 import numpy as np
 
 from nnet.formats.files import is_input_command, split_offset
-from nnet.xconfig.layer import MAX_INLINE, Layer, layer
+from nnet.limits import MAX_INLINE
+from nnet.xconfig.layer import Layer, layer
 from nnet.xconfig.parts import Signal, Step, append, batchnorm, keep, offset, resize, scaled, total
 
 

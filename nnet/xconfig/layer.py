@@ -13,8 +13,6 @@ from nnet.formats.config import ConfigLine, to_bool, to_float, to_int
 from nnet.graph.descriptor_parser import NAME
 from nnet.xconfig.parts import Settings, Signal, Step
 
-MAX_INLINE = 1 << 21  # numbers that a layer computes and writes into its config line
-
 Build = Callable[["Layer"], Signal | None]
 Options = Mapping[str, Any]  # each a bool, int, float or str
 

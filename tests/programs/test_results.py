@@ -3,6 +3,7 @@
 import os
 import re
 import zipfile
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -105,7 +106,7 @@ def test_info(results, cli):
 def test_the_drawing_has_every_edge(results, cli):
     edges = re.findall(r'"([^"]+)" -> "([^"]+)"', cli("info", "--dot", results / "layers.raw").out)
     chain = ["input", "wide", "next", "norm", "drop", "last", "output"]
-    assert set(edges) == {*zip(chain, chain[1:]), ("wide", "side"), ("side", "output-side")}
+    assert set(edges) == {*pairwise(chain), ("wide", "side"), ("side", "output-side")}
 
 
 def test_an_inner_node_can_be_the_output(results, cli, tmp_path):
