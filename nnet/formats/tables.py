@@ -11,10 +11,13 @@ from typing import Any, BinaryIO
 from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.archives import no_entries, walk
 from nnet.formats.files import input_name, is_output_command, open_input, open_output, output_name, reporting
+from nnet.formats.random_access import RandomAccessTable
 from nnet.formats.scripts import Loader, place_of, read_script
 from nnet.formats.specifiers import Specifier, parse_rspecifier, parse_wspecifier
 from nnet.formats.stream import Reader, encode
 from nnet.formats.values import Decoder, check_kind, kind_of, require_finite, require_word, write_value
+
+__all__ = ["RandomAccessTable", "TableWriter", "read_table"]
 
 
 def read_table(
