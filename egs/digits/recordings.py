@@ -9,7 +9,7 @@ import numpy as np
 import nnet
 from nnet.errors import import_extra
 
-CONTEXT = 7  # frames that the network of conf/digits.conf needs on each side of those that it pools
+CONTEXT = 8  # frames that the network of conf/digits.conf needs on each side of those that it pools
 MIN_FRAMES = 25
 
 
