@@ -24,10 +24,8 @@ def main(argv: list[str]) -> None:
     args = flags.parse(argv)
 
     check_writable(args.onnx_out)
-    network, options = (
-        nnet.read(args.model),
-        {key: getattr(args, key) for key in ("frame_subsampling_factor", "node", "embedding")},
-    )
+    network = nnet.read(args.model)
+    options = {key: getattr(args, key) for key in ("frame_subsampling_factor", "node", "embedding")}
     with located(input_name(args.model)):
         nnet.export_onnx(network, args.onnx_out, **options)
     logging.getLogger("nnet").info("Wrote %s", output_name(args.onnx_out))

@@ -1,4 +1,4 @@
-"""What every component is. docs/architecture.md shows how to write one."""
+"""What every component is. docs/components.md shows how to write one."""
 
 from __future__ import annotations
 
@@ -100,9 +100,8 @@ class Component:
                 if isinstance(value, Field):
                     table[name] = value
         cls.fields = list(table.values())
-        if registered and not (
-            cls.__name__ in _types and cls.__module__.startswith(f"{__package__}.")
-        ):  # a user's wins
+        replaced_by_user = cls.__name__ in _types and cls.__module__.startswith(f"{__package__}.")
+        if registered and not replaced_by_user:
             _types[cls.__name__] = cls
 
     def __init__(
@@ -143,9 +142,8 @@ class Component:
     def random_input(self, rng: np.random.Generator, rows: int) -> np.ndarray:
         """Rows on which it is smooth, for the test driver: no two values are close, and none is close to zero."""
         size = rows * self.input_dim
-        return ((rng.permutation(size) - size // 2 + rng.uniform(0.25, 0.75, size)) * 4 / max(size, 1)).reshape(
-            rows, self.input_dim
-        )
+        values = rng.permutation(size) - size // 2 + rng.uniform(0.25, 0.75, size)
+        return (values * 4 / max(size, 1)).reshape(rows, self.input_dim)
 
     def fixed_columns(self) -> list[int]:
         """Input columns, such as masks and counts, to which backprop gives no derivative."""

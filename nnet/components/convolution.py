@@ -170,16 +170,12 @@ class TimeHeightConvolutionComponent(TimeGridComponent, UpdatableComponent):
         filters = self.num_filters_out
         for span in self._spans if dx else ():
             out = call.layout.views(dx, dy.rows)[span.tap].columns(span.x, span.width)
-            weights, repeat = (
-                self.linear_params.columns(span.weights, span.width),
-                Repeat(span.heights, filters, 0, self._x_step),
-            )
+            weights = self.linear_params.columns(span.weights, span.width)
+            repeat = Repeat(span.heights, filters, 0, self._x_step)
             matmul(out, dy.columns(span.y, filters), weights, plus=out, repeat=repeat)
         if to_update and to_update.learning_rate:
-            taps, (gradient, linear) = (
-                call.layout.views(x, dy.rows),
-                joint_gradient(self.linear_params, dy.blocks(filters)),
-            )
+            taps = call.layout.views(x, dy.rows)
+            gradient, linear = joint_gradient(self.linear_params, dy.blocks(filters))
             for span in self._spans:
                 out, repeat = linear.columns(span.weights, span.width), Repeat(span.heights, filters, self._x_step)
                 matmul(

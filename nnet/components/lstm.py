@@ -137,10 +137,8 @@ class LstmNonlinearityComponent(UpdatableComponent):
         self.peepholes = self.device.matrix(options.normal((3, dim), options.number("param-stddev", 1.0)))
         self.value_avg, self.deriv_avg = (self.device.matrix(np.zeros((5, dim))) for _ in range(2))
         self.self_repair_prob = self.device.matrix(np.zeros(5))
-        gate, squash = (
-            bounded("sigmoid-self-repair-threshold", 0.05, 0.25),
-            bounded("tanh-self-repair-threshold", 0.2, 1),
-        )
+        gate = bounded("sigmoid-self-repair-threshold", 0.05, 0.25)
+        squash = bounded("tanh-self-repair-threshold", 0.2, 1)
         self.self_repair_config = [gate, gate, squash, gate, squash] + 5 * [bounded("self-repair-scale", 1e-5, 0.1)]
 
     def check(self) -> None:

@@ -10,7 +10,6 @@ from nnet.devices.expression import Expr
 # The kinds of operand. A matrix of one row is read with a stride of 0, so it needs no kind of its own.
 MATRIX, COLUMN, SCALAR = "matrix", "column", "scalar"
 ROW_REDUCTIONS = ("row_sum", "row_max")
-COMPARISONS = ("less", "less_equal", "equal")
 
 
 class Instruction(NamedTuple):

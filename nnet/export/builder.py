@@ -15,7 +15,7 @@ from nnet.errors import import_extra
 Tensor: TypeAlias = Any
 
 OPSET, IR_VERSION = 17, 8
-FLOAT, INT64, DOUBLE = 1, 7, 11  # ONNX's numbers for these types
+FLOAT, DOUBLE = 1, 11  # ONNX's numbers for these types
 
 
 class Builder:

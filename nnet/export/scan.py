@@ -38,13 +38,8 @@ class Scan:
     def __init__(
         self, graph: Builder, topology: Topology, timeline: Timeline, components: Components, names: list[str]
     ) -> None:
-        self._graph, self._topology, self._timeline, self._components, self._names = (
-            graph,
-            topology,
-            timeline,
-            components,
-            names,
-        )
+        self._graph, self._topology, self._timeline = graph, topology, timeline
+        self._components, self._names = components, names
         if across := [name for name in names if name in topology.across_frames]:
             raise ConfigError(f"'{across[0]}' works across frames inside a recurrence")
         grids = [timeline.defined[name] for name in names]

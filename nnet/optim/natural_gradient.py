@@ -36,6 +36,18 @@ def _with_ones(x: Spliced, like: Matrix) -> Spliced:
     return Spliced(x.rows, x.cols + 1, [*x.parts, (x.cols, ones.blocks(1))])
 
 
+def _correct_gradient(gradient: Matrix, left: Matrix | None, right: Matrix | None) -> None:
+    """G = (I - left^T left) G (I - right^T right), for whichever bases are given."""
+    if left is not None:
+        projected = gradient.device.empty(left.rows, gradient.cols)
+        matmul(projected, left, gradient)
+        matmul(gradient, left.T, projected, -1.0, plus=gradient)
+    if right is not None:
+        projected = gradient.device.empty(gradient.rows, right.rows)
+        matmul(projected, gradient, right.T)
+        matmul(gradient, projected, right, -1.0, plus=gradient)
+
+
 def add_natural_gradient(
     weights: Matrix,
     bias: Matrix | None,
@@ -72,14 +84,7 @@ def add_natural_gradient(
             _weighted_rows(dy, 1.0, out=sums)
             assign(gradient[:, dim:], sums.blocks(1))
         x.correlate(gradient[:, :dim], dy)
-    if left.basis is not None:
-        projected = device.empty(left.basis.rows, gradient.cols)
-        matmul(projected, left.basis, gradient)
-        matmul(gradient, left.basis.T, projected, -1.0, plus=gradient)
-    if right.basis is not None:
-        projected = device.empty(gradient.rows, right.basis.rows)
-        matmul(projected, gradient, right.basis.T)
-        matmul(gradient, projected, right.basis, -1.0, plus=gradient)
+    _correct_gradient(gradient, left.basis, right.basis)
     _scaled(gradient[:, :dim], *factors, out=added(weights))
     if bias is not None:
         _scaled(gradient[:, dim:], *factors, out=added(bias.blocks(1)))
