@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from nnet.cli.flags import CUDA_FLAGS, Flags, at_least, one_of
 from nnet.devices import Device, get_device
+from nnet.devices.choice import count_devices
 from nnet.errors import DeviceError, located
 from nnet.graph.network import Network
 from nnet.graph.profile import Profile
@@ -26,8 +27,9 @@ def add_device_options(flags: Flags) -> None:
     flags.ignore(*CUDA_FLAGS)
 
 
-def open_device(args: Namespace) -> Device:
-    device = get_device(args.device) if args.device else _kaldi_choice(args.use_gpu)
+def open_device(args: Namespace, turn: int = 0) -> Device:
+    """The processes of one job take a machine's GPUs in turn, unless the flag gives a number."""
+    device = _in_turn(args.device, turn) if args.device else _kaldi_choice(args.use_gpu, turn)
     if args.num_threads and hasattr(device, "threads"):
         device.threads = min(args.num_threads, os.cpu_count() or 1)  # they spin, so more would only wait
     return device
@@ -41,12 +43,16 @@ def profiled(network: Network, args: Namespace) -> Iterator[None]:
         write_line(network.profile.report())
 
 
-def _kaldi_choice(use_gpu: str) -> Device:
+def _in_turn(name: str, turn: int) -> Device:
+    return get_device(f"{name}:{turn % count_devices(name)}" if turn and name in ("cuda", "opencl") else name)
+
+
+def _kaldi_choice(use_gpu: str, turn: int) -> Device:
     if use_gpu in ("no", "false"):
         return get_device("cpu")
     try:
         with located(f"--use-gpu={use_gpu}"):
-            return get_device("cuda")
+            return _in_turn("cuda", turn)
     except DeviceError as error:
         if use_gpu != "optional":
             raise

@@ -114,11 +114,7 @@ def main(argv: list[str]) -> None:
 
 def _device(args: Namespace, ranks: Ranks) -> Device:
     """Ranks on one machine take its GPUs in turn, and divide any cores that they share."""
-    if ranks.neighbours > 1 and args.device in ("cuda", "opencl"):
-        from nnet.devices.choice import count_devices
-
-        args.device = f"{args.device}:{ranks.local % count_devices(args.device)}"
-    device = open_device(args)
+    device = open_device(args, ranks.local)
     if ranks.neighbours > 1 and not args.num_threads and hasattr(device, "threads"):
         device.threads = max(1, min(device.threads, (os.cpu_count() or 1) // ranks.neighbours))
     return device

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from nnet.components import Component
 from nnet.errors import ConfigError, NnetError, import_extra
 from nnet.graph.network import Network
 from nnet.training import snapshots
@@ -56,17 +57,22 @@ class MpiRanks(Ranks):
         trained = list(network.updatable().values())
         vector = np.concatenate([np.zeros(0, np.float32), *(component.vectorize() for component in trained)])
         self._world.Allreduce(self._mpi.IN_PLACE, vector)
-        statistics = {name: snapshots.numbers(component, STATISTICS) for name, component in network.components.items()}
-        everyone = self.share({name: numbers for name, numbers in statistics.items() if numbers})
-        for name in everyone[0]:
-            component, other = network.components[name], network.components[name].copy()
-            component.scale(0.0)
-            for theirs in everyone:
-                snapshots.set_numbers(other, STATISTICS, theirs[name])
-                component.add(1 / self.size, other)
+        self._average_statistics(list(network.components.values()))
         vector /= self.size
         for component, part in zip(trained, np.split(vector, np.cumsum([each.num_parameters for each in trained]))):
             component.unvectorize(part)
+
+    def _average_statistics(self, components: list[Component]) -> None:
+        """Means are weighted by their counts, so the components add them, up a tree. It spoils their parameters."""
+        components = [each for each in components if snapshots.numbers(each, STATISTICS)]
+
+        def add(first: list[Any], second: list[Any]) -> list[Any]:
+            return list(map(_summed_statistics, components, first, second))
+
+        totals = self._world.allreduce([snapshots.numbers(each, STATISTICS) for each in components], add)
+        for component, total in zip(components, totals):
+            snapshots.set_numbers(component, STATISTICS, total)
+            component.scale(1 / self.size)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -80,6 +86,14 @@ class MpiRanks(Ranks):
             time.sleep(0.2)  # the launcher drops any output that it has not yet passed on
             self._world.Abort(1)
             os._exit(1)  # MPICH returns from Abort, before the launcher has acted
+
+
+def _summed_statistics(like: Component, first: list[Any], second: list[Any]) -> list[Any]:
+    total, other = like.copy(), like.copy()
+    snapshots.set_numbers(total, STATISTICS, first)
+    snapshots.set_numbers(other, STATISTICS, second)
+    total.add(1.0, other)
+    return snapshots.numbers(total, STATISTICS)
 
 
 def launched_size() -> int:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from training import toy
 from training.test_resume import SIGNALLED
 
 import nnet
+from nnet.cli import device_flags
 from nnet.training.batching import Batcher
 from nnet.training.dataset import Dataset
 from nnet.training.options import TrainOptions
@@ -93,3 +95,11 @@ def test_without_mpi4py_it_refuses(program, tmp_path):
     env = os.environ | {"PMI_SIZE": "2", "PYTHONPATH": str(tmp_path)}
     done = program("nnet-train", ROOT / "conf/xor.conf", f"--out={tmp_path}/out", env=env, check=False, text=True)
     assert done.returncode == 1 and "[mpi]" in done.stderr and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("flags", [("cuda", "no"), ("", "yes"), ("", "optional")])
+def test_ranks_take_the_gpus_in_turn(flags, monkeypatch):
+    monkeypatch.setattr(device_flags, "count_devices", lambda kind: 2)
+    monkeypatch.setattr(device_flags, "get_device", str)
+    args = Namespace(device=flags[0], use_gpu=flags[1], num_threads=None)
+    assert [device_flags.open_device(args, turn) for turn in range(3)] == ["cuda", "cuda:1", "cuda:0"]
