@@ -30,18 +30,24 @@ class Pool:
                 self._in_use -= block[0]
                 self._free.insert(bisect_left(self._free, block[0], key=_capacity), block)  # warmest first
             place = bisect_left(self._free, size, key=_capacity)
-            fits = place < len(self._free) and self._free[place][0] <= size + size // 2 + 64
+            waste = (
+                size // 2 if self._has_room(size) else 3 * size
+            )  # or sizes that vary would evict each other for ever
+            fits = place < len(self._free) and self._free[place][0] <= size + waste + 64
             block = self._free.pop(place) if fits else self._new(size)
             self._in_use += block[0]
             self._peak = max(self._peak, self._in_use)
             return block
 
+    def _has_room(self, size: int) -> bool:
+        return self._held + size <= max(self._peak, self._in_use + size) * 5 // 4 + _SLACK
+
     def _new(self, size: int) -> tuple[int, Any]:
         grain = max(16, 1 << max(size.bit_length() - 5, 0))  # sizes within a sixteenth share a capacity
         capacity = max(-(-size // grain), 1) * grain
-        allowed = max(self._peak, self._in_use + capacity) * 5 // 4 + _SLACK
-        while self._free and self._held + capacity > allowed:
-            self._held -= self._free.pop()[0]
+        while self._free and not self._has_room(capacity):
+            place = max(bisect_left(self._free, capacity, key=_capacity) - 1, 0)  # a block that this one can replace
+            self._held -= self._free.pop(place)[0]
         storage = self._allocate(capacity)
         self._held += capacity
         self.allocations += 1

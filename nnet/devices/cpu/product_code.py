@@ -68,17 +68,18 @@ class _ProductWriter:
         first_row, last_row = e.select(by_panels, 0, "%begin"), e.select(by_panels, self.rows, "%end")
         first_col = e.select(by_panels, e.times("%begin", self.width), 0)
         last_col = e.select(by_panels, e.times("%end", self.width), self.cols)
-        with e.loop(0, self.repeats) as turn, e.loop(first_col, last_col, self.width) as col:
+        with e.loop(first_col, last_col, self.width) as col:
             panel = e.row(self.packed, col, self.depth)
             ahead = e.variable("ptr", e.row(panel, self.width, self.depth))
             with e.loop(first_row, last_row, self.tile.rows) as row:
                 # Past the end, a tile does its last row again, and stores the same numbers.
                 rows = [e.least(e.add(row, k), e.subtract(last_row, 1)) for k in range(self.tile.rows)]
-                for place in self.places(self.c, turn, rows, col):
-                    for vector in range(0, self.width, 16):
-                        e.prefetch(e.at(place, vector))
-                sums = self.multiply(self.places(self.a, turn, rows, "0"), panel, ahead)
-                self.finish(sums, turn, rows, col)
+                with e.loop(0, self.repeats) as turn:  # innermost, so that a convolution moves along its rows
+                    for place in self.places(self.c, turn, rows, col):
+                        for vector in range(0, self.width, 16):
+                            e.prefetch(e.at(place, vector))
+                    sums = self.multiply(self.places(self.a, turn, rows, "0"), panel, ahead)
+                    self.finish(sums, turn, rows, col)
         return e.source()
 
     def places(self, matrix: tuple[str, str, str], turn: str, rows: list[str], col: str) -> list[str]:
