@@ -13,6 +13,12 @@ _capacity = itemgetter(0)
 _SLACK = 1 << 20  # elements that may always lie idle
 
 
+def _rounded(size: int) -> int:
+    """Sizes within a sixteenth share a capacity."""
+    grain = max(16, 1 << max(size.bit_length() - 5, 0))
+    return max(-(-size // grain), 1) * grain
+
+
 class Pool:
     """Hands out the smallest free block that fits, and holds little more than the most that was ever in use."""
 
@@ -30,11 +36,10 @@ class Pool:
                 self._in_use -= block[0]
                 self._free.insert(bisect_left(self._free, block[0], key=_capacity), block)  # warmest first
             place = bisect_left(self._free, size, key=_capacity)
-            waste = (
-                size // 2 if self._has_room(size) else 3 * size
-            )  # or sizes that vary would evict each other for ever
+            capacity = _rounded(size)
+            waste = size // 2 if self._has_room(capacity) else 3 * size  # or varying sizes evict each other for ever
             fits = place < len(self._free) and self._free[place][0] <= size + waste + 64
-            block = self._free.pop(place) if fits else self._new(size)
+            block = self._free.pop(place) if fits else self._new(capacity)
             self._in_use += block[0]
             self._peak = max(self._peak, self._in_use)
             return block
@@ -42,12 +47,10 @@ class Pool:
     def _has_room(self, size: int) -> bool:
         return self._held + size <= max(self._peak, self._in_use + size) * 5 // 4 + _SLACK
 
-    def _new(self, size: int) -> tuple[int, Any]:
-        grain = max(16, 1 << max(size.bit_length() - 5, 0))  # sizes within a sixteenth share a capacity
-        capacity = max(-(-size // grain), 1) * grain
-        while self._free and not self._has_room(capacity):
-            place = max(bisect_left(self._free, capacity, key=_capacity) - 1, 0)  # a block that this one can replace
-            self._held -= self._free.pop(place)[0]
+    def _new(self, capacity: int) -> tuple[int, Any]:
+        """It replaces only smaller blocks, so that the pool settles."""
+        while not self._has_room(capacity) and (smaller := bisect_left(self._free, capacity, key=_capacity)):
+            self._held -= self._free.pop(smaller - 1)[0]
         storage = self._allocate(capacity)
         self._held += capacity
         self.allocations += 1

@@ -116,6 +116,16 @@ class Batcher:
         return Example(feats, targets, ivector)
 
 
+def balanced(batches: list[np.ndarray], ranks: int, per_round: int) -> list[np.ndarray]:
+    """Each round reordered, so that ranks that take every `ranks`-th batch have about as much work, and wait little."""
+    order = []
+    for start in range(0, len(batches), per_round):
+        by_size = sorted(batches[start : start + per_round], key=lambda batch: -len(batch) * batch[:, 2].max())
+        for turn, first in enumerate(range(0, len(by_size), ranks)):
+            order += by_size[first : first + ranks][:: -1 if turn % 2 else 1]
+    return order
+
+
 def _shortest_pooled(network: Network, longest: int) -> int:
     """The fewest frames that give an output, if output frame 0 pools over all of a chunk. Otherwise 0."""
 

@@ -21,7 +21,7 @@ from nnet.graph.network import Network
 from nnet.overlap import read_ahead
 from nnet.progress import Progress
 from nnet.training import checkpoint
-from nnet.training.batching import Batcher
+from nnet.training.batching import Batcher, balanced
 from nnet.training.dataset import Dataset, Source
 from nnet.training.folder import Metrics, RunFolder
 from nnet.training.options import TrainOptions
@@ -142,7 +142,8 @@ class _Trainer:
     def _run_epoch(self, progress: Progress) -> None:
         ranks, record = self.ranks, self.record
         size = ranks.size * self.options.average_interval if ranks.size > 1 else 1
-        with closing(self._minibatches(self.data, self.data.epoch(self.epochs)[record.position :])) as minibatches:
+        batches = balanced(self.data.epoch(self.epochs)[record.position :], ranks.size, size)
+        with closing(self._minibatches(self.data, batches)) as minibatches:
             while count := min(size, self._batches - record.position):
                 mine = range(self.steps + ranks.rank, self.steps + count, ranks.size)
                 self._end_round(count, sum((self._step(step, next(minibatches)) for step in mine), Score()))

@@ -7,6 +7,7 @@ from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import ROOT
 from numpy.testing import assert_allclose
@@ -15,7 +16,7 @@ from training.test_resume import SIGNALLED
 
 import nnet
 from nnet.cli import device_flags
-from nnet.training.batching import Batcher
+from nnet.training.batching import Batcher, balanced
 from nnet.training.dataset import Dataset
 from nnet.training.options import TrainOptions
 from nnet.training.step import Stepper
@@ -53,7 +54,7 @@ def test_averaging_equals_the_same_steps_in_one_process(tmp_path):
     steppers = [Stepper(model, StepOptions(l2_regularize_factor=0.5), 0) for model in models]
     batcher = Batcher(models[0], Dataset(ExitStack(), *toy.data(27), None, False, None), TrainOptions(**options))
     for epoch in range(2):
-        batches = batcher.epoch(epoch)
+        batches = balanced(batcher.epoch(epoch), 2, 4)
         for together in (batches[:4], batches[4:]):
             for number, batch in enumerate(together):
                 models[number % 2].set_learning_rate(0.02)
@@ -68,6 +69,13 @@ def test_averaging_equals_the_same_steps_in_one_process(tmp_path):
     for name in ("h.affine", "h.batchnorm", "output.affine"):
         for field, values in wanted[name].items():
             assert_allclose(got[name][field], values, atol=1e-4)
+
+
+def test_a_round_keeps_its_batches_and_shares_their_frames_evenly():
+    batches = [np.array([[0, 0, frames]]) for frames in (40, 10, 30, 20, 1, 3, 2)]
+    frames = [batch[0, 2] for batch in balanced(batches, 2, 4)]
+    assert frames == [40, 30, 10, 20, 3, 2, 1]
+    assert [batch[0, 2] for batch in balanced(batches, 1, 1)] == [40, 10, 30, 20, 1, 3, 2]
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
