@@ -117,13 +117,23 @@ class Batcher:
 
 
 def balanced(batches: list[np.ndarray], ranks: int, per_round: int) -> list[np.ndarray]:
-    """Each round reordered, so that ranks that take every `ranks`-th batch have about as much work, and wait little."""
-    order = []
+    """Each round reordered, to even out the work of ranks that take its batches in turn."""
+    order = list(batches)
     for start in range(0, len(batches), per_round):
-        by_size = sorted(batches[start : start + per_round], key=lambda batch: -len(batch) * batch[:, 2].max())
-        for turn, first in enumerate(range(0, len(by_size), ranks)):
-            order += by_size[first : first + ranks][:: -1 if turn % 2 else 1]
+        end = min(start + per_round, len(batches))
+        places = [list(range(start + rank, end, ranks)) for rank in range(ranks)]
+        by_size = sorted(batches[start:end], key=_padded_frames, reverse=True)
+        least = _padded_frames(by_size[-1])
+        loads = [least * len(mine) for mine in places]  # a place that is still empty will cost at least this
+        for batch in by_size:
+            rank = min((rank for rank in range(ranks) if places[rank]), key=loads.__getitem__)
+            order[places[rank].pop(0)] = batch
+            loads[rank] += _padded_frames(batch) - least
     return order
+
+
+def _padded_frames(batch: np.ndarray) -> int:
+    return len(batch) * int(batch[:, 2].max())
 
 
 def _shortest_pooled(network: Network, longest: int) -> int:

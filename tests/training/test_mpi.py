@@ -74,7 +74,7 @@ def test_averaging_equals_the_same_steps_in_one_process(tmp_path):
 def test_a_round_keeps_its_batches_and_shares_their_frames_evenly():
     batches = [np.array([[0, 0, frames]]) for frames in (40, 10, 30, 20, 1, 3, 2)]
     frames = [batch[0, 2] for batch in balanced(batches, 2, 4)]
-    assert frames == [40, 30, 10, 20, 3, 2, 1]
+    assert frames == [40, 30, 10, 20, 2, 3, 1]
     assert [batch[0, 2] for batch in balanced(batches, 1, 1)] == [40, 10, 30, 20, 1, 3, 2]
 
 
