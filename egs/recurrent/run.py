@@ -32,7 +32,8 @@ def main() -> None:
     for name, layer in LAYERS.items():
         config = f"input name=input dim={SYMBOLS}\n{layer}\noutput-layer name=output dim={SYMBOLS}"
         network = nnet.Network.from_config(config, args.device, rng)
-        nnet.train(network, *training, num_epochs=5, minibatch_size=32, learning_rate=0.003, srand=args.srand)
+        rates = {"learning_rate": 0.002, "final_learning_rate": 0.0002}
+        nnet.train(network, *training, num_epochs=15, minibatch_size=32, srand=args.srand, **rates)
         answers = [network.compute(sequence, frames_per_chunk=FRAMES).argmax(axis=1) for sequence in feats]
         print(f"{name}: {(answers == labels).mean():.1%} of frames right")
 
