@@ -99,20 +99,26 @@ class NormalizeComponent(Component):
 
 
 @kernel
-def _mean_and_product(a: Expr, b: Expr | None, weight: Expr) -> tuple[Expr, Expr]:
-    """The column means of a and of a * b; b is a itself if it is None."""
-    return column_sum(a * weight), column_sum(a * weight * (a if b is None else b))
+def _mean(x: Expr, weight: Expr) -> Expr:
+    return column_sum(x * weight)
+
+
+@kernel
+def _variance(x: Expr, mean: Expr, weight: Expr) -> Expr:
+    """In a second pass, as E[x^2] - mean^2 cancels to noise in a column that hardly varies."""
+    centred = x - mean
+    return column_sum(centred * weight * centred)
+
+
+@kernel
+def _mean_and_product(a: Expr, b: Expr, weight: Expr) -> tuple[Expr, Expr]:
+    """The column means of a and of a * b."""
+    return column_sum(a * weight), column_sum(a * weight * b)
 
 
 @kernel
 def _gain(variance: Expr, epsilon: Expr, target: Expr) -> Expr:
     return target / sqrt(maximum(variance, 0) + epsilon)
-
-
-@kernel
-def _variance_and_gain(mean: Expr, mean_square: Expr, epsilon: Expr, target: Expr) -> tuple[Expr, Expr]:
-    variance = mean_square - mean * mean
-    return variance, _gain(variance, epsilon, target)
 
 
 @kernel
@@ -225,8 +231,9 @@ class BatchNormComponent(Component):
             return
         x = x.blocks(self.block_dim)
         mean, variance, gain = call.memo = _Minibatch(*(self.device.empty(1, x.cols) for _ in range(3)))
-        _mean_and_product(x, None, 1 / x.rows, out=(mean, variance))
-        _variance_and_gain(mean, variance, self.epsilon, self.target_rms, out=(variance, gain))
+        _mean(x, 1 / x.rows, out=mean)
+        _variance(x, mean, 1 / x.rows, out=variance)
+        _gain(variance, self.epsilon, self.target_rms, out=gain)
         _standardize(x, mean, gain, out=y.blocks(x.cols))
 
     def store_stats(self, x: Matrix, y: Matrix, call: Call) -> None:
