@@ -153,9 +153,11 @@ class _Draft(io.FileIO):
     def write(self, data: Any) -> int:
         written = super().write(data)
         self._waiting += written
-        if self._waiting > 1 << 23 and hasattr(os, "posix_fadvise"):
+        if self._waiting > 1 << 24:
             self._waiting = 0
-            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            os.fsync(self.fileno())
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return written
 
 
