@@ -109,6 +109,23 @@ class Emitter:
         with self.when(self.less(whole, cols)):
             body(whole, self.mask(self.subtract(cols, whole)))
 
+    def vectors(self, count: int, cols: str, body: Callable[[list[str | None]], None]) -> None:
+        """body(masks) for `count` vectors in a row, of which the first `cols` lanes are wanted.
+
+        Without AVX-512 a masked store is slow, so whole vectors get code of their own, with no masks.
+        """
+
+        def masked() -> None:
+            body([self.mask(self.subtract(cols, vector * self.lanes)) for vector in range(count)])
+
+        if self.host.has("avx512f"):
+            masked()
+            return
+        with self.when(self.less(cols, count * self.lanes)):
+            masked()
+        with self.when(self.less(count * self.lanes - 1, cols)):
+            body([None] * count)
+
     # Integers and addresses
 
     def argument(self, kind: str = "i64") -> str:

@@ -6,7 +6,7 @@ factor is packed once, into panels a few vectors wide, and the left one is read 
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -79,7 +79,7 @@ class _ProductWriter:
                         for vector in range(0, self.width, 16):
                             e.prefetch(e.at(place, vector))
                     sums = self.multiply(self.places(self.a, turn, rows, "0"), panel, ahead)
-                    self.finish(sums, turn, rows, col)
+                    e.vectors(self.tile.vectors, e.subtract(self.cols, col), partial(self.store, sums, turn, rows, col))
         return e.source()
 
     def places(self, matrix: tuple[str, str, str], turn: str, rows: list[str], col: str) -> list[str]:
@@ -102,21 +102,9 @@ class _ProductWriter:
         e.set(ahead, e.row(coming, self.depth, 8))
         return sums
 
-    def finish(self, sums: list[list[Variable]], turn: str, rows: list[str], col: str) -> None:
-        e = self.e
-        left = e.subtract(self.cols, col)
-        if e.host.has("avx512f"):  # masks are free
-            self.store(sums, turn, rows, col, left)
-            return
-        with e.when(e.less(left, self.width)):
-            self.store(sums, turn, rows, col, left)
-        with e.when(e.less(self.width - 1, left)):
-            self.store(sums, turn, rows, col, None)
-
-    def store(self, sums: list[list[Variable]], turn: str, rows: list[str], col: str, left: str | None) -> None:
+    def store(self, sums: list[list[Variable]], turn: str, rows: list[str], col: str, masks: list[str | None]) -> None:
         e = self.e
         offsets = range(0, self.width, e.lanes)
-        masks = [e.mask(e.subtract(left, offset)) if left else None for offset in offsets]
         alpha = e.splat(self.alpha)
         for total in (total for row_sums in sums for total in row_sums):
             e.set(total, e.arithmetic("fmul", e.get(total), alpha))

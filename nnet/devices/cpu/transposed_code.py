@@ -6,6 +6,7 @@ row by row. The copies then stay in the cache, whatever the strides of the origi
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from nnet.devices.cpu.emitter import Emitter, Variable
@@ -63,7 +64,8 @@ class _Writer:
                 with e.loop(0, cols, self.width) as col, e.loop(0, rows, self.tile.rows) as row:
                     sums = self.multiply(e.at(self.a_copy, row), e.row(self.panels, col, _SLICE), depth)
                     place = e.at(e.row(corner, row, self.c_stride), col)
-                    self.add_to(place, sums, e.subtract(rows, row), e.subtract(cols, col))
+                    add = partial(self.add_to, place, sums, e.subtract(rows, row))
+                    e.vectors(self.tile.vectors, e.subtract(cols, col), add)
         return e.source()
 
     def source(self, matrix: tuple[str, str, str], turn: str, row: str, col: str) -> tuple[str, str]:
@@ -103,11 +105,10 @@ class _Writer:
                     e.set(total, e.multiply_add(value, vector, e.get(total)))
         return sums
 
-    def add_to(self, corner: str, sums: list[list[Variable]], rows: str, cols: str) -> None:
+    def add_to(self, corner: str, sums: list[list[Variable]], rows: str, masks: list[str | None]) -> None:
         """Past the end of the block, the sums are of whatever the stack held, and are dropped."""
         e = self.e
         offsets, alpha = range(0, self.width, e.lanes), e.splat(self.alpha)
-        masks = [e.mask(e.subtract(cols, offset)) for offset in offsets]
         for number, row_sums in enumerate(sums):
             with e.when(e.less(number, rows)):
                 for offset, mask, total in zip(offsets, masks, row_sums):
