@@ -166,6 +166,15 @@ class Source(Forward):
     def route(self, keys: Keys, chosen: Mask) -> Iterator[Term]:
         yield Term(self.node, self.scale, keys, chosen)
 
+    # Most descriptors are a bare node. Passing on the same array of keys lets the planner skip its searches.
+
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+        ok = known(self.node, keys)
+        return ok, [Term(self.node, self.scale, keys, ok)]
+
+    def reads(self, keys: Keys) -> Iterator[tuple[str, Keys]]:
+        yield self.node, keys
+
     def dim(self, dim_of: DimOf) -> int:
         return dim_of(self.node)
 
