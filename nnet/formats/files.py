@@ -11,7 +11,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +20,7 @@ from nnet.errors import FormatError
 from nnet.formats.kinds import describe
 from nnet.formats.stream import Array, Reader, Writer, decode
 from nnet.limits import MAX_TEXT
+from nnet.overlap import writing_behind
 
 _SPECIFIER = re.compile(r"([a-z]{1,3},)*(ark|scp)(,[a-z]{1,3})*:")
 _DESCRIPTOR = re.compile(r"/dev/(std(out|err)|fd/\d+)|/proc/[^/]+/fd/\d+")
@@ -148,6 +149,7 @@ def _replaceable(name: str | Path) -> str | None:
 class _Draft(io.FileIO):
     """A long file goes to the disk as it grows, so that the last fsync is short and it does not fill the cache."""
 
+    on_growth: Callable[[], None]
     _waiting = 0
 
     def write(self, data: Any) -> int:
@@ -155,10 +157,13 @@ class _Draft(io.FileIO):
         self._waiting += written
         if self._waiting > 1 << 24:
             self._waiting = 0
-            os.fsync(self.fileno())
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            self.on_growth()
         return written
+
+    def settle(self) -> None:
+        os.fsync(self.fileno())
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _draft_beside(target: str) -> str:
@@ -169,13 +174,14 @@ def _draft_beside(target: str) -> str:
 def _replacing(target: str) -> Iterator[BinaryIO]:
     draft = _draft_beside(target)
     try:
-        with _closing(io.BufferedWriter(_Draft(draft, "x"))) as file:
+        with _closing(io.BufferedWriter(raw := _Draft(draft, "x"))) as file:
             with suppress(FileNotFoundError, PermissionError):
                 old = os.stat(target)
                 os.chmod(draft, stat.S_IMODE(old.st_mode))
                 os.chown(draft, old.st_uid, old.st_gid)
-            yield file
-            file.flush()
+            with writing_behind(raw.settle) as raw.on_growth:
+                yield file
+                file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)
     except BaseException:

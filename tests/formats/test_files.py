@@ -1,3 +1,4 @@
+import errno
 import os
 import resource
 import signal
@@ -104,3 +105,20 @@ def test_commands_offsets_and_paths():
 def test_failures(action, name, message):
     with pytest.raises(FormatError, match=message):
         action(name)
+
+
+def test_a_failed_sync_part_way_through_a_long_file_keeps_the_old_one(monkeypatch):
+    """Linux reports a failed write to one fsync only, so the last one would succeed."""
+    failures = [OSError(errno.EIO, os.strerror(errno.EIO))]
+
+    def fsync(descriptor):
+        if failures:
+            raise failures.pop()
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    Path("long").write_bytes(b"before")
+    files = set(os.listdir())
+    with pytest.raises(FormatError, match="long: cannot write: Input/output error"):
+        write("long", bytes(1 << 25))
+    assert Path("long").read_bytes() == b"before"
+    assert set(os.listdir()) == files
