@@ -13,7 +13,7 @@ import numpy as np
 from nnet import limits
 from nnet.errors import ConfigError
 from nnet.graph.topology import Stage, Topology
-from nnet.indexes import X_BITS, Keys, Mask, distinct, find, pack, time_of, x_of
+from nnet.indexes import Keys, Mask, distinct, find, pack, time_of, x_of
 
 NONE: Keys = np.zeros(0, np.int64)
 
@@ -81,7 +81,7 @@ class Computable:
     def _near_inputs(self, keys: Keys, spread: float) -> Keys:
         if spread == math.inf or not len(keys):
             return keys
-        low, high = int(self._span[0] - spread - 1) << X_BITS, int(self._span[1] + spread + 1) << X_BITS
+        low, high = pack([self._span[0] - spread - 1, self._span[1] + spread + 1]).tolist()
         return keys if low <= keys[0] and keys[-1] < high else keys[keys.searchsorted(low) : keys.searchsorted(high)]
 
     def _window(self, stage: Stage, wanted: Keys) -> Keys:
