@@ -27,9 +27,9 @@ _MODULES = {
     "errors": "ConfigError DeviceError FormatError NnetError TrainingError",
     "export": "export_onnx",
     "formats.tables": "RandomAccessTable TableWriter read_table",
-    "graph.inference": "compute_all",
+    "runtime.inference": "compute_all",
     "graph.model_file": "read",
-    "graph.network": "Network",
+    "network": "Network",
     "optim": "Sgd",
     "training.trainer": "train",
 }
@@ -39,10 +39,10 @@ if TYPE_CHECKING:
     from nnet.errors import ConfigError, DeviceError, FormatError, NnetError, TrainingError
     from nnet.export import export_onnx
     from nnet.formats.tables import RandomAccessTable, TableWriter, read_table
-    from nnet.graph.inference import compute_all
     from nnet.graph.model_file import read
-    from nnet.graph.network import Network
+    from nnet.network import Network
     from nnet.optim import Sgd
+    from nnet.runtime.inference import compute_all
     from nnet.training.trainer import train
 
 

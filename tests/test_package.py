@@ -7,8 +7,8 @@ from conftest import ROOT
 
 from nnet.cli import PROGRAMS
 
-LAYERS = ["formats", "devices", "optim", "components", "graph", "xconfig", "training", "export", "testing", "cli"]
-LATE = {("graph/network.py", "xconfig")}  # a config may be written in layers, which is known only once it is read
+LAYERS = ["formats", "devices", "optim", "components", "xconfig", "training", "export", "testing", "cli"]
+LATE = set()
 
 
 def test_each_layer_imports_only_from_those_below_it():

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from nnet.cli.flags import Flags
 from nnet.formats.config import read_config
-from nnet.graph.network import Network
+from nnet.network import Network
 
 
 def add_change_options(flags: Flags) -> None:

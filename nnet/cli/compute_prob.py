@@ -22,7 +22,7 @@ from nnet.training.evaluation import Evaluation, evaluate
 from nnet.training.objectives import Score
 
 if TYPE_CHECKING:
-    from nnet.graph.network import Network
+    from nnet.network import Network
 
 # Kaldi's log_parse.py skips any line that does not name nnet3, this function and this source file.
 _PREFIX = "LOG (nnet3-style nnet-compute-prob:PrintTotalStats():nnet-diagnostics.cc:0)"

@@ -12,9 +12,9 @@ from nnet.cli.flags import CUDA_FLAGS, Flags, at_least, one_of
 from nnet.devices import Device, get_device
 from nnet.devices.choice import count_devices
 from nnet.errors import DeviceError, located
-from nnet.graph.network import Network
-from nnet.graph.profile import Profile
+from nnet.network import Network
 from nnet.progress import write_line
+from nnet.runtime.profile import Profile
 
 _USE_GPU = one_of("no", "yes", "wait", "optional", "false", "true")
 

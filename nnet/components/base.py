@@ -63,9 +63,9 @@ _types: dict[str, type[Component]] = {}
 
 def _import_families(defining: str = "") -> None:
     """All of them, or only the one that defines a class: a short program need not load the rest."""
-    for path in sorted(Path(__file__).parent.glob("[!_]*.py")):
+    for path in sorted(Path(__file__).parent.glob("families/[!_]*.py")):
         if f"\nclass {defining}" in path.read_text("utf-8"):
-            importlib.import_module(f"{__package__}.{path.stem}")
+            importlib.import_module(f"{__package__}.families.{path.stem}")
 
 
 def component_types() -> dict[str, type[Component]]:

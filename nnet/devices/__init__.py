@@ -2,7 +2,7 @@
 
 from nnet.devices.choice import get_device
 from nnet.devices.device import Device, Repeat
-from nnet.devices.expression import (
+from nnet.devices.kernels.expression import (
     Expr,
     clip,
     column,
@@ -23,7 +23,7 @@ from nnet.devices.expression import (
     uniform,
     where,
 )
-from nnet.devices.kernel import added, kernel
+from nnet.devices.kernels.kernel import added, kernel
 from nnet.devices.matrix import Matrix
 from nnet.devices.operations import assign, contiguous, copy, dot, fill, gather_columns, gather_rows, matmul, transposed
 from nnet.devices.selection import Selection

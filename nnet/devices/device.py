@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet import limits
+from nnet.devices.kernels.trace import Trace
 from nnet.devices.matrix import Buffer, Matrix
 from nnet.devices.pool import Pool
 from nnet.devices.selection import Selection
-from nnet.devices.trace import Trace
 from nnet.errors import ConfigError, DeviceError
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from nnet.devices.device import Device, Product
+from nnet.devices.kernels.trace import Instruction, Trace
 from nnet.devices.matrix import Matrix
 from nnet.devices.selection import Selection
-from nnet.devices.trace import Instruction, Trace
 
 HASH_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))  # MurmurHash3's finaliser: h = (h ^ h >> shift) * factor
 

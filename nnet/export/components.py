@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnet.components import Call, Component
-from nnet.components.composite import CompositeComponent
-from nnet.components.convolution import TimeHeightConvolutionComponent
-from nnet.components.statistics import StatisticsExtractionComponent, Windowed
+from nnet.components.families.composite import CompositeComponent
+from nnet.components.families.convolution import TimeHeightConvolutionComponent
+from nnet.components.families.statistics import StatisticsExtractionComponent, Windowed
 from nnet.components.time_grid import TimeGridComponent
 from nnet.devices import Matrix
 from nnet.errors import ConfigError, NnetError
@@ -17,9 +17,9 @@ from nnet.export.builder import DOUBLE, FLOAT, Builder, Tensor
 from nnet.export.grids import Grid
 from nnet.export.symbolic import ROWS, SymbolicDevice
 from nnet.export.timeline import Timeline
-from nnet.graph.chunks import has_optional_input
 from nnet.graph.descriptor import Offset, Source, Sum
-from nnet.graph.network import Network
+from nnet.network import Network
+from nnet.runtime.chunks import has_optional_input
 
 
 class _Taps(NamedTuple):

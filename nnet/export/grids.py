@@ -12,16 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet import limits
-from nnet.components.statistics import StatisticsPoolingComponent
+from nnet.components.families.statistics import StatisticsPoolingComponent
 from nnet.components.time_grid import TimeGridComponent
 from nnet.errors import ConfigError
 from nnet.graph import descriptor as d
-from nnet.graph.chunks import has_optional_input
 from nnet.graph.computable import Computable
-from nnet.graph.network import Network
-from nnet.graph.plan import Plan
 from nnet.graph.topology import Topology, stages_of
 from nnet.indexes import Keys, find, frames, time_of, x_of
+from nnet.network import Network
+from nnet.runtime.chunks import has_optional_input
+from nnet.runtime.plan import Plan
 
 _UTTERANCE = 100  # frames; a pooling that reaches this far ahead is taken to cover the utterance
 

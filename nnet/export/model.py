@@ -14,7 +14,7 @@ from nnet.export.scan import Scan
 from nnet.export.timeline import Timeline
 from nnet.formats.files import open_output
 from nnet.graph.collapse import collapsed
-from nnet.graph.network import Network
+from nnet.network import Network
 
 
 def export_onnx(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnet.components.affine import LinearMap
+from nnet.components.families.affine import LinearMap
 from nnet.devices import Spliced
 from nnet.errors import ConfigError
 from nnet.export.builder import Builder, Tensor

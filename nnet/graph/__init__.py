@@ -1,1 +1,1 @@
-"""Networks: their graphs and files, and how a computation on one is planned and run."""
+"""What a network is: its nodes and descriptors, its context, its edits and its files."""

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from nnet.components import Component
-from nnet.components.affine import AffineComponent, FixedAffineComponent
-from nnet.components.block_affine import BlockAffineComponent, RepeatedAffineComponent
-from nnet.components.composite import CompositeComponent
-from nnet.components.per_element import FixedScaleComponent
+from nnet.components.families.affine import AffineComponent, FixedAffineComponent
+from nnet.components.families.block_affine import BlockAffineComponent, RepeatedAffineComponent
+from nnet.components.families.composite import CompositeComponent
+from nnet.components.families.per_element import FixedScaleComponent
 from nnet.graph.descriptor import Descriptor, Offset, Part, Source
 from nnet.graph.edits import AFFINE, joined
-from nnet.graph.network import Network
 from nnet.graph.nodes import ComponentNode, Node
+from nnet.network import Network
 
 
 def set_test_mode(network: Network) -> None:

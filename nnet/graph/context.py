@@ -43,7 +43,7 @@ def check_recurrences(topology: Topology) -> None:
     """Plan a frame of each output, so that a recurrence that cannot run is refused when it is written."""
     outputs = [name for name, node in topology.nodes.items() if isinstance(node, OutputNode)]
     if any(stage.recurrent for stage in topology.stages(outputs)):
-        from nnet.graph.plan import Plan
+        from nnet.runtime.plan import Plan
 
         inputs = {name: frames(-40, 41) for name, node in topology.nodes.items() if isinstance(node, InputNode)}
         known = Computable(topology, inputs, dict.fromkeys(outputs, frames(0, 1)))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from nnet.graph.descriptor import Source
-from nnet.graph.network import Network
 from nnet.graph.nodes import ComponentNode, DimRangeNode, InputNode, OutputNode
+from nnet.network import Network
 
 
 def info(network: Network) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnet.components import Component
-from nnet.components.affine import (
+from nnet.components.families.affine import (
     AffineComponent,
     FixedAffineComponent,
     LinearComponent,
@@ -20,8 +20,8 @@ from nnet.components.affine import (
 from nnet.errors import ConfigError, located, suggest
 from nnet.formats.config import ConfigLine, to_bool, to_float, to_int
 from nnet.graph.descriptor import Descriptor, Source
-from nnet.graph.network import Network
 from nnet.graph.nodes import ComponentNode, InputNode, Node, to_name
+from nnet.network import Network
 
 AFFINE = AffineComponent, NaturalGradientAffineComponent
 DIRECTIVES: dict[str, Callable[[Network, ConfigLine], None]] = {}

@@ -14,8 +14,8 @@ from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.config import ConfigLine
 from nnet.formats.files import input_name, read_object
 from nnet.formats.stream import Reader, Writer
-from nnet.graph.network import Network
 from nnet.graph.nodes import parse_nodes
+from nnet.network import Network
 
 
 def read(path: str | Path, device: str | Device = "cpu") -> Network:

@@ -9,9 +9,9 @@ import numpy as np
 
 from nnet.errors import ConfigError, located
 from nnet.formats.sparse import SparseMatrix
-from nnet.graph.inference import checked_array
-from nnet.graph.network import Network
 from nnet.indexes import frames
+from nnet.network import Network
+from nnet.runtime.inference import checked_array
 from nnet.training.dataset import Dataset, Example
 from nnet.training.minibatch import Minibatch, Rows
 from nnet.training.options import TrainOptions

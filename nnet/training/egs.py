@@ -14,7 +14,7 @@ from nnet.overlap import read_ahead
 from nnet.training.minibatch import Minibatch
 
 if TYPE_CHECKING:
-    from nnet.graph.network import Network
+    from nnet.network import Network
 
 
 def read_egs(

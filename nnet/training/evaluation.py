@@ -17,8 +17,8 @@ from nnet.training.minibatch import Minibatch
 from nnet.training.objectives import Score, class_weights, objective, predictions
 
 if TYPE_CHECKING:
-    from nnet.graph.executor import Run
-    from nnet.graph.network import Network
+    from nnet.network import Network
+    from nnet.runtime.executor import Run
 
 
 @dataclass(frozen=True)

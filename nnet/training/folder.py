@@ -10,7 +10,7 @@ from typing import Any
 
 from nnet.errors import ConfigError, FormatError, import_extra
 from nnet.formats.files import check_writable, open_output, reporting
-from nnet.graph.network import Network
+from nnet.network import Network
 from nnet.training import checkpoint
 
 

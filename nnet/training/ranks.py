@@ -15,7 +15,7 @@ import numpy as np
 
 from nnet.components import Component
 from nnet.errors import ConfigError, NnetError, import_extra
-from nnet.graph.network import Network
+from nnet.network import Network
 from nnet.training import snapshots
 from nnet.training.snapshots import STATISTICS
 

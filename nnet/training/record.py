@@ -7,7 +7,7 @@ from typing import Any
 
 from nnet.devices import Device
 from nnet.graph.model_file import from_bytes, to_bytes
-from nnet.graph.network import Network
+from nnet.network import Network
 from nnet.training.folder import Metrics
 from nnet.training.step import Score
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from nnet.graph.network import Network
+from nnet.network import Network
 from nnet.optim import DropoutSchedule, exponential_decay
 from nnet.training.options import TrainOptions
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from nnet.components import Property, UpdatableComponent
-from nnet.components.affine import TrainedLinearMap
+from nnet.components.families.affine import TrainedLinearMap
 from nnet.components.fields import Role
 from nnet.devices import Matrix
 from nnet.errors import FormatError, TrainingError
-from nnet.graph.network import Network
 from nnet.indexes import time_of
+from nnet.network import Network
 from nnet.optim import Sgd, finish_updates
 from nnet.training import snapshots
 from nnet.training.evaluation import Evaluation, evaluate, forward, recompute_stats

@@ -17,7 +17,7 @@ import numpy as np
 from nnet.components import Property
 from nnet.errors import ConfigError, FormatError, TrainingError, located, options_of
 from nnet.graph.model_file import from_bytes, to_bytes
-from nnet.graph.network import Network
+from nnet.network import Network
 from nnet.overlap import read_ahead
 from nnet.progress import Progress
 from nnet.training import checkpoint

@@ -18,11 +18,11 @@ from nnet.devices.cpu.kernel_code import kernel_source
 from nnet.devices.cpu.team import Team, default_threads, task
 from nnet.devices.device import Device, Product
 from nnet.devices.guard import Guard
+from nnet.devices.kernels.trace import SCALAR, Trace
 from nnet.devices.matrix import Matrix
 from nnet.devices.operations import assign, transposed
 from nnet.devices.reference import host_view
 from nnet.devices.selection import Selection
-from nnet.devices.trace import SCALAR, Trace
 from nnet.errors import DeviceError
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from nnet.devices.cpu.emitter import Emitter, Variable
+from nnet.devices.kernels.trace import COLUMN, MATRIX, SCALAR, Instruction, Result, Trace
 from nnet.devices.reference import HASH_ROUNDS
-from nnet.devices.trace import COLUMN, MATRIX, SCALAR, Instruction, Result, Trace
 
 if TYPE_CHECKING:
     from nnet.devices.cpu.compiler import Host

@@ -7,8 +7,8 @@ import math
 import struct
 
 from nnet.devices.gpu.program import FLOAT, POINTER, Parameter, Program, indexes, matrix
+from nnet.devices.kernels.trace import COLUMN, MATRIX, SCALAR, Instruction, Result, Trace
 from nnet.devices.reference import HASH_ROUNDS
-from nnet.devices.trace import COLUMN, MATRIX, SCALAR, Instruction, Result, Trace
 
 _EXPRESSIONS = {
     "add": "{} + {}",

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from nnet.components.activation import IN_PLACE, REPAIR_PROBABILITY
 from nnet.components.base import Call, Component, Property
+from nnet.components.families.activation import IN_PLACE, REPAIR_PROBABILITY
 from nnet.components.fields import BOOL, DOUBLE, FLOAT, INT, TALLY, VECTOR, Kind, field, legacy, statistic
 from nnet.components.tally import Tally
 from nnet.devices import Expr, Matrix, added, assign, clip, column_sum, kernel, row_sum, sqrt, where

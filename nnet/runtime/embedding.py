@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 
 from nnet import limits
 from nnet.errors import ConfigError
-from nnet.graph.inference import checked_array
-from nnet.graph.network import Network
 from nnet.indexes import frames
+from nnet.network import Network
+from nnet.runtime.inference import checked_array
 
 
 def embed(

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from nnet.components.affine import bias_gradient
 from nnet.components.base import Call, Property
+from nnet.components.families.affine import bias_gradient
 from nnet.components.fields import BOOL, INT, VECTOR, field, legacy, parameter
 from nnet.components.options import Options
 from nnet.components.summary import parameter_stats

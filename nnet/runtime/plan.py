@@ -14,11 +14,11 @@ import numpy as np
 from nnet.errors import ConfigError, suggest
 from nnet.graph.computable import NONE, Computable, merged
 from nnet.graph.descriptor import Term
-from nnet.graph.links import Block, Link
 from nnet.graph.nodes import ComponentNode, InputNode, OutputNode
-from nnet.graph.recurrence import steps_by_depth
 from nnet.graph.topology import Stage, Topology
 from nnet.indexes import BLANK, Indexes, Keys, Mask, Positions, distinct, find, locate, time_of
+from nnet.runtime.links import Block, Link
+from nnet.runtime.recurrence import steps_by_depth
 
 DerivTimes = tuple[int, int] | None
 

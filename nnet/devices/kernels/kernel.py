@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from nnet.devices.expression import Expr, as_expr
+from nnet.devices.kernels.expression import Expr, as_expr
+from nnet.devices.kernels.trace import COLUMN, MATRIX, SCALAR, Trace
 from nnet.devices.matrix import Matrix, mixed_devices
-from nnet.devices.trace import COLUMN, MATRIX, SCALAR, Trace
 
 
 class Added(NamedTuple):

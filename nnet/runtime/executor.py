@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from nnet.components import Call, Component, Property
-from nnet.components.affine import LinearMap
+from nnet.components.families.affine import LinearMap
 from nnet.devices import Matrix, Spliced, contiguous
 from nnet.errors import ConfigError
-from nnet.graph.links import Block
-from nnet.graph.plan import NodePlan, Plan, Step
 from nnet.graph.topology import Stage
+from nnet.runtime.links import Block
+from nnet.runtime.plan import NodePlan, Plan, Step
 
 if TYPE_CHECKING:
-    from nnet.graph.network import Network
+    from nnet.network import Network
 
 _SPLICE_WIDTH = 64  # narrower parts of an Append are copied together, as their products would be too shallow
 
@@ -116,7 +116,7 @@ class Run:
 
     def backward(self, derivatives: Mapping[str, Matrix]) -> dict[str, Matrix]:
         """From the derivatives of the outputs, which it may overwrite, to those of the inputs. It can run once."""
-        from nnet.graph.backward import Backward
+        from nnet.runtime.backward import Backward
 
         return Backward(self).run(derivatives)
 

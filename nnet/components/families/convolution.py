@@ -10,7 +10,7 @@ import numpy as np
 
 from nnet import limits
 from nnet.components.base import Call, Property
-from nnet.components.block_affine import joint_gradient
+from nnet.components.families.block_affine import joint_gradient
 from nnet.components.fields import BOOL, FLOAT, INT, INT_PAIRS, INTS, VECTOR, field, marker, parameter
 from nnet.components.options import Options
 from nnet.components.summary import parameter_stats

@@ -8,10 +8,10 @@ import numpy as np
 
 from nnet.components.arithmetic import blended
 from nnet.components.base import Call, Property
-from nnet.components.columns import product_backward
+from nnet.components.families.columns import product_backward
+from nnet.components.families.per_element import add_row_sum
 from nnet.components.fields import FLOAT, INT, TALLY, VECTOR, average, field, parameter, statistic
 from nnet.components.options import Options
-from nnet.components.per_element import add_row_sum
 from nnet.components.summary import parameter_stats, summarize_vector
 from nnet.components.tally import Tally
 from nnet.components.updatable import UpdatableComponent

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from nnet import limits
-from nnet.components.activation import SoftmaxComponent
 from nnet.components.base import Call, Property
+from nnet.components.families.activation import SoftmaxComponent
 from nnet.components.fields import BOOL, DOUBLE_MATRIX, DOUBLE_VECTOR, FLOAT, INT, field, statistic
 from nnet.components.options import Options
 from nnet.components.time_grid import TimeGridComponent

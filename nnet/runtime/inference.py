@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from nnet.devices import Expr, Matrix, exp, kernel
 from nnet.errors import ConfigError, located, options_of
-from nnet.graph.chunks import Chunk, Chunker, ComputeOptions
-from nnet.graph.network import Network
+from nnet.network import Network
+from nnet.runtime.chunks import Chunk, Chunker, ComputeOptions
 
 _FREE_ROWS = 2300  # of input in a batch; more would only leave the cache
 _NUMBERS = 7 << 20  # in a batch's widest matrix, and in the outputs that wait for their turn

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from nnet.devices.expression import Expr, as_expr, clip, equal, floor, where
+from nnet.devices.kernels.expression import Expr, as_expr, clip, equal, floor, where
 
 _LN2_HIGH = 355 / 512  # has 9 bits, so its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH

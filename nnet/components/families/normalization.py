@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nnet.components.activation import IN_PLACE
 from nnet.components.base import Call, Component, Property
+from nnet.components.families.activation import IN_PLACE
 from nnet.components.fields import BOOL, DOUBLE, FLOAT, INT, VECTOR, average, field, legacy, statistic
 from nnet.components.options import Options
 from nnet.components.summary import summarize_vector

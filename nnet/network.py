@@ -24,9 +24,9 @@ from nnet.indexes import Keys
 
 if TYPE_CHECKING:
     from nnet.formats.transitions import TransitionModel
-    from nnet.graph.executor import Computation
-    from nnet.graph.plan import DerivTimes, Plan
-    from nnet.graph.profile import Profile
+    from nnet.runtime.executor import Computation
+    from nnet.runtime.plan import DerivTimes, Plan
+    from nnet.runtime.profile import Profile
 
 Config: TypeAlias = str | Path | list[ConfigLine]
 Seed: TypeAlias = "np.random.Generator | int | None"  # a string, as numpy.random is slow to import
@@ -60,7 +60,7 @@ class Network:
 
         @lru_cache(maxsize=_PLANS)
         def plan(inputs: tuple, outputs: tuple, deriv_times: DerivTimes) -> Plan:
-            from nnet.graph.plan import Plan
+            from nnet.runtime.plan import Plan
 
             given, wanted = ({name: np.frombuffer(data, np.int64) for name, data in each} for each in (inputs, outputs))
             return Plan(topology, given, wanted, deriv_times)
@@ -242,7 +242,7 @@ class Network:
 
     def compute(self, feats: ArrayLike, ivector: ArrayLike | None = None, **options: Any) -> np.ndarray:
         """The output for one utterance of [frames, dim]. The keywords are nnet-compute's flags."""
-        from nnet.graph.inference import compute_all
+        from nnet.runtime.inference import compute_all
 
         return next(compute_all(self, [("", feats, ivector)], **options))[1]
 
@@ -250,7 +250,7 @@ class Network:
         self, feats: ArrayLike, chunk_size: int = -1, min_chunk_size: int = 100, pad_input: bool = True
     ) -> np.ndarray:
         """One vector for an utterance, from a network that pools over time. See nnet-xvector-compute."""
-        from nnet.graph.embedding import embed
+        from nnet.runtime.embedding import embed
 
         return embed(self, feats, chunk_size, min_chunk_size, pad_input)
 
@@ -262,7 +262,7 @@ class Network:
         deriv_times: DerivTimes = None,
     ) -> Computation:
         """How to get these keys of the output nodes from these of the input nodes. Plans are cached."""
-        from nnet.graph.executor import Computation
+        from nnet.runtime.executor import Computation
 
         named = (tuple((name, keys.tobytes()) for name, keys in nodes.items()) for nodes in (inputs, outputs))
         return Computation(self, self._plan(*named, deriv_times), sequences)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from nnet.devices.expression import Expr
+from nnet.devices.kernels.expression import Expr
 
 # The kinds of operand. A matrix of one row is read with a stride of 0, so it needs no kind of its own.
 MATRIX, COLUMN, SCALAR = "matrix", "column", "scalar"
@@ -45,7 +45,7 @@ class Trace:
 
     def lowered(self) -> Trace:
         """The same kernel with exp, log and tanh written out, for devices that compile it."""
-        from nnet.devices.elementary import EXPANSIONS
+        from nnet.devices.kernels.elementary import EXPANSIONS
 
         return Trace(self.name, self.kinds, self._outputs, EXPANSIONS)
 

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nnet.graph.network import Network
+    from nnet.network import Network
 
 
 class Profile:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nnet import limits
-from nnet.components.affine import bias_gradient
 from nnet.components.base import Call, Component, Property
+from nnet.components.families.affine import bias_gradient
 from nnet.components.fields import BOOL, INT, VECTOR, field, parameter, repeated
 from nnet.components.options import Options
 from nnet.components.summary import parameter_stats

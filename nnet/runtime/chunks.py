@@ -12,9 +12,9 @@ from nnet import limits
 from nnet.components.time_grid import TimeGridComponent
 from nnet.errors import ConfigError
 from nnet.graph import descriptor as d
-from nnet.graph.network import Network
-from nnet.graph.plan import Plan
 from nnet.indexes import Keys, frames
+from nnet.network import Network
+from nnet.runtime.plan import Plan
 
 _FREE_FRAMES = 2048  # in a chunk whose size cannot change the answer
 _TRIAL = 256  # chunks that differ by fewer outputs share the trial of whether they can be extended

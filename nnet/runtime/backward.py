@@ -9,9 +9,9 @@ from typing import Any
 from nnet.components import Call, Property
 from nnet.devices import Matrix, Spliced, assign, contiguous
 from nnet.errors import ConfigError
-from nnet.graph.executor import Record, Role, Run
-from nnet.graph.links import Block, Link
-from nnet.graph.plan import Step
+from nnet.runtime.executor import Record, Role, Run
+from nnet.runtime.links import Block, Link
+from nnet.runtime.plan import Step
 
 
 def _rows(x: Any, start: int, count: int) -> Any:

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from nnet.components.activation import IN_PLACE
 from nnet.components.base import Call, Component, Property
+from nnet.components.families.activation import IN_PLACE
 from nnet.components.fields import BOOL, FLOAT, INT, VECTOR, Role, field, legacy, parameter, repeated
 from nnet.components.options import Options
 from nnet.components.summary import parameter_stats

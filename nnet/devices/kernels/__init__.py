@@ -1,0 +1,1 @@
+"""The kernel language: expressions, their traces and their derivatives."""

@@ -1,0 +1,1 @@
+"""How a network runs: the planner, the executor, and the cutting of utterances into chunks."""
