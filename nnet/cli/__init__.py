@@ -11,26 +11,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from nnet.cli.programs import PROGRAMS, module_of
 from nnet.errors import ConfigError, NnetError, suggest
 from nnet.progress import write_line
 
 __all__ = ["main"]
-
-PROGRAMS = {
-    "init": "make a network from a config, or add to one",
-    "copy": "convert or edit a raw network",
-    "am-copy": "convert or edit an acoustic model",
-    "info": "describe or draw a network",
-    "am-info": "describe an acoustic model",
-    "average": "average the parameters of networks",
-    "compute": "run a network on features",
-    "xvector-compute": "extract one embedding per utterance",
-    "train": "train a network",
-    "compute-prob": "measure a network on examples",
-    "export": "write a network as ONNX",
-    "component-test": "check components on every device",
-    "devices": "list the devices of this machine",
-}
 
 log = logging.getLogger("nnet")
 
@@ -75,13 +60,13 @@ def run(argv: Sequence[str]) -> int:
 
 def _dispatch(argv: Sequence[str]) -> int:
     if not argv or argv[0] in ("-h", "--help", "help"):
-        lines = (f"  {name:<17}{summary}" for name, summary in PROGRAMS.items())
+        lines = (f"  {name:<20}{summary}" for name, summary in PROGRAMS.items())
         usage = "usage: nnet <program> [options] <arguments>\n       nnet <program> --help\n"
         print(usage, *lines, sep="\n", file=sys.stdout if argv else sys.stderr)
         return 0 if argv else 1
     if argv[0] not in PROGRAMS:
         raise ConfigError(f"unknown program '{argv[0]}'{suggest(argv[0], PROGRAMS) or '; see nnet --help'}")
-    module = importlib.import_module(f"nnet.cli.{argv[0].replace('-', '_')}")
+    module = importlib.import_module(module_of(argv[0]))
     return module.main(list(argv[1:])) or 0
 
 

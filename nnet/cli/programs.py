@@ -1,0 +1,37 @@
+"""The list of programs. Program `am-copy` is the module `nnet.cli.am_copy`, which has `main(argv)`."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+_SUMMARIES = {
+    "finetune": "adapt a model folder to recordings and their transcripts",
+    "score": "measure a model folder's word error rate",
+    "align": "find the times of words and phones",
+    "recover": "write a model folder's lexicon and denominator graph",
+    "features": "compute MFCC or filterbank features",
+    "ivectors": "extract online i-vectors",
+    "compute": "run a network on features",
+    "xvector-compute": "extract one embedding per utterance",
+    "train": "train a network",
+    "compute-prob": "measure a network on examples",
+    "chain-train": "train a network on chain examples",
+    "chain-compute-prob": "measure a network on chain examples",
+    "init": "make a network from a config, or add to one",
+    "copy": "convert or edit a raw network",
+    "am-copy": "convert or edit an acoustic model",
+    "info": "describe or draw a network",
+    "am-info": "describe an acoustic model",
+    "average": "average the parameters of networks",
+    "export": "write a network as ONNX",
+    "component-test": "check components on every device",
+    "devices": "list the devices of this machine",
+    "link-as-kaldi": "make links to these programs under Kaldi's names",
+}
+
+
+def module_of(program: str) -> str:
+    return f"nnet.cli.{program.replace('-', '_')}"
+
+
+PROGRAMS = {name: summary for name, summary in _SUMMARIES.items() if find_spec(module_of(name))}
