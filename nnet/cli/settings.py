@@ -1,0 +1,82 @@
+"""Finding `--name=value` on a command line and in the lines of a file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from nnet.errors import ConfigError
+
+QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}  # the last two come from word processors
+
+# A `#` in the middle of a word, as in exp/run#2, starts no comment. Nor does one between quotes.
+_QUOTATION = "|".join(f"(?<=[\\s=:/]){start}[^{end}]*{end}" for start, end in QUOTES.items())
+_COMMENT = re.compile(rf"{_QUOTATION}|(?P<found>(?<!\S)#|#+\s+\S)")
+_NEXT_OPTION = re.compile(rf"{_QUOTATION}|(?P<found>\s--[a-zA-Z])")
+
+
+class Setting(NamedTuple):
+    """One `--name=value`, and where it was written."""
+
+    name: str
+    value: str | None  # None for a bare flag
+    place: str = ""  # "file:line", or nothing for the command line
+    folder: Path | None = None  # what a path in it is relative to; None for the working directory
+
+    @classmethod
+    def parse(cls, text: str, place: str = "", folder: Path | None = None) -> Setting:
+        """As in Kaldi, `--Chunk_Size` is `--chunk-size`."""
+        name, equals, value = text.strip().removeprefix("--").partition("=")
+        return cls(name.strip().lower().replace("_", "-"), value.strip() if equals else None, place, folder)
+
+
+def split(argv: Sequence[str]) -> tuple[list[Setting], list[str]]:
+    """The flags and the arguments of a command line. Everything after `--` is an argument."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    words = ["--help" if word == "-h" else word for word in argv[:end]]
+    settings = [Setting.parse(word) for word in words if word.startswith("--")]
+    arguments = [word for word in words if not word.startswith("--")]
+    return settings, [*arguments, *argv[end + 1 :]]
+
+
+def settings_in_line(line: str, place: str, folder: Path | None = None) -> list[Setting]:
+    """The options in a line of a file. Unlike in a shell, a value with spaces needs no quotes."""
+    text = line[: _find(_COMMENT, line)].strip()
+    text = re.sub(r"\s\\$", "", text).rstrip()  # what is left of a shell command that was pasted in
+    settings = []
+    while text:
+        end = _end_of_option(text)
+        setting = Setting.parse(text[:end], place, folder)
+        settings.append(setting._replace(value=_without_quotes(setting)))
+        text = text[end:].lstrip()
+    return settings
+
+
+def _find(pattern: re.Pattern[str], text: str) -> int:
+    """Where the pattern first occurs outside quotes; the length of the text if it does not."""
+    return next((match.start() for match in pattern.finditer(text) if match["found"]), len(text))
+
+
+def _end_of_option(text: str) -> int:
+    """An option runs up to the next, unless it is a command: `--feats=ark:apply-cmvn --norm-vars ... |`."""
+    next_option = _find(_NEXT_OPTION, text)
+    if re.search(r"[=:]\s*\|", text[:next_option]):  # a command to write to
+        return len(text)
+    command_to_read = re.match(r"(.*\|)(\s+--[^|]*)?$", text)
+    return command_to_read.end(1) if command_to_read else next_option
+
+
+def _without_quotes(setting: Setting) -> str | None:
+    value = setting.value
+    if not value or value[0] not in QUOTES:
+        return value
+    inside, closed, rest = value[1:].partition(QUOTES[value[0]])
+    if not closed:
+        raise ConfigError(f"{setting.place}: the value of --{setting.name} has no closing quote")
+    if rest.endswith("|"):  # a command whose first word is quoted
+        return value
+    if rest and not rest.startswith("#"):
+        raise ConfigError(f"{setting.place}: the value of --{setting.name} goes on after its closing quote")
+    return inside
