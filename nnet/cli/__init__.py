@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import importlib
-import io
 import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from nnet.cli.programs import PROGRAMS, module_of
+import nnet
+from nnet.cli.console import flush_or_drop_output, logging_as, print_any_text
+from nnet.cli.programs import NAMESAKES, PROGRAMS, module_of
 from nnet.errors import ConfigError, NnetError, suggest
-from nnet.progress import write_line
 
 __all__ = ["main"]
 
 log = logging.getLogger("nnet")
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM ends a job as Ctrl-C does, so that half-written files are removed."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,16 +31,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     # The cpu device has threads of its own. BLAS's would only slow start-up and spin against them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, _terminate)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="surrogateescape")  # names that are not UTF-8 go out as they came in
-    if status := run(argv):
-        _flush_or_drop_output()
+    print_any_text()
+    status = run(argv)
+    if status:
+        flush_or_drop_output()
     return status
 
 
 def run(argv: Sequence[str]) -> int:
-    """The exit status of a program. What a user can cause is reported in one line."""
-    with _logging_as(f"nnet-{argv[0]}" if argv and argv[0] in PROGRAMS else "nnet"):
+    """The exit status of a program, which may go by its name in Kaldi. What a user can cause is told in one line."""
+    if argv and argv[0] in NAMESAKES:
+        argv = [*NAMESAKES[argv[0]], *argv[1:]]
+    with logging_as(f"nnet-{argv[0]}" if argv and argv[0] in PROGRAMS else "nnet"):
         try:
             status = _dispatch(argv)
             sys.stdout.flush()
@@ -48,10 +53,13 @@ def run(argv: Sequence[str]) -> int:
             log.error("out of memory%s", f": {error}" if str(error) else "")
         except OSError as error:
             log.error("%s%s", f"{error.filename}: " if error.filename else "", error.strerror or error)
-        except KeyboardInterrupt as error:
-            log.error("terminated" if error.args else "interrupted")
-            return 128 + (signal.SIGTERM if error.args else signal.SIGINT)
-        except SystemExit as error:  # from --help
+        except _Terminated:
+            log.error("terminated")
+            return 128 + signal.SIGTERM
+        except KeyboardInterrupt:
+            log.error("interrupted")
+            return 128 + signal.SIGINT
+        except SystemExit as error:  # from --help or --version
             if not isinstance(error.code, int):
                 raise
             return error.code
@@ -59,52 +67,26 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _dispatch(argv: Sequence[str]) -> int:
-    if not argv or argv[0] in ("-h", "--help", "help"):
-        lines = (f"  {name:<20}{summary}" for name, summary in PROGRAMS.items())
-        usage = "usage: nnet <program> [options] <arguments>\n       nnet <program> --help\n"
-        print(usage, *lines, sep="\n", file=sys.stdout if argv else sys.stderr)
-        return 0 if argv else 1
-    if argv[0] not in PROGRAMS:
-        raise ConfigError(f"unknown program '{argv[0]}'{suggest(argv[0], PROGRAMS) or '; see nnet --help'}")
-    module = importlib.import_module(module_of(argv[0]))
-    return module.main(list(argv[1:])) or 0
+    if not argv:
+        print(_usage(), file=sys.stderr)
+        return 1
+    program, *arguments = argv
+    if program in PROGRAMS:
+        return importlib.import_module(module_of(program)).main(arguments) or 0
+    if program in ("-h", "--help", "help"):
+        print(_usage())
+    elif program == "--version":
+        print(f"nnet {nnet.__version__}")
+    else:
+        raise ConfigError(f"unknown program '{program}'{suggest(program, PROGRAMS) or '; see nnet --help'}")
+    return 0
+
+
+def _usage() -> str:
+    lines = ["usage: nnet <program> [options] <arguments>", "       nnet <program> --help", ""]
+    lines += [f"  {name:<20}{summary}" for name, summary in PROGRAMS.items()]
+    return "\n".join(lines)
 
 
 def _terminate(number: int, frame: object) -> None:
-    """Leave as Ctrl-C does, so that half-written files are removed."""
-    raise KeyboardInterrupt(number)
-
-
-def _flush_or_drop_output() -> None:
-    """Python flushes standard output at exit, and would report a closed pipe a second time."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-class _KaldiLog(logging.Handler):
-    """Lines such as `WARNING (nnet-copy) ...` on standard error."""
-
-    def __init__(self, program: str) -> None:
-        super().__init__()
-        self._program = program
-
-    def emit(self, record: logging.LogRecord) -> None:
-        level = {logging.DEBUG: "VLOG", logging.INFO: "LOG"}.get(record.levelno, record.levelname)
-        try:
-            write_line(f"{level} ({self._program}) {self.format(record)}")
-        except OSError:  # a full or closed log is no reason to lose the job
-            self.handleError(record)
-
-
-@contextmanager
-def _logging_as(program: str) -> Iterator[None]:
-    handler, level = _KaldiLog(program), log.level
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
+    raise _Terminated(number)

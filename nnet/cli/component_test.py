@@ -28,18 +28,27 @@ def main(argv: list[str]) -> int:
     args = flags.parse(argv)
 
     kinds = _kinds(args.type)
+    # The types take turns, and each counts its own draws, so that --type repeats the same components.
     draws = [(kinds[number % len(kinds)], number // len(kinds)) for number in range(args.num_components)]
-    usable, skipped = ({get_device(args.device).name: ""}, {}) if args.device else survey_devices()
+    usable, skipped = _devices(args.device)
     summary, failed = [], 0
     for device in usable:
         start = time.perf_counter()
-        failed += sum(
-            not _passes(kind, draw, device, args) for kind, draw in track(draws, device, "components", len(draws))
-        )
+        for kind, draw in track(draws, device, "components", len(draws)):
+            if not _passes(kind, draw, device, args):
+                failed += 1
         summary.append(f"{device}: {len(draws)} components in {time.perf_counter() - start:.1f} s")
     summary += [f"{device}: skipped: {reason}" for device, reason in skipped.items()]
     print(*summary, f"{len(usable) * len(draws) - failed} passed, {failed} failed", sep="\n")
-    return int(failed > 0 or not usable)
+    return 1 if failed or not usable else 0
+
+
+def _devices(name: str) -> tuple[list[str], dict[str, str]]:
+    """The devices to test on, and the reason for skipping each of the others."""
+    if name:
+        return [get_device(name).name], {}
+    survey = survey_devices()
+    return list(survey.usable), survey.unusable
 
 
 def _kinds(name: str) -> list[type[Component]]:

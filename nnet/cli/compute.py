@@ -14,7 +14,7 @@ from dataclasses import fields
 
 import nnet
 from nnet.cli.device_flags import add_device_options, open_device, profiled
-from nnet.cli.flags import COMPUTATION_FLAGS, Flags
+from nnet.cli.flags import COMPUTATION_FLAGS, Flags, to_table
 from nnet.cli.utterances import Utterances
 from nnet.errors import ConfigError, located
 from nnet.formats.files import input_name
@@ -46,9 +46,9 @@ def main(argv: list[str]) -> None:
     flags.argument("output", "a table to write, such as ark:out.ark")
     for option in fields(ComputeOptions):
         flags.option(option.name.replace("_", "-"), option.default, _HELP[option.name])
-    flags.option("ivectors", "", "a table with an i-vector for each utterance or speaker", metavar="TABLE")
-    flags.option("utt2spk", "", "the speaker of each utterance, if --ivectors is by speaker", metavar="TABLE")
-    flags.option("online-ivectors", "", "a table with a matrix of i-vectors for each utterance", metavar="TABLE")
+    flags.option("ivectors", "", "a table with an i-vector for each utterance or speaker", to_table)
+    flags.option("utt2spk", "", "the speaker of each utterance, if --ivectors is by speaker", to_table)
+    flags.option("online-ivectors", "", "a table with a matrix of i-vectors for each utterance", to_table)
     add_device_options(flags)
     flags.table_options()
     flags.ignore(*COMPUTATION_FLAGS)
@@ -56,22 +56,26 @@ def main(argv: list[str]) -> None:
 
     if args.online_ivectors and (args.ivectors or args.online_ivector_period <= 0):
         raise ConfigError("--online-ivectors needs a positive --online-ivector-period, and cannot go with --ivectors")
-    args.online_ivector_period *= bool(args.online_ivectors)
+    if not args.online_ivectors:
+        args.online_ivector_period = 0
     options = ComputeOptions(**{option.name: getattr(args, option.name) for option in fields(ComputeOptions)})
-    network = (read_acoustic_model if args.use_priors else nnet.read)(args.model, open_device(args))
+    read = read_acoustic_model if args.use_priors else nnet.read
+    network = read(args.model, open_device(args))
     with located(input_name(args.model)):
         network = collapsed(network.with_output(args.node))
-        network.context()
+        network.context()  # this refuses a network that cannot run, before any table is opened
     _compute(network, vars(options) | {"node": "output"}, args)
 
 
 def _compute(network: nnet.Network, options: dict, args: Namespace) -> None:
     with ExitStack() as stack:
         writer = stack.enter_context(TableWriter(args.output, "matrix", args.allow_pipes))
-        utterances, ivectors = stack.enter_context(Utterances(args.feats, args.allow_pipes)), None
-        if table := args.ivectors or args.online_ivectors:
-            kind, speakers = ("vector", args.utt2spk) if args.ivectors else ("matrix", None)
-            ivectors = stack.enter_context(RandomAccessTable(table, kind, speakers, args.allow_pipes))
+        utterances = stack.enter_context(Utterances(args.feats, args.allow_pipes))
+        ivectors = None
+        if args.ivectors:
+            ivectors = stack.enter_context(RandomAccessTable(args.ivectors, "vector", args.utt2spk, args.allow_pipes))
+        elif args.online_ivectors:
+            ivectors = stack.enter_context(RandomAccessTable(args.online_ivectors, "matrix", None, args.allow_pipes))
         with profiled(network, args), located(utterances.name), writing_behind(writer.write) as write:
             for key, output in compute_all(network, _with_ivectors(utterances, ivectors), **options):
                 write(key, output)
@@ -79,7 +83,9 @@ def _compute(network: nnet.Network, options: dict, args: Namespace) -> None:
 
 def _with_ivectors(utterances: Utterances, ivectors: RandomAccessTable | None) -> Iterator[tuple]:
     for key, feats in utterances:
-        if ivectors is None or key in ivectors:
-            yield key, feats, None if ivectors is None else ivectors[key]
+        if ivectors is None:
+            yield key, feats, None
+        elif key in ivectors:
+            yield key, feats, ivectors[key]
         else:
             utterances.skip(f"No iVector available for utterance {key}")

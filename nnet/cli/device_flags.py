@@ -20,10 +20,11 @@ _USE_GPU = one_of("no", "yes", "wait", "optional", "false", "true")
 
 
 def add_device_options(flags: Flags) -> None:
-    flags.option("device", "", "cpu (the default), cuda[:N] or opencl[:N]; `nnet devices` lists them", metavar="NAME")
-    flags.option("use-gpu", "no", "without --device: yes or wait is cuda; optional is cuda if there is one", _USE_GPU)
-    flags.option("num-threads", None, "threads of the cpu device (default: every core)", at_least(1), "N")
-    flags.option("profile", False, "print the time and GFLOPS of each component; this slows the job")
+    with flags.group("device"):
+        flags.option("device", "", "cpu (the default), cuda[:N] or opencl[:N]; see `nnet devices`", metavar="NAME")
+        flags.option("use-gpu", "no", "without --device: yes or wait is cuda; optional is cuda if present", _USE_GPU)
+        flags.option("num-threads", None, "threads of the cpu device (default: every core)", at_least(1), "N")
+        flags.option("profile", False, "print the time and GFLOPS of each component; this slows the job")
     flags.ignore(*CUDA_FLAGS)
 
 
@@ -44,7 +45,9 @@ def profiled(network: Network, args: Namespace) -> Iterator[None]:
 
 
 def _in_turn(name: str, turn: int) -> Device:
-    return get_device(f"{name}:{turn % count_devices(name)}" if turn and name in ("cuda", "opencl") else name)
+    if turn and name in ("cuda", "opencl"):
+        name = f"{name}:{turn % count_devices(name)}"
+    return get_device(name)
 
 
 def _kaldi_choice(use_gpu: str, turn: int) -> Device:

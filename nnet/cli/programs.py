@@ -29,9 +29,32 @@ _SUMMARIES = {
     "link-as-kaldi": "make links to these programs under Kaldi's names",
 }
 
+# These are run only as `nnet devices` and so on. Each of the others also has a script, such as `nnet-copy`.
+WITHOUT_SCRIPT = ("devices", "link-as-kaldi")
+
+# Kaldi's programs, and the command line that does the job of each.
+_NAMESAKES = {
+    "compute-fbank-feats": ["features", "--type=fbank"],
+    "compute-mfcc-feats": ["features", "--type=mfcc"],
+    "ivector-extract-online2": ["ivectors"],
+    "nnet3-am-copy": ["am-copy"],
+    "nnet3-am-info": ["am-info"],
+    "nnet3-average": ["average"],
+    "nnet3-chain-compute-prob": ["chain-compute-prob"],
+    "nnet3-chain-train": ["chain-train"],
+    "nnet3-compute": ["compute"],
+    "nnet3-compute-prob": ["compute-prob"],
+    "nnet3-copy": ["copy"],
+    "nnet3-info": ["info"],
+    "nnet3-init": ["init"],
+    "nnet3-train": ["train"],
+    "nnet3-xvector-compute": ["xvector-compute"],
+}
+
 
 def module_of(program: str) -> str:
     return f"nnet.cli.{program.replace('-', '_')}"
 
 
 PROGRAMS = {name: summary for name, summary in _SUMMARIES.items() if find_spec(module_of(name))}
+NAMESAKES = {name: command for name, command in _NAMESAKES.items() if command[0] in PROGRAMS}

@@ -13,7 +13,7 @@ QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}  # the las
 
 # A `#` in the middle of a word, as in exp/run#2, starts no comment. Nor does one between quotes.
 _QUOTATION = "|".join(f"(?<=[\\s=:/]){start}[^{end}]*{end}" for start, end in QUOTES.items())
-_COMMENT = re.compile(rf"{_QUOTATION}|(?P<found>(?<!\S)#|#+\s+\S)")
+_COMMENT = re.compile(rf"{_QUOTATION}|(?P<found>(?<![^\s|])#|#+\s+\S)")
 _NEXT_OPTION = re.compile(rf"{_QUOTATION}|(?P<found>\s--[a-zA-Z])")
 
 
@@ -24,6 +24,7 @@ class Setting(NamedTuple):
     value: str | None  # None for a bare flag
     place: str = ""  # "file:line", or nothing for the command line
     folder: Path | None = None  # what a path in it is relative to; None for the working directory
+    quoted: bool = False  # whether a file had the value between quotes
 
     @classmethod
     def parse(cls, text: str, place: str = "", folder: Path | None = None) -> Setting:
@@ -44,12 +45,13 @@ def split(argv: Sequence[str]) -> tuple[list[Setting], list[str]]:
 def settings_in_line(line: str, place: str, folder: Path | None = None) -> list[Setting]:
     """The options in a line of a file. Unlike in a shell, a value with spaces needs no quotes."""
     text = line[: _find(_COMMENT, line)].strip()
+    if "#" in text.partition("=")[0]:  # a comment that touches a bare flag
+        text = text.partition("#")[0]
     text = re.sub(r"\s\\$", "", text).rstrip()  # what is left of a shell command that was pasted in
     settings = []
     while text:
         end = _end_of_option(text)
-        setting = Setting.parse(text[:end], place, folder)
-        settings.append(setting._replace(value=_without_quotes(setting)))
+        settings.append(_without_quotes(Setting.parse(text[:end], place, folder)))
         text = text[end:].lstrip()
     return settings
 
@@ -62,21 +64,21 @@ def _find(pattern: re.Pattern[str], text: str) -> int:
 def _end_of_option(text: str) -> int:
     """An option runs up to the next, unless it is a command: `--feats=ark:apply-cmvn --norm-vars ... |`."""
     next_option = _find(_NEXT_OPTION, text)
-    if re.search(r"[=:]\s*\|", text[:next_option]):  # a command to write to
-        return len(text)
+    if "=" not in text[:next_option]:
+        return next_option
     command_to_read = re.match(r"(.*\|)(\s+--[^|]*)?$", text)
     return command_to_read.end(1) if command_to_read else next_option
 
 
-def _without_quotes(setting: Setting) -> str | None:
+def _without_quotes(setting: Setting) -> Setting:
     value = setting.value
     if not value or value[0] not in QUOTES:
-        return value
+        return setting
     inside, closed, rest = value[1:].partition(QUOTES[value[0]])
     if not closed:
         raise ConfigError(f"{setting.place}: the value of --{setting.name} has no closing quote")
     if rest.endswith("|"):  # a command whose first word is quoted
-        return value
+        return setting
     if rest and not rest.startswith("#"):
         raise ConfigError(f"{setting.place}: the value of --{setting.name} goes on after its closing quote")
-    return inside
+    return setting._replace(value=inside, quoted=True)

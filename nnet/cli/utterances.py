@@ -19,7 +19,7 @@ log = logging.getLogger("nnet")
 
 
 class Utterances:
-    """As a context, it ends in an error if none succeeded."""
+    """The keys and features of a table, without the empty ones. Leaving the `with` is an error if all failed."""
 
     def __init__(self, rspecifier: str, allow_pipes: bool | None) -> None:
         specifier = parse_rspecifier(rspecifier)

@@ -86,7 +86,7 @@ def text_to_convert(setting: Setting, convert: Convert) -> str:
         return _input_name(text, setting)
     if convert is to_path or (convert is to_module and not _is_module_name(text.partition("#")[0])):
         return _file_name(text, setting)
-    if setting.place:  # only a file name may hold a `#`; in `--num-epochs=2#was 3` it starts a comment
+    if setting.place and not setting.quoted:  # outside a file name, any `#` starts a comment: `--num-epochs=2#was 3`
         return text.partition("#")[0].rstrip()
     return text
 

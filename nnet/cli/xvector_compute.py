@@ -14,6 +14,19 @@ from nnet.formats.files import input_name
 from nnet.formats.tables import TableWriter
 from nnet.graph.collapse import collapsed
 
+_COMPILER_FLAGS = ("cache-capacity", "cached-compiler-in", "cached-compiler-out", "use-shortcut")
+
+# nnet3-xvector-compute lists these, and reads none of them.
+_UNUSED_BY_KALDI = (
+    "acoustic-scale",
+    "extra-left-context",
+    "extra-left-context-initial",
+    "extra-right-context",
+    "extra-right-context-final",
+    "frame-subsampling-factor",
+    "frames-per-chunk",
+)
+
 
 def main(argv: list[str]) -> None:
     flags = Flags("nnet-xvector-compute", __doc__)
@@ -26,7 +39,7 @@ def main(argv: list[str]) -> None:
     flags.option("node", "output", "the node to output, which may be any after the pooling")
     add_device_options(flags)
     flags.table_options()
-    flags.ignore("cached-compiler-in", "cached-compiler-out", *COMPUTATION_FLAGS, *_UNUSED_BY_KALDI)
+    flags.ignore(*COMPUTATION_FLAGS, *_COMPILER_FLAGS, *_UNUSED_BY_KALDI)
     args = flags.parse(argv)
 
     with located(input_name(args.model)):
@@ -43,9 +56,3 @@ def main(argv: list[str]) -> None:
             with located(f"{utterances.name}: key '{key}'"):
                 embedding = network.embed(feats, args.chunk_size, args.min_chunk_size, args.pad_input)
             writer.write(key, embedding)
-
-
-_UNUSED_BY_KALDI = (
-    *("acoustic-scale", "frames-per-chunk", "frame-subsampling-factor", "extra-left-context", "extra-right-context"),
-    *("extra-left-context-initial", "extra-right-context-final"),
-)
