@@ -1,6 +1,7 @@
 """Kaldi's extended file names, and output that appears whole or not at all.
 
-A string may name a file, `-`, `command |`, `| command` or `file:offset`. A Path is always a plain file.
+A string may name a file, `-`, `command |`, `| command` or `file:offset`. A Path is always a plain file. A binary file
+object is used from where it stands, and left open.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO, cast
 
 from nnet.errors import FormatError
 from nnet.formats.kinds import describe
@@ -22,17 +23,37 @@ from nnet.formats.stream import Array, Reader, Writer, decode
 from nnet.limits import MAX_TEXT
 from nnet.overlap import writing_behind
 
+FileOrName = str | os.PathLike[str] | IO[bytes] | io.IOBase
+
 _SPECIFIER = re.compile(r"([a-z]{1,3},)*(ark|scp)(,[a-z]{1,3})*:")
 _DESCRIPTOR = re.compile(r"/dev/(std(out|err)|fd/\d+)|/proc/[^/]+/fd/\d+")
 
 
-def input_name(rxfilename: str | Path) -> str:
+def input_name(rxfilename: FileOrName) -> str:
     """What messages call an input."""
-    return "standard input" if rxfilename == "-" else str(rxfilename)
+    return "standard input" if rxfilename == "-" else _name_of(rxfilename)
 
 
-def output_name(wxfilename: str | Path) -> str:
-    return "standard output" if wxfilename == "-" else str(wxfilename)
+def output_name(wxfilename: FileOrName) -> str:
+    return "standard output" if wxfilename == "-" else _name_of(wxfilename)
+
+
+def _name_of(file: FileOrName) -> str:
+    if isinstance(file, str | os.PathLike):
+        return os.fspath(file)
+    name = getattr(file, "name", None)  # not every file object has one, and a descriptor's is a number
+    return name if name and isinstance(name, str) else "<file object>"
+
+
+def _binary_file(file: object) -> BinaryIO:
+    """A caller's own file object."""
+    if isinstance(file, io.TextIOBase):
+        raise FormatError(f"{_name_of(file)}: the file is open as text; open it in binary mode, with 'rb' or 'wb'")
+    if file is None or isinstance(file, bytes | int):
+        raise FormatError(f"expected a file name or a binary file object, not {type(file).__name__}")
+    if isinstance(file, io.IOBase) and file.closed:
+        raise FormatError(f"{_name_of(file)}: the file is closed")
+    return cast(BinaryIO, file)
 
 
 def is_input_command(name: str | Path) -> bool:
@@ -69,12 +90,15 @@ def _refuse_specifier(name: str | Path) -> None:
 
 
 @contextmanager
-def open_input(rxfilename: str | Path) -> Iterator[BinaryIO]:
+def open_input(rxfilename: FileOrName) -> Iterator[BinaryIO]:
     with reporting(input_name(rxfilename), "read"), _input(rxfilename) as file:
         yield file
 
 
-def _input(name: str | Path) -> AbstractContextManager[BinaryIO]:
+def _input(source: FileOrName) -> AbstractContextManager[BinaryIO]:
+    if not isinstance(source, str | os.PathLike):
+        return nullcontext(_binary_file(source))
+    name = source if isinstance(source, str) else Path(source)
     _refuse_specifier(name)
     if name == "-":
         return nullcontext(sys.stdin.buffer)
@@ -96,13 +120,16 @@ def _file_at(path: str | Path, offset: int) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def open_output(wxfilename: str | Path) -> Iterator[BinaryIO]:
+def open_output(wxfilename: FileOrName) -> Iterator[BinaryIO]:
     """A regular file is replaced only when the block ends without an error."""
     with reporting(output_name(wxfilename), "write"), _output(wxfilename) as file:
         yield file
 
 
-def _output(name: str | Path) -> AbstractContextManager[BinaryIO]:
+def _output(destination: FileOrName) -> AbstractContextManager[BinaryIO]:
+    if not isinstance(destination, str | os.PathLike):
+        return _flushing(_binary_file(destination))
+    name = destination if isinstance(destination, str) else Path(destination)
     if name == "-":
         sys.stdout.flush()
         return _closing(open(sys.stdout.fileno(), "wb", closefd=False))
@@ -112,6 +139,12 @@ def _output(name: str | Path) -> AbstractContextManager[BinaryIO]:
         return input_to(str(name).lstrip()[1:].strip())
     target = _replaceable(name)
     return _replacing(target) if target else _closing(open(name, "ab"))
+
+
+@contextmanager
+def _flushing(file: BinaryIO) -> Iterator[BinaryIO]:
+    yield file
+    file.flush()
 
 
 @contextmanager
@@ -201,7 +234,7 @@ def check_writable(path: str | Path) -> None:
             draft.unlink()
 
 
-def read_text(rxfilename: str | Path) -> str:
+def read_text(rxfilename: FileOrName) -> str:
     """A whole text file, without its byte-order mark."""
     name, data = input_name(rxfilename), bytearray()
     with open_input(rxfilename) as file:
@@ -215,13 +248,16 @@ def read_text(rxfilename: str | Path) -> str:
 
 
 @contextmanager
-def read_object(rxfilename: str | Path) -> Iterator[Reader]:
+def read_object(rxfilename: FileOrName) -> Iterator[Reader]:
+    """A file object that can seek is left just after what was read, where another object may start."""
     with open_input(rxfilename) as file:
-        yield Reader.open(file, input_name(rxfilename))
+        reader = Reader.open(file, input_name(rxfilename))
+        yield reader
+        reader.give_back()
 
 
 @contextmanager
-def write_object(wxfilename: str | Path, binary: bool) -> Iterator[Writer]:
+def write_object(wxfilename: FileOrName, binary: bool) -> Iterator[Writer]:
     with open_output(wxfilename) as file:
         yield Writer.open(file, binary)
 

@@ -158,7 +158,7 @@ class _Recorder:
         self._data = bytearray()
         self._offset = 0  # of the first byte kept
 
-    def read1(self, size: int) -> bytes:
+    def read(self, size: int) -> bytes:
         chunk = self._file.read1(size)
         self._data += chunk
         return chunk

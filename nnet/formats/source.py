@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import mmap
 import os
 import re
 import stat
@@ -16,6 +17,7 @@ from nnet.formats.kinds import describe
 
 BOM = b"\xef\xbb\xbf"
 _CHUNK = 1 << 16
+_MIN_MAPPED = 1 << 20  # bytes; a smaller array is not worth the open file that a mapping keeps
 _PIPE_PIECE = 1 << 24  # the most that is allocated on a pipe's word alone
 
 
@@ -31,7 +33,10 @@ def _size_of(file: BinaryIO) -> int | None:
         return len(file.getvalue())
     if not isinstance(file, io.BufferedReader | io.BufferedRandom):
         return None
-    status = os.fstat(file.fileno())
+    try:
+        status = os.fstat(file.fileno())
+    except (OSError, AttributeError):  # a buffer over something else, such as a member of a tar file
+        return None
     return status.st_size if stat.S_ISREG(status.st_mode) and status.st_size else None
 
 
@@ -44,6 +49,7 @@ class Source:
         self.size = _size_of(file)  # None for a stream
         self.offset = 0 if self.size is None else file.tell()  # of the next byte to be consumed
         self._file: Any = file
+        self._read_some = getattr(file, "read1", file.read)  # an unbuffered file has no read1, and needs none
         self._ahead = bytearray()
         self._line = None if self.offset else 1  # known only while the file is read as text from its start
 
@@ -114,6 +120,12 @@ class Source:
             self._file.seek(offset)
         self.offset, self._line = offset, None
 
+    def give_back(self) -> None:
+        """Return what was read ahead to a regular file, so that others can read on from here."""
+        if self.size is not None:
+            self._file.seek(self.offset)
+            self._ahead.clear()
+
     def require(self, count: int, what: str) -> None:
         """Refuse a declared size that the rest of the file cannot hold."""
         if self.size is not None and count > (left := max(self.size - self.offset, 0)):
@@ -138,6 +150,15 @@ class Source:
             self._read_into(data[done:], what)
         return data.view(dtype)
 
+    def mapped(self, dtype: DTypeLike, count: int, what: str) -> NDArray[Any]:
+        """As `array`, but a large part of a regular file is mapped into memory, read-only, and not copied."""
+        size = count * np.dtype(dtype).itemsize
+        if size < _MIN_MAPPED or self.size is None or isinstance(self._file, io.BytesIO):
+            return self.array(dtype, count, what)
+        start = self.offset
+        self.skip(size, what)
+        return np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), dtype, count, start)
+
     def _read_into(self, data: NDArray[np.uint8], what: str) -> None:
         done = min(len(data), len(self._ahead))
         data.data[:done] = self._ahead[:done]
@@ -150,7 +171,7 @@ class Source:
             self.offset += count
 
     def _fill(self) -> bool:
-        chunk = self._checked(self._file.read1, _CHUNK)
+        chunk = self._checked(self._read_some, _CHUNK)
         self._ahead += chunk
         return bool(chunk)
 

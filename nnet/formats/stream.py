@@ -95,7 +95,15 @@ class Reader(Source):
         return decode(word)
 
     def accept(self, token: str) -> bool:
-        return self.peek_token() == token and bool(self.token())
+        """Consume the next token if it is this one."""
+        as_written = token.encode(errors="surrogateescape") + b" "
+        if self._ahead.startswith(as_written):  # the usual case, and much the quickest
+            self.advance(len(as_written))
+            return True
+        if self.peek_token() != token:
+            return False
+        self.token()
+        return True
 
     def expect(self, token: str) -> None:
         if not self.accept(token):
@@ -140,10 +148,7 @@ class Reader(Source):
 
     def read_float(self) -> float:
         if not self.binary:
-            word = self.token("a number")
-            if not _is_number(word):
-                raise self.error(f"expected a number, found {shown(word)}")
-            return float(word)
+            return self.parse_float(encode(self.token("a number")))
         if (size := self.peek(1)) not in (b"\4", b"\x08"):
             raise self.unexpected("a number")
         return struct.unpack("<xf" if size == b"\4" else "<xd", self.take(1 + size[0], "a number"))[0]
@@ -154,6 +159,11 @@ class Reader(Source):
         if self.peek(1) not in (b"T", b"F"):
             raise self.unexpected("T or F")
         return self.take(1) == b"T"
+
+    def parse_float(self, word: bytes) -> float:
+        if not _is_number(decode(word)):
+            raise self.error(f"expected a number, found {shown(word)}")
+        return float(word)
 
     def parse_ints(self, words: Sequence[bytes]) -> list[int]:
         for word in words:

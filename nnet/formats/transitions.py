@@ -1,11 +1,13 @@
-"""The transition model at the head of a `.mdl`. Networks never use it, but it is kept whole."""
+"""The transition model at the head of a `.mdl`: each phone's HMM, and what each transition id stands for."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nnet.formats.stream import Array, Reader, Writer
 from nnet.limits import MAX_DIM
@@ -137,6 +139,18 @@ def _read_text_state(reader: Reader, number: int) -> State:
     return State(forward, self_loop, transitions)
 
 
+class TransitionIds(NamedTuple):
+    """Arrays by transition id. Ids count from 1; entry 0 stands for epsilon, and holds -1, phone 0 or False."""
+
+    pdf: NDArray[np.int32]
+    phone: NDArray[np.int32]
+    hmm_state: NDArray[np.int32]  # the state of the phone's HMM that the transition leaves
+    next_hmm_state: NDArray[np.int32]
+    transition_state: NDArray[np.int32]  # the row of the model's `tuples`
+    is_self_loop: NDArray[np.bool_]
+    is_final: NDArray[np.bool_]  # whether it enters the HMM's last state, and so ends the phone
+
+
 @dataclass(eq=False)
 class TransitionModel:
     topology: Topology
@@ -146,6 +160,24 @@ class TransitionModel:
     @property
     def num_pdfs(self) -> int:
         return int(self.tuples[:, 2:].max(initial=-1)) + 1
+
+    @property
+    def num_transition_ids(self) -> int:
+        return len(self.log_probs) - 1
+
+    @cached_property
+    def ids(self) -> TransitionIds:
+        """What each transition id stands for: `model.ids.pdf[alignment]` gives an alignment's pdfs."""
+        rows = [(NO_PDF, 0, -1, -1, -1, False, False)]
+        for number, (phone, state, *pdfs) in enumerate(self.tuples.tolist()):
+            hmm = self.topology.entries[self.topology.entry_of[phone]]
+            forward_pdf, self_loop_pdf = pdfs[0], pdfs[-1]
+            for next_state, _ in hmm[state].transitions:
+                is_self_loop = next_state == state
+                pdf = self_loop_pdf if is_self_loop else forward_pdf
+                rows.append((pdf, phone, state, next_state, number, is_self_loop, next_state == len(hmm) - 1))
+        columns = np.array(rows, np.int32).T.copy()
+        return TransitionIds._make([*columns[:5], *columns[5:].astype(bool)])
 
     @classmethod
     def read(cls, reader: Reader) -> TransitionModel:

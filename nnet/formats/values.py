@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnet.errors import ConfigError, FormatError, located, suggest
+from nnet.formats.chain_egs import ChainExample, read_chain_example, write_chain_example
 from nnet.formats.egs import NnetIo, read_example, write_example
 from nnet.formats.source import shown
 from nnet.formats.sparse import (
@@ -21,7 +22,7 @@ from nnet.formats.sparse import (
 )
 from nnet.formats.stream import SIZED_INT, Array, Reader, Writer, decode, encode
 
-KINDS = ("matrix", "vector", "ints", "posterior", "token", "example", "auto")
+KINDS = ("matrix", "vector", "ints", "posterior", "token", "example", "chain", "auto")
 
 _PLURALS = {
     "matrix": "matrices",
@@ -188,6 +189,7 @@ _READERS: dict[str, Callable[[Reader], Any]] = {
     "posterior": read_posterior,
     "token": _read_token,
     "example": read_example,
+    "chain": read_chain_example,
 }
 
 
@@ -198,6 +200,8 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 def require_finite(value: Any) -> None:
     """Refuse NaN, infinity, and what would become infinity as a float32."""
+    if isinstance(value, ChainExample):
+        value = value.inputs  # its reader checks the supervision
     if isinstance(value, list):
         for io in value:
             with located(f"'{io.name}'"):
@@ -226,6 +230,8 @@ def kind_of(value: Any) -> str:
         return "posterior"
     if isinstance(value, list) and value and isinstance(value[0], NnetIo):
         return "example"
+    if isinstance(value, ChainExample):
+        return "chain"
     array = np.asarray(value)
     return "matrix" if array.ndim != 1 else "ints" if array.dtype.kind in "iu" else "vector"
 
@@ -247,6 +253,8 @@ def write_value(file: Any, binary: bool, kind: str, value: Any, compress: bool) 
     writer = Writer.open(file, binary)
     if kind == "example":
         write_example(writer, value, compress)
+    elif kind == "chain":
+        write_chain_example(writer, value, compress)
     elif kind == "posterior":
         write_posterior(writer, value)
     elif kind == "ints":
