@@ -1,7 +1,7 @@
 """Devices, their matrices, and the kernel language. See docs/architecture.md."""
 
 from nnet.devices.choice import get_device
-from nnet.devices.device import Device, Repeat
+from nnet.devices.device import Device, Matrix, Repeat
 from nnet.devices.kernels.expression import (
     Expr,
     clip,
@@ -24,7 +24,6 @@ from nnet.devices.kernels.expression import (
     where,
 )
 from nnet.devices.kernels.kernel import added, kernel
-from nnet.devices.matrix import Matrix
 from nnet.devices.operations import assign, contiguous, copy, dot, fill, gather_columns, gather_rows, matmul, transposed
 from nnet.devices.selection import Selection
 from nnet.devices.spliced import Spliced

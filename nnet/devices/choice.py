@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copyreg
 import importlib
 import re
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 from nnet.devices.device import Device
@@ -31,7 +33,12 @@ def get_device(device: str | Device = "cpu") -> Device:
         guard = getattr(_opened.get(name), "guard", None)
         if name not in _opened or (guard and guard.failure):
             _opened[name] = getattr(importlib.import_module(f"nnet.devices.{kind}"), _CLASSES[kind])(name)
+            copyreg.pickle(type(_opened[name]), _pickled_by_name)
         return _opened[name]
+
+
+def _pickled_by_name(device: Device) -> tuple[Callable[[str], Device], tuple[str]]:
+    return get_device, (device.name,)
 
 
 def count_devices(kind: str) -> int:

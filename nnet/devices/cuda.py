@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from nnet.devices.cache import CodeCache
-from nnet.devices.device import Product
+from nnet.devices.device import Matrix, Product
 from nnet.devices.gpu.device import GpuDevice, Launcher
 from nnet.devices.gpu.geometry import gpu_geometry
 from nnet.devices.gpu.process import environment, scratch_folder
 from nnet.devices.gpu.program import CUDA, FLOAT, INDEX, POINTER, Program
-from nnet.devices.matrix import Matrix
 from nnet.errors import DeviceError, import_extra
 
 _CONVERSIONS = {POINTER: lambda memory: np.uint64(memory.ptr), INDEX: np.int64, FLOAT: np.float32}
@@ -91,6 +90,15 @@ class CudaDevice(GpuDevice):
         with self._gpu:
             kind = runtime.memcpyDeviceToHost
             runtime.memcpyAsync(array.ctypes.data, storage.ptr + start, array.nbytes, kind, self._stream.ptr)
+
+    def share(self, matrix: Matrix) -> Any:
+        """The other library has its own stream, so its user must synchronise the two."""
+        self.synchronize()
+        cuda, storage = self._cupy.cuda, matrix.buffer.storage
+        with self._gpu:
+            memory = cuda.UnownedMemory(storage.ptr, storage.size, matrix, self._gpu.id)
+            pointer = cuda.MemoryPointer(memory, 4 * matrix.offset)
+            return self._cupy.ndarray(matrix.shape, np.float32, pointer, (4 * matrix.stride, 4))
 
     def _build(self, program: Program) -> Launcher:
         function = self._cupy.RawKernel(program.source(CUDA), program.name)  # compiled at its first call

@@ -6,10 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from nnet.devices.device import Product, Repeat
+from nnet.devices.device import Matrix, Product, Repeat, Transposed, mixed_devices
 from nnet.devices.kernels.expression import Expr, total
 from nnet.devices.kernels.kernel import added, kernel
-from nnet.devices.matrix import Matrix, Transposed, mixed_devices
 from nnet.devices.selection import Selection
 
 _ONCE = Repeat()

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nnet.devices.device import Device, Product
+from nnet.devices.device import Device, Matrix, Product
 from nnet.devices.kernels.trace import Instruction, Trace
-from nnet.devices.matrix import Matrix
 from nnet.devices.selection import Selection
 
 HASH_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))  # MurmurHash3's finaliser: h = (h ^ h >> shift) * factor
@@ -24,6 +23,20 @@ def host_view(storage: np.ndarray, matrix: Matrix) -> np.ndarray:
     """A matrix of a device whose memory is a numpy array."""
     size = storage.itemsize
     return np.ndarray(matrix.shape, storage.dtype, storage, matrix.offset * size, (matrix.stride * size, size))
+
+
+class _Keeper:
+    """The base of a shared array. While it lives, the memory does not go back to the pool."""
+
+    def __init__(self, view: np.ndarray, matrix: Matrix) -> None:
+        self.__array_interface__ = view.__array_interface__
+        self._matrix = matrix
+
+
+def shared_view(storage: np.ndarray, matrix: Matrix) -> np.ndarray:
+    """A `host_view` that may outlive the matrix."""
+    matrix.buffer.shared = True
+    return np.asarray(_Keeper(host_view(storage, matrix), matrix))
 
 
 def _view(matrix: Matrix) -> np.ndarray:
@@ -74,6 +87,9 @@ class ReferenceDevice(Device):
 
     def upload(self, matrix: Matrix, array: np.ndarray) -> None:
         _view(matrix)[...] = array
+
+    def share(self, matrix: Matrix) -> np.ndarray:
+        return shared_view(matrix.buffer.storage, matrix)
 
     def download(self, matrix: Matrix, array: np.ndarray) -> None:
         array[...] = _view(matrix)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nnet.devices.matrix import Matrix
+from nnet.devices.device import Matrix
 from nnet.devices.operations import assign, matmul
 
 
@@ -32,7 +32,7 @@ class Spliced(NamedTuple):
         for start, block in self.parts:
             matmul(block, left, weights.columns(start, block.cols), plus=block)
 
-    def correlate(self, out: Matrix, left: Matrix, scale: float = 1.0, add: bool = False) -> None:
+    def weight_gradient(self, out: Matrix, left: Matrix, scale: float = 1.0, add: bool = False) -> None:
         """out = scale * left^T X, plus out if `add`."""
         if not add and sum(block.cols for _, block in self.parts) < self.cols:
             assign(out, 0.0)

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from nnet.devices import Matrix, Selection
-from nnet.devices.device import Product
+from nnet.devices.device import Buffer, Product
 from nnet.devices.kernels.trace import Instruction, Trace
-from nnet.devices.matrix import Buffer
 from nnet.devices.reference import ReferenceDevice
 from nnet.errors import ConfigError
 from nnet.export.builder import FLOAT, Builder, Tensor

@@ -83,7 +83,7 @@ def add_natural_gradient(
             sums = device.empty(1, dy.cols)
             _weighted_rows(dy, 1.0, out=sums)
             assign(gradient[:, dim:], sums.blocks(1))
-        x.correlate(gradient[:, :dim], dy)
+        x.weight_gradient(gradient[:, :dim], dy)
     _correct_gradient(gradient, left.basis, right.basis)
     _scaled(gradient[:, :dim], *factors, out=added(weights))
     if bias is not None:

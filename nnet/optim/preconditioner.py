@@ -219,7 +219,7 @@ class Preconditioner:
         """Y = R T = (eta / rows * H^T X + (1 - eta) (d + rho) W) / sqrt(e), and its Gram matrix."""
         device, rank, eta = old.basis.device, old.basis.rows, self._forgetting_rate(x.rows)
         image, gram = device.empty(rank, x.cols), device.empty(rank, rank)
-        x.correlate(image, projected)
+        x.weight_gradient(image, projected)
         _image(image, old.basis, old.shrinkage.blocks(1), old.variances.blocks(1), eta / x.rows, 1 - eta, out=image)
         matmul(gram, image, image.T)
         self._pending = _Pending(old, image, gram, energies, x.rows)

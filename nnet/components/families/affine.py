@@ -124,7 +124,7 @@ class TrainedLinearMap(LinearMap, UpdatableComponent, registered=False):
         return parameter_stats(name, self.linear_params, row_norms=True, column_norms=True)
 
     def update(self, x: Spliced, dy: Matrix) -> None:
-        x.correlate(self.linear_params, dy, self.learning_rate, add=True)
+        x.weight_gradient(self.linear_params, dy, self.learning_rate, add=True)
         bias_gradient(dy, self.learning_rate, out=added(self.bias))
 
 

@@ -206,7 +206,7 @@ class GruNonlinearityComponent(GruCore):
         from nnet.optim import add_natural_gradient
 
         if self.is_gradient:
-            x.correlate(self.w_h, dy, self.learning_rate, add=True)
+            x.weight_gradient(self.w_h, dy, self.learning_rate, add=True)
             return
         inward, outward = (
             self.preconditioner(side, rank=rank, update_period=self.update_period, alpha=self.alpha)

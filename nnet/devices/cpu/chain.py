@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from nnet.devices.matrix import Buffer, Matrix
+from nnet.devices.device import Buffer, Matrix
 
 MIN_UNITS = 48  # fewer rows than this are not worth chaining: they run at once
 _MAX_TASKS = 64

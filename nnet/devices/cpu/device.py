@@ -5,8 +5,8 @@ from __future__ import annotations
 import mmap
 import os
 import struct
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,12 +16,11 @@ from nnet.devices.cpu import gather_code, product_code, transposed_code
 from nnet.devices.cpu.chain import MIN_UNITS, Access, Chain
 from nnet.devices.cpu.kernel_code import kernel_source
 from nnet.devices.cpu.team import Team, default_threads, task
-from nnet.devices.device import Device, Product
+from nnet.devices.device import Buffer, Device, Matrix, Product
 from nnet.devices.guard import Guard
 from nnet.devices.kernels.trace import SCALAR, Trace
-from nnet.devices.matrix import Matrix
 from nnet.devices.operations import assign, transposed
-from nnet.devices.reference import host_view
+from nnet.devices.reference import host_view, shared_view
 from nnet.devices.selection import Selection
 from nnet.errors import DeviceError
 
@@ -90,6 +89,9 @@ class CpuDevice(Device):
         for lock in (self.pool.lock, self.guard.lock):  # a fork waits for other threads, which the child will not have
             os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
         self._functions: dict[Any, int] = {}
+        self._has_shared = False  # whether any memory has been shared with another library
+        self._sole_writers = 0
+        self._packed_shared: list[Buffer] = []  # their packed weights last only as long as `sole_writer`
 
     @cached_property
     def compiler(self) -> Compiler:
@@ -125,6 +127,27 @@ class CpuDevice(Device):
         with self.guard:
             self._settle(matrix)
             array[...] = _view(matrix)
+
+    def share(self, matrix: Matrix) -> np.ndarray:
+        with self.guard:
+            self._settle(matrix)
+            self._has_shared = True
+            matrix.buffer.derived = None
+            return shared_view(matrix.buffer.storage.array, matrix)
+
+    @contextmanager
+    def sole_writer(self) -> Iterator[None]:
+        with self.guard:
+            self._sole_writers += 1
+        try:
+            yield
+        finally:
+            with self.guard.lock:
+                self._sole_writers -= 1
+                while self._packed_shared:
+                    self._packed_shared.pop().derived = None
+        if self._has_shared:
+            self.synchronize()
 
     def launch(self, trace: Trace, operands: list[Any], rows: int, cols: int) -> None:
         values: list[Any] = [cols]
@@ -182,7 +205,11 @@ class CpuDevice(Device):
             panels = self.empty(-(-cols // width), depth * width)
             product_code.pack(values, _view(panels).reshape(-1, depth, width))
             derived[key] = _Packed(panels, tile)
-            b.buffer.derived = derived
+            if not b.buffer.shared:
+                b.buffer.derived = derived
+            elif self._sole_writers:
+                b.buffer.derived = derived
+                self._packed_shared.append(b.buffer)
         return derived[key]
 
     def _multiply_packed(self, product: Product) -> None:
@@ -249,6 +276,8 @@ class CpuDevice(Device):
         self._chain.append(call, rows, accesses, weights, work)
         self._chain.held.append(held)
         self._chain.endings += endings or ()
+        if self._has_shared and not self._sole_writers and any(matrix.buffer.shared for matrix, *_ in accesses):
+            self.synchronize()  # the other library will not wait for it
 
     def _settle(self, matrix: Matrix) -> None:
         """Before the host touches a matrix, finish the commands that do."""

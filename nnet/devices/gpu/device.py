@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nnet.devices.device import Device, Product, Repeat
+from nnet.devices.device import Device, Matrix, Product, Repeat
 from nnet.devices.gpu.geometry import Geometry, Patches, ceil_div
 from nnet.devices.gpu.kernel_code import gather_program, kernel_program, needs_whole_rows, sum_program
 from nnet.devices.gpu.product_code import product_program
@@ -19,7 +19,6 @@ from nnet.devices.guard import Guard
 from nnet.devices.kernels.expression import Expr
 from nnet.devices.kernels.kernel import kernel
 from nnet.devices.kernels.trace import SCALAR, Trace
-from nnet.devices.matrix import Matrix
 from nnet.devices.selection import Selection
 from nnet.errors import DeviceError
 

@@ -6,6 +6,7 @@ Compilers do not vectorise calls to libm, and some devices' own versions overflo
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from nnet.devices.kernels.expression import Expr, as_expr, clip, equal, floor, where
 
@@ -44,4 +45,4 @@ def _tanh(x: Expr) -> Expr:
     return where(abs(x) < 0.25, series, 1 - 2 / (_exp(2 * x) + 1))
 
 
-EXPANSIONS = {"exp": _exp, "log": _log, "tanh": _tanh}
+EXPANSIONS: dict[str, Callable[..., Expr]] = {"exp": _exp, "log": _log, "tanh": _tanh}

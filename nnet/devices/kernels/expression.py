@@ -5,9 +5,13 @@ A comparison gives 1.0 or 0.0, so `*` is "and" and `1 - c` is "not".
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 Value: TypeAlias = "Expr | float"
+
+_MOST_FACTORS = 8  # of a power that is multiplied out
 
 
 class Expr:
@@ -17,7 +21,9 @@ class Expr:
     __array_ufunc__ = None  # so that numpy scalars defer to the operators below
 
     def __init__(self, op: str, *args: Value, constant: Any = None) -> None:
-        self.op, self.args, self.constant = op, tuple(map(as_expr, args)), constant
+        self.op = op
+        self.args = tuple(map(as_expr, args))
+        self.constant = constant  # the number of a "constant", or which operand a "load" reads
 
     def __add__(self, other: Value) -> Expr:
         return Expr("add", self, other)
@@ -42,6 +48,12 @@ class Expr:
 
     def __rtruediv__(self, other: Value) -> Expr:
         return Expr("divide", other, self)
+
+    def __pow__(self, exponent: Value) -> Expr:
+        return power(self, exponent)
+
+    def __rpow__(self, base: Value) -> Expr:
+        return power(base, self)
 
     def __neg__(self) -> Expr:
         return Expr("negative", self)
@@ -79,11 +91,11 @@ def where(condition: Value, if_true: Value, if_false: Value) -> Expr:
 
 def maximum(a: Value, b: Value) -> Expr:
     """A NaN in `a` comes through, so that a ReLU cannot hide a divergence."""
-    return where(as_expr(a) < b, b, a)
+    return Expr("maximum", a, b)
 
 
 def minimum(a: Value, b: Value) -> Expr:
-    return where(as_expr(a) > b, b, a)
+    return Expr("minimum", a, b)
 
 
 def clip(x: Value, low: Value, high: Value) -> Expr:
@@ -111,7 +123,22 @@ def tanh(x: Value) -> Expr:
 
 
 def sigmoid(x: Value) -> Expr:
-    return 1 / (1 + exp(-x))
+    return Expr("sigmoid", x)
+
+
+def power(base: Value, exponent: Value) -> Expr:
+    """base ** exponent. A small whole exponent that is written in the kernel costs only products."""
+    if isinstance(exponent, Expr):
+        return Expr("power", base, exponent)
+    if exponent == 0.5:
+        return sqrt(base)
+    if exponent not in range(-_MOST_FACTORS, _MOST_FACTORS + 1):
+        return Expr("power", base, exponent)
+    if exponent < 0:
+        return 1 / power(base, -exponent)
+    if exponent == 0:
+        return as_expr(1.0)
+    return as_expr(base) if exponent == 1 else power(base, exponent - 1) * base
 
 
 def row() -> Expr:
@@ -146,3 +173,20 @@ def column_sum(x: Value) -> Expr:
 def total(x: Value) -> Expr:
     """The sum of all elements. It can only be returned, into a 1 x 1 matrix."""
     return column_sum(row_sum(x))
+
+
+def _general_power(base: Expr, exponent: Expr) -> Expr:
+    """A negative base needs a whole exponent, as in numpy."""
+    magnitude = where(equal(exponent, 0), 1, exp(exponent * log(abs(base))))
+    remainder = exponent - 2 * floor(exponent / 2)
+    sign = where(equal(remainder, 0), 1, where(equal(remainder, 1), -1, math.nan))
+    return where(base < 0, sign * magnitude, magnitude)
+
+
+# Operations that have a derivative of their own, but that a device sees only written out.
+DEFINITIONS: dict[str, Callable[..., Expr]] = {
+    "maximum": lambda a, b: where(a < b, b, a),
+    "minimum": lambda a, b: where(a > b, b, a),
+    "sigmoid": lambda x: 1 / (1 + exp(-x)),
+    "power": _general_power,
+}

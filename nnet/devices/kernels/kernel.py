@@ -2,97 +2,162 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any, TypeAlias
 
-from nnet.devices.kernels.expression import Expr, as_expr
+import numpy as np
+
+from nnet.devices.device import Matrix, mixed_devices
+from nnet.devices.kernels.expression import Expr, Value, as_expr
 from nnet.devices.kernels.trace import COLUMN, MATRIX, SCALAR, Trace
-from nnet.devices.matrix import Matrix, mixed_devices
 
 
-class Added(NamedTuple):
-    matrix: Matrix
+class Added:
+    """An output that is added to. See `added`."""
+
+    __slots__ = ("matrix",)
+
+    def __init__(self, matrix: Matrix) -> None:
+        self.matrix = matrix
 
 
-def added(matrix: Matrix | None, add: bool = True) -> Output:
+Output: TypeAlias = "Matrix | Added | tuple[Output, ...] | None"
+Operand: TypeAlias = Matrix | float
+
+
+def added(matrix: Matrix | None, add: bool = True) -> Matrix | Added | None:
     """Marks an output of a kernel as added to, not overwritten."""
     return Added(matrix) if add and matrix is not None else matrix
 
 
-Output: TypeAlias = Matrix | Added | None
+def is_fixed(argument: object) -> bool:
+    """Whether a kernel gets this argument as it is, and so is traced again for each of its values."""
+    return argument is None or isinstance(argument, (bool, str, np.bool_)) or callable(argument)
 
 
 class Kernel:
     """Made by `@kernel`. Call it with matrices and numbers, and `out=` one output or a tuple of them.
 
     Matrices of one row or one column are broadcast. An output may be one of the inputs, or None, in which case
-    it is not computed. An argument that is a bool, a string, None or a function is fixed at tracing, so the
-    kernel may branch on it. Called without `out` from inside another kernel, it becomes part of that one.
+    it is not computed. Arguments and outputs may be grouped in tuples, named or not. An argument that is a bool,
+    a string, None or a function is fixed at tracing, so the kernel may branch on it. Called without `out` from
+    inside another kernel, it becomes part of that one.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.__doc__ = function, function.__doc__
         self.name = "".join(c if c.isascii() and c.isalnum() else "_" for c in function.__name__).strip("_")
-        self._traces: dict[tuple[Any, ...], Trace] = {}
+        self._traces: dict[tuple[object, ...], Trace] = {}
 
-    def __call__(self, *args: Any, out: Any = ...) -> Any:
+    def __call__(self, *args: object, out: Any = ...) -> Any:
         if out is ...:
             return self.function(*args)
-        outs = out if type(out) is tuple else (out,)
-        targets = [target.matrix if type(target) is Added else target for target in outs if target is not None]
+        outs = out if isinstance(out, tuple) else (out,)
+        operands: list[Operand] = []
+        targets: list[Matrix] = []
+        form: list[object] = []  # whatever a trace depends on
+        _collect_targets(outs, targets, form)
         if not targets:
             return None
-        rows, cols = self._extent([arg for arg in args if isinstance(arg, Matrix)] + targets)
-        signature: list[Any] = []
-        operands: list[Any] = []
-        for arg in args:
-            if isinstance(arg, Matrix):
-                signature.append(MATRIX if arg.cols == cols else COLUMN)
-                operands.append(arg)
-            elif arg is None or isinstance(arg, bool | str) or callable(arg):
-                signature.append((arg,))
-            else:
-                signature.append(SCALAR)
-                operands.append(float(arg))
-        key = (*signature, *map(type, outs), *[target.cols == cols for target in targets])
+        _collect_operands(args, operands, form)
+        operands += targets
+        matrices = [operand for operand in operands if isinstance(operand, Matrix)]
+        rows, cols = self._extent(matrices)
+        key = (*form, *[matrix.cols == cols for matrix in matrices])
         trace = self._traces.get(key)
         if trace is None:
-            kinds = [MATRIX if target.cols == cols else COLUMN for target in targets]
-            trace = self._traces[key] = self._trace(signature, outs, kinds)
+            trace = self._traces[key] = self._trace(args, outs, [_kind(operand, cols) for operand in operands])
         for result, target in zip(trace.results, targets):
             if target.rows != (1 if result.summed else rows):
                 raise ValueError(f"kernel {self.name}: {target} has the wrong number of rows for its result")
         if rows and cols:
-            targets[0].buffer.device.launch(trace, operands + targets, rows, cols)
+            targets[0].buffer.device.launch(trace, operands, rows, cols)
         else:
-            for result, target in zip(trace.results, targets):
-                if target.size and not result.added:
-                    target.set([0.0] * target.cols)
+            _clear_empty_sums(trace, targets)
         return None
 
     def _extent(self, matrices: list[Matrix]) -> tuple[int, int]:
+        """The shape to which they all broadcast."""
         device, rows, cols = matrices[0].buffer.device, 1, 1
         for matrix in matrices:
             if matrix.buffer.device is not device:
                 raise mixed_devices(device, matrix.device)
-            rows, cols = (matrix.rows if rows == 1 else rows), (matrix.cols if cols == 1 else cols)
+            if rows == 1:
+                rows = matrix.rows
+            if cols == 1:
+                cols = matrix.cols
             if (matrix.rows != rows and matrix.rows != 1) or (matrix.cols != cols and matrix.cols != 1):
                 raise ValueError(f"kernel {self.name}: shapes disagree: {[m.shape for m in matrices]}")
         return rows, cols
 
-    def _trace(self, signature: list[Any], outs: tuple[Output, ...], target_kinds: list[str]) -> Trace:
-        kinds: list[str] = []
-        symbols = []
-        for entry in signature:
-            symbols.append(entry[0] if isinstance(entry, tuple) else Expr("load", constant=len(kinds)))
-            kinds += [] if isinstance(entry, tuple) else [entry]
-        returned = self.function(*symbols)
+    def _trace(self, args: tuple[object, ...], outs: tuple[Output, ...], kinds: list[str]) -> Trace:
+        numbers = count()  # of the operands: the inputs, then the outputs
+        returned = self.function(*(_symbol(argument, numbers) for argument in args))
         values = returned if isinstance(returned, tuple) else (returned,)
-        kept = [(value, out) for value, out in zip(values, outs, strict=True) if out is not None]
-        outputs = [(len(kinds) + k, as_expr(value), type(out) is Added) for k, (value, out) in enumerate(kept)]
-        return Trace(self.name, kinds + target_kinds, outputs)
+        outputs = [(next(numbers), as_expr(value), isinstance(out, Added)) for value, out in _wanted(values, outs)]
+        return Trace(self.name, kinds, outputs)
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:
     """Turn a function of elements into a `Kernel`."""
     return Kernel(function)
+
+
+def _collect_operands(args: tuple[Any, ...], operands: list[Operand], form: list[object]) -> None:
+    for argument in args:
+        if isinstance(argument, Matrix):
+            operands.append(argument)
+            form.append(MATRIX)
+        elif type(argument) is float:
+            operands.append(argument)
+            form.append(SCALAR)
+        elif isinstance(argument, tuple):
+            form.append((type(argument), len(argument)))
+            _collect_operands(argument, operands, form)
+        elif is_fixed(argument):
+            form.append((argument,))
+        else:
+            operands.append(float(argument))
+            form.append(SCALAR)
+
+
+def _collect_targets(outs: tuple[Output, ...], targets: list[Matrix], form: list[object]) -> None:
+    for out in outs:
+        form.append(type(out))
+        if isinstance(out, Matrix):
+            targets.append(out)
+        elif isinstance(out, Added):
+            targets.append(out.matrix)
+        elif out is not None:
+            _collect_targets(out, targets, form)
+    form.append(len(outs))
+
+
+def _kind(operand: Operand, cols: int) -> str:
+    if not isinstance(operand, Matrix):
+        return SCALAR
+    return MATRIX if operand.cols == cols else COLUMN
+
+
+def _symbol(argument: object, numbers: Iterator[int]) -> object:
+    """What the function gets in place of an argument while it is traced."""
+    if isinstance(argument, tuple):
+        symbols: list[Any] = [_symbol(item, numbers) for item in argument]
+        return tuple(symbols) if type(argument) is tuple else type(argument)(*symbols)
+    return argument if is_fixed(argument) else Expr("load", constant=next(numbers))
+
+
+def _wanted(values: tuple[Any, ...], outs: tuple[Output, ...]) -> Iterator[tuple[Value, Matrix | Added]]:
+    """Each returned value with its output, unless that is None."""
+    for value, out in zip(values, outs, strict=True):
+        if isinstance(out, tuple):
+            yield from _wanted(value, out)
+        elif out is not None:
+            yield value, out
+
+
+def _clear_empty_sums(trace: Trace, targets: list[Matrix]) -> None:
+    for result, target in zip(trace.results, targets):
+        if target.size and not result.added:
+            target.set([0.0] * target.cols)

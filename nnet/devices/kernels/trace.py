@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from nnet.devices.kernels.expression import Expr
+from nnet.devices.kernels.elementary import EXPANSIONS
+from nnet.devices.kernels.expression import DEFINITIONS, Expr
 
 # The kinds of operand. A matrix of one row is read with a stride of 0, so it needs no kind of its own.
 MATRIX, COLUMN, SCALAR = "matrix", "column", "scalar"
@@ -28,26 +29,27 @@ class Result(NamedTuple):
 
 
 class Trace:
-    """`kinds` has the kind of each operand, and `results` what is written to some of them."""
+    """`kinds` has the kind of each operand, and `results` what is written to some of them.
+
+    Each of `outputs` is an operand's number, its value, and whether that is added to what the operand holds.
+    """
 
     def __init__(
         self,
         name: str,
         kinds: list[str],
         outputs: list[tuple[int, Expr, bool]],
-        expansions: Mapping[str, Callable[[Expr], Expr]] | None = None,
+        expansions: Mapping[str, Callable[..., Expr]] = DEFINITIONS,
     ) -> None:
-        self.name, self.kinds, self._outputs, self._expansions = name, kinds, outputs, expansions or {}
+        self.name, self.kinds, self._outputs, self._expansions = name, kinds, outputs, expansions
         self.code: list[Instruction] = []
-        self._numbers: dict[Any, int] = {}  # by Expr and by content, which merges common subexpressions
+        self._numbers: dict[Hashable, int] = {}  # by Expr and by content, which merges common subexpressions
         self.results = [self._result(*output) for output in outputs]
         self.reads = {step.constant for step in self.code if step.op == "load"}
 
     def lowered(self) -> Trace:
         """The same kernel with exp, log and tanh written out, for devices that compile it."""
-        from nnet.devices.kernels.elementary import EXPANSIONS
-
-        return Trace(self.name, self.kinds, self._outputs, EXPANSIONS)
+        return Trace(self.name, self.kinds, self._outputs, DEFINITIONS | EXPANSIONS)
 
     def stages(self) -> list[list[int]]:
         """The row reductions that each sweep before the last one computes."""
