@@ -22,10 +22,11 @@ def print_any_text() -> None:
 
 def _unprintable(error: UnicodeError) -> tuple[str | bytes, int]:
     r"""Bytes that were not UTF-8 go out as they came in. A letter that the terminal lacks is written like \uc548."""
+    assert isinstance(error, UnicodeEncodeError)
     try:
         return codecs.lookup_error("surrogateescape")(error)
     except UnicodeError:
-        return codecs.lookup_error("backslashreplace")(error)
+        return codecs.backslashreplace_errors(error)
 
 
 def flush_or_drop_output() -> None:
