@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 
 from nnet.errors import ConfigError, suggest
 from nnet.formats.files import input_name, read_text
-from nnet.formats.source import shown
+from nnet.formats.quoting import shown
 
 T = TypeVar("T")
 D = TypeVar("D")

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from nnet.errors import FormatError
 from nnet.formats.files import FileOrName, input_name, open_input, open_output
 from nnet.formats.openfst import NO_STATE, FstHeader, Symbols, read_fst_header, skip_padding, write_fst_header
-from nnet.formats.source import shown
+from nnet.formats.quoting import shown
 from nnet.formats.stream import Reader, Writer
 
 _ARC = np.dtype([("ilabel", "<i4"), ("olabel", "<i4"), ("weight", "<f4"), ("nextstate", "<i4")])

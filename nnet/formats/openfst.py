@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nnet.errors import FormatError
 from nnet.formats.files import FileOrName, input_name, read_text
-from nnet.formats.source import shown
+from nnet.formats.quoting import shown
 from nnet.formats.stream import Reader, Writer, decode, encode
 from nnet.limits import MAX_TOKEN
 

@@ -11,7 +11,8 @@ from typing import Any, BinaryIO, NamedTuple
 from nnet.errors import FormatError
 from nnet.formats.files import input_name, is_input_command, is_output_command, open_input, reporting, split_offset
 from nnet.formats.kinds import describe
-from nnet.formats.source import BOM, shown
+from nnet.formats.quoting import shown
+from nnet.formats.source import BOM
 from nnet.formats.sparse import SparseMatrix
 from nnet.formats.stream import Reader, decode
 from nnet.formats.values import Decoder, shape_of

@@ -14,18 +14,12 @@ from numpy.typing import DTypeLike, NDArray
 
 from nnet.errors import FormatError
 from nnet.formats.kinds import describe
+from nnet.formats.quoting import shown
 
 BOM = b"\xef\xbb\xbf"
 _CHUNK = 1 << 16
 _MIN_MAPPED = 1 << 20  # bytes; a smaller array is not worth the open file that a mapping keeps
 _PIPE_PIECE = 1 << 24  # the most that is allocated on a pipe's word alone
-
-
-def shown(text: str | bytes | bytearray) -> str:
-    """A short, printable quotation of input that may be garbage."""
-    if not isinstance(text, str):
-        text = text[:200].decode(errors="replace")
-    return repr(text[:60] + "..." * (len(text) > 60))
 
 
 def _size_of(file: BinaryIO) -> int | None:

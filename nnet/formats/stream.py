@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from nnet.errors import FormatError
 from nnet.formats import compressed
-from nnet.formats.source import BOM, Source, shown
+from nnet.formats.quoting import shown
+from nnet.formats.source import BOM, Source
 from nnet.limits import MAX_DIM, MAX_ELEMENTS, MAX_TEXT, MAX_TOKEN
 
 Array = NDArray[Any]

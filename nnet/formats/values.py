@@ -11,7 +11,7 @@ import numpy as np
 from nnet.errors import ConfigError, FormatError, located, suggest
 from nnet.formats.chain_egs import ChainExample, read_chain_example, write_chain_example
 from nnet.formats.egs import NnetIo, read_example, write_example
-from nnet.formats.source import shown
+from nnet.formats.quoting import shown
 from nnet.formats.sparse import (
     SparseMatrix,
     is_sparse,

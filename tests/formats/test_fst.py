@@ -128,7 +128,7 @@ def test_a_file_of_another_kind_is_named():
 
 
 @pytest.mark.parametrize("name", ["plain", "chain"])
-def test_transition_ids_mean_what_they_mean_to_kaldi(kaldi, name):
+def test_transition_ids_mean_what_they_mean_to_kaldi(kaldi, name, tmp_path):
     path = DATA / f"{name}.trans"
     model = TransitionModel.read(Reader.from_bytes(path.read_bytes()))
     every_id = np.arange(1, model.num_transition_ids + 1)
@@ -136,9 +136,9 @@ def test_transition_ids_mean_what_they_mean_to_kaldi(kaldi, name):
     pdfs = kaldi("ali-to-pdf", path, "ark:-", "ark,t:-", input=alignment).stdout.split()[1:]
     assert model.ids.pdf[every_id].tolist() == list(map(int, pdfs))
 
-    phones = "".join(f"{phone} {phone}\n" for phone in model.topology.entry_of).encode()
+    (tmp_path / "phones").write_text("".join(f"{phone} {phone}\n" for phone in model.topology.entry_of))
     expected = []
-    for words in map(bytes.split, kaldi("show-transitions", "/dev/stdin", path, input=phones).stdout.splitlines()):
+    for words in map(bytes.split, kaldi("show-transitions", tmp_path / "phones", path).stdout.splitlines()):
         if words[0] == b"Transition-state":
             phone, state = int(words[4]), int(words[7])
         else:
