@@ -1,5 +1,7 @@
 """Devices, their matrices, and the kernel language. See docs/architecture.md."""
 
+from nnet.devices.arc_operations import recur, sum_arcs
+from nnet.devices.arcs import Arcs, Items
 from nnet.devices.choice import get_device
 from nnet.devices.device import Device, Matrix, Repeat
 from nnet.devices.kernels.expression import (
@@ -26,11 +28,16 @@ from nnet.devices.kernels.expression import (
 from nnet.devices.kernels.kernel import added, kernel
 from nnet.devices.operations import assign, contiguous, copy, dot, fill, gather_columns, gather_rows, matmul, transposed
 from nnet.devices.selection import Selection
+from nnet.devices.semirings import LOG_PROBABILITIES, PROBABILITIES
 from nnet.devices.spliced import Spliced
 
 __all__ = [
+    "LOG_PROBABILITIES",
+    "PROBABILITIES",
+    "Arcs",
     "Device",
     "Expr",
+    "Items",
     "Matrix",
     "Repeat",
     "Selection",
@@ -55,11 +62,13 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
+    "recur",
     "row",
     "row_max",
     "row_sum",
     "sigmoid",
     "sqrt",
+    "sum_arcs",
     "tanh",
     "total",
     "transposed",

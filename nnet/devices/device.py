@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnet import limits
+from nnet.devices.arcs import Arcs
 from nnet.devices.kernels.expression import as_expr
 from nnet.devices.kernels.trace import MATRIX, Trace
 from nnet.devices.pool import Pool
@@ -197,6 +198,23 @@ class Product(NamedTuple):
             yield self._replace(a=a, b=b, c=c, addend=addend, beta=beta, repeat=Repeat())
 
 
+class ArcSums(NamedTuple):
+    """Sums over arcs, for each row in turn; see `arcs`. A stride is negative where the frames run backwards.
+
+    With `totals` it is a recursion: each row of `out` is rescaled, and is then the next row of `left`.
+    """
+
+    out: Matrix
+    left: Matrix
+    right: Matrix
+    arcs: Arcs
+    totals: Matrix | None = None
+
+    @property
+    def sequences(self) -> int:
+        return self.out.cols // self.arcs.targets
+
+
 class Device:
     """Commands take effect in order, perhaps later; `download` and `synchronize` wait for them.
 
@@ -252,6 +270,9 @@ class Device:
 
     def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
         """out = scale * the selected sums of rows (axis 0) or columns (axis 1), plus out if `add`."""
+        raise NotImplementedError
+
+    def sum_arcs(self, sums: ArcSums) -> None:
         raise NotImplementedError
 
     def share(self, matrix: Matrix) -> Any:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nnet.devices.device import Device, Matrix, Product
+from nnet.devices.device import ArcSums, Device, Matrix, Product
 from nnet.devices.kernels.trace import Instruction, Trace
 from nnet.devices.selection import Selection
+from nnet.devices.semirings import LOG_PROBABILITIES
 
 HASH_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))  # MurmurHash3's finaliser: h = (h ^ h >> shift) * factor
 
@@ -119,3 +120,29 @@ class ReferenceDevice(Device):
         sums = np.zeros(target.shape)
         np.add.at(sums, selection.owners, values[selection.indices])
         target[...] = target + scale * sums if add else scale * sums
+
+    @np.errstate(all="ignore")
+    def sum_arcs(self, sums: ArcSums) -> None:
+        tables, semiring, sequences = sums.arcs.tables, sums.arcs.semiring, np.arange(sums.sequences)
+        in_logs = semiring is LOG_PROBABILITIES
+        plus, times = (np.logaddexp, np.add) if in_logs else (np.add, np.multiply)
+        targets = np.repeat(np.arange(sums.arcs.targets), np.diff(tables.starts))
+        for frame in range(sums.out.rows):
+            left, right = (_view(matrix)[frame].reshape(-1, len(sequences)) for matrix in (sums.left, sums.right))
+            values = np.full((sums.arcs.targets, len(sequences)), semiring.zero)
+            terms = times(tables.weights, times(left[tables.left, sequences], right[tables.right, sequences]))
+            plus.at(values, targets, terms)
+            if sums.totals is not None:
+                rescale = _rescaled_logs if in_logs else _rescaled
+                values, _view(sums.totals)[frame] = rescale(values, tables.shares[:, None], tables.leaks[:, None])
+            _view(sums.out)[frame] = values.ravel()
+
+
+def _rescaled(values: np.ndarray, shares: np.ndarray, leaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    totals = (values * shares).sum(axis=0)
+    return np.where(totals == 0, 0, values / totals) + leaks, totals
+
+
+def _rescaled_logs(values: np.ndarray, shares: np.ndarray, leaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    totals = (values + shares).max(axis=0)
+    return np.maximum(np.where(totals == -np.inf, totals, values - totals), leaks), totals

@@ -30,10 +30,10 @@ class Selection:
         present = table >= 0
         return cls(np.append(0, present.sum(axis=1).cumsum()), table[present], sources)
 
-    @property
+    @cached_property
     def owners(self) -> np.ndarray:
         """The target of each entry of `indices`."""
-        return np.repeat(np.arange(self.targets), np.diff(self.starts))
+        return np.repeat(np.arange(self.targets, dtype=np.int32), np.diff(self.starts))
 
     @cached_property
     def T(self) -> Selection:

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 from devices import stand_in_cupy
+from devices.test_arcs import check_every_form
 from programs.kaldi_jobs import NETWORKS
 from training import toy
 
@@ -43,6 +44,10 @@ def test_nvrtc_compiles_the_kernels_of_every_component():
 @pytest.mark.parametrize("name", ["Tdnn", "TimeHeightConvolution", "BatchNorm", "LogSoftmax", "Permute"])
 def test_components_through_the_cupy_calls(name, stand_in):
     assert check_component(component_types()[f"{name}Component"], stand_in, seed=1) == []
+
+
+def test_sums_over_arcs_through_nvrtc_and_the_cupy_calls(stand_in):
+    check_every_form(stand_in, sequences=3)
 
 
 def test_training_through_the_cupy_calls(stand_in):

@@ -3,6 +3,7 @@
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from devices.test_arcs import check_every_form
 from training import toy
 
 import nnet
@@ -25,12 +26,14 @@ def test_narrower_vectors(cpu, features):
     device = CpuDevice("cpu")
     device.compiler = Compiler(Host(this_host().triple, cpu, features))
     assert [failure for kind in SOME for failure in check_component(kind, device)] == []
+    check_every_form(device, sequences=19)
 
 
 def test_the_code_compiles_for_arm():
     device = CpuDevice("cpu")
     for kind in SOME:
         check_component(kind, device)
+    check_every_form(device, sequences=19)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     arm = Host("aarch64-unknown-linux-gnu", "generic", "+neon")

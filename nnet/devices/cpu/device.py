@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from nnet.devices.cpu import gather_code, product_code, transposed_code
+from nnet.devices.cpu import arc_code, gather_code, product_code, transposed_code
 from nnet.devices.cpu.chain import MIN_UNITS, Access, Chain
 from nnet.devices.cpu.kernel_code import kernel_source
 from nnet.devices.cpu.team import Team, default_threads, task
-from nnet.devices.device import Buffer, Device, Matrix, Product
+from nnet.devices.device import ArcSums, Buffer, Device, Matrix, Product
 from nnet.devices.guard import Guard
 from nnet.devices.kernels.trace import SCALAR, Trace
 from nnet.devices.operations import assign, transposed
 from nnet.devices.reference import host_view, shared_view
 from nnet.devices.selection import Selection
 from nnet.errors import DeviceError
+from nnet.integers import ceil_div
 
 if TYPE_CHECKING:
     from nnet.devices.cpu.compiler import Compiler
@@ -173,13 +174,35 @@ class CpuDevice(Device):
             self._submit(call, rows, accesses, rows * cols, endings=endings)
 
     def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
-        tables = selection.starts.ctypes.data, selection.indices.ctypes.data
+        tables = selection.starts.ctypes.data, selection.indices.ctypes.data, selection.owners.ctypes.data
         matrices = _address(out), out.stride, _address(source), source.stride
         arguments = struct.pack(gather_code.ARGUMENTS, out.cols, add, *tables, *matrices, scale)
         accesses = [(out, True, True), (source, False, axis == 1)]
         with self.guard:
             call = task(self._function(gather_code.gather_source, axis), out.rows, arguments)
-            self._submit(call, out.rows, accesses, len(selection.indices) * out.shape[1 - axis], held=selection)
+            work = len(selection.indices) * out.shape[1 - axis]
+            if work >= _SHARED_WORK * out.rows:  # rows so long that each is worth a thread
+                self._run_alone(call, out.rows, out, 1)
+            else:
+                self._submit(call, out.rows, accesses, work, held=selection)
+
+    def sum_arcs(self, sums: ArcSums) -> None:
+        """Threads take whole frames; in a recursion, bands of sequences, so that none waits for another."""
+        out, left, right, arcs, totals = sums
+        sequences, recursion = sums.sequences, totals is not None
+        threads = self.threads if out.rows * len(arcs.tables.weights) * sequences >= _SHARED_WORK else 1
+        with self.guard:
+            lanes = self.compiler.host.lanes
+            vectors = arc_code.band_vectors(sequences, lanes, threads if recursion else 1) if arcs.is_shared else 1
+            width = vectors * lanes
+            variant = arc_code.Variant(arcs.semiring, arcs.is_shared, recursion, vectors, sequences % width > 0)
+            arguments = [out.rows, sequences, arcs.targets, *(table.ctypes.data for table in arcs.tables)]
+            for matrix in (out, left, right, totals or out):
+                arguments += _address(matrix), matrix.stride
+            units = ceil_div(sequences, width) if recursion else out.rows
+            function = self._function(arc_code.arc_source, variant)
+            call = task(function, units, struct.pack(arc_code.ARGUMENTS, *arguments))
+            self._run_alone(call, units, out, 1 if threads > 1 else units)
 
     def multiply(self, product: Product) -> None:
         repeat = product.repeat

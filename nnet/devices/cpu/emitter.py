@@ -158,6 +158,11 @@ class Emitter:
     def row(self, pointer: str, index: Operand, stride: Operand) -> str:
         return self.at(pointer, self.times(index, stride))
 
+    def lookup(self, table: str, index: Operand) -> str:
+        """An entry of a table of 32-bit integers."""
+        entry = self.let(f"load i32, ptr {self.at(table, index, 'i32')}")
+        return self.let(f"sext i32 {entry} to i64")
+
     def prefetch(self, pointer: str, locality: int = 3) -> None:
         """Into the first-level cache, or with locality 2 into the second."""
         self.call("void", "prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", locality), ("i32", 1))
@@ -201,6 +206,12 @@ class Emitter:
             return self.let(f"load {self.floats}, ptr {pointer}, align 4")
         args = ("ptr", pointer), ("i32", 4), (self.bits, mask), (self.floats, "zeroinitializer")
         return self.call(self.floats, f"masked.load.v{self.lanes}f32.p0", *args)
+
+    def gather(self, pointer: str, places: str) -> str:
+        """The floats at a vector of distances from `pointer`."""
+        addresses = self.let(f"getelementptr float, ptr {pointer}, {self.ints} {places}")
+        args = (f"<{self.lanes} x ptr>", addresses), ("i32", 4), (self.bits, "splat (i1 true)"), (self.floats, "poison")
+        return self.call(self.floats, f"masked.gather.v{self.lanes}f32.v{self.lanes}p0", *args)
 
     def store(self, pointer: str, value: str, mask: str | None = None) -> None:
         if mask is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -23,14 +24,22 @@ def kernel_source(trace: Trace, host: Host) -> str:
 
     For a column sum, the matrix is scratch space, in which each block of rows leaves one row of sums.
     """
-    return _KernelWriter(trace.lowered(), host).write()
+    return _KernelWriter(trace.lowered(), Emitter(host)).write()
+
+
+def inline(e: Emitter, trace: Trace, arguments: Sequence[str]) -> list[str]:
+    """The results of a lowered trace whose operands are all scalars, given a vector for each."""
+    writer, results = _KernelWriter(trace, e), [result.value for result in trace.results]
+    writer.places = dict(enumerate(arguments))
+    writer.compute_once(results)
+    return [writer.values[number] for number in results]
 
 
 class _KernelWriter:
     """Every value is a vector; one that does not vary along the row has the same number in each lane."""
 
-    def __init__(self, trace: Trace, host: Host) -> None:
-        self.trace, self.e = trace, Emitter(host)
+    def __init__(self, trace: Trace, e: Emitter) -> None:
+        self.trace, self.e = trace, e
         self.values: dict[int, str] = {}  # by instruction
         self.truths: dict[str, str] = {}  # the lane mask behind each comparison's 0 or 1
         self.places: dict[int, str] = {}  # by operand: a scalar's value, or the address of the current row

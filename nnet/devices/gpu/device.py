@@ -6,11 +6,13 @@ import ctypes
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from nnet.devices.device import Device, Matrix, Product, Repeat
+from nnet.devices.device import ArcSums, Device, Matrix, Product, Repeat
+from nnet.devices.gpu.arc_code import arc_program
 from nnet.devices.gpu.geometry import Geometry, Patches, ceil_div
 from nnet.devices.gpu.kernel_code import gather_program, kernel_program, needs_whole_rows, sum_program
 from nnet.devices.gpu.product_code import product_program
@@ -184,6 +186,20 @@ class GpuDevice(Device):
             settings = selection.uploaded[self].buffer.storage, len(selection.starts), int(add), _single(scale)
             arguments = [*_cut(*out.shape, patches), *_layout(out), *_layout(source), *settings]
             self._launcher(gather_program, axis, self.geometry.lanes)(patches.down * patches.across, arguments)
+
+    def sum_arcs(self, sums: ArcSums) -> None:
+        out, left, right, arcs, totals = sums
+        places = accumulate((table.size for table in arcs.tables[:-1]), initial=0)
+        with self.guard:
+            if self not in arcs.uploaded:  # a copy keeps the bits of the integers
+                arcs.uploaded[self] = self.matrix(np.concatenate([t.ravel().view(np.float32) for t in arcs.tables]))
+            arguments = [out.rows, sums.sequences, arcs.targets, arcs.graphs, arcs.uploaded[self].buffer.storage]
+            arguments += places
+            for matrix in (out, left, right, totals or out):
+                arguments += _layout(matrix)
+            recursion = totals is not None
+            launch = self._launcher(arc_program, arcs.semiring, recursion, self.geometry.largest_group)
+            launch(sums.sequences if recursion else sums.sequences * out.rows, arguments)
 
     def multiply(self, product: Product) -> None:
         with self.guard:

@@ -43,6 +43,11 @@ class Geometry(NamedTuple):
     patch: int  # elements that are worth a work-group
     tile: Tile
 
+    @property
+    def largest_group(self) -> int:
+        """Threads in a work-group that has much to do, such as a product's."""
+        return self.tile.side**2
+
     def patches(self, rows: int, cols: int, whole_rows: bool = False, summed: bool = False) -> Patches:
         """The cut depends on the shape alone, so sums are always taken in the same order."""
         width = cols if whole_rows else min(cols, self.patch)

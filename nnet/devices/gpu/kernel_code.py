@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
+from collections.abc import Sequence
 
 from nnet.devices.gpu.program import FLOAT, POINTER, Parameter, Program, indexes, matrix
 from nnet.devices.kernels.trace import COLUMN, MATRIX, SCALAR, Instruction, Result, Trace
@@ -43,7 +44,7 @@ def _each_column(lanes: int) -> str:
     return f"for (Index column = left + LANE; column < right; column += {lanes}) {{"
 
 
-def _literal(value: float) -> str:
+def literal(value: float) -> str:
     value = ctypes.c_float(value).value
     if math.isfinite(value):
         return f"{value:.8e}f"
@@ -64,6 +65,15 @@ def kernel_program(trace: Trace, lanes: int) -> Program:
     for operand, kind in enumerate(trace.kinds):
         parameters += [(FLOAT, f"m{operand}")] if kind == SCALAR else matrix(f"m{operand}")
     return Program(f"nnet_{trace.name}", lanes, parameters, _KernelWriter(trace.lowered(), lanes).write())
+
+
+def inline(trace: Trace, arguments: Sequence[str], results: Sequence[str]) -> str:
+    """A block that works out a lowered trace whose operands are all scalars, and assigns to `results`."""
+    writer = _KernelWriter(trace, lanes=1)
+    writer.lines = [f"const float m{operand} = {argument};" for operand, argument in enumerate(arguments)]
+    writer.compute_once([result.value for result in trace.results])
+    stores = [f"{name} = v{result.value};" for name, result in zip(results, trace.results, strict=True)]
+    return "\n".join(["{", *writer.lines, *stores, "}"])
 
 
 class _KernelWriter:
@@ -88,7 +98,7 @@ class _KernelWriter:
         code = self.trace.code
         terms = [code[number].args[0] for number in reductions]
         self.compute_once(terms)
-        self.lines += [f"float v{number} = {_literal(_REDUCTIONS[code[number].op][0])};" for number in reductions]
+        self.lines += [f"float v{number} = {literal(_REDUCTIONS[code[number].op][0])};" for number in reductions]
         self.start_sweep(terms)
         self.lines += [*(self.join(number, f"v{term}") for number, term in zip(reductions, terms)), "}"]
         if self.lanes > 1:
@@ -152,7 +162,7 @@ class _KernelWriter:
     def expression(self, step: Instruction) -> str:
         match step.op:
             case "constant":
-                return _literal(step.constant)
+                return literal(step.constant)
             case "load":
                 return self.element(step.constant)
             case "uniform":
@@ -165,7 +175,7 @@ class _KernelWriter:
         for term in (f"(int)v{seed}", "row", "column"):
             self.lines.append(f"{h} += (unsigned){term};")
             self.lines += [f"{h} = ({h} ^ ({h} >> {shift})) * {factor}u;" for shift, factor in HASH_ROUNDS]
-        return f"(float)(int)({h} >> 8) * {_literal(2**-24)}"
+        return f"(float)(int)({h} >> 8) * {literal(2**-24)}"
 
 
 def sum_program(lanes: int) -> Program:
