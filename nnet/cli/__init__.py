@@ -78,7 +78,9 @@ def _dispatch(argv: Sequence[str]) -> int:
     elif program == "--version":
         print(f"nnet {nnet.__version__}")
     else:
-        raise ConfigError(f"unknown program '{program}'{suggest(program, PROGRAMS) or '; see nnet --help'}")
+        from nnet.formats.quoting import shown
+
+        raise ConfigError(f"unknown program {shown(program)}{suggest(program, PROGRAMS) or '; see nnet --help'}")
     return 0
 
 

@@ -11,7 +11,7 @@ from nnet.cli.settings import Setting, settings_in_line
 from nnet.errors import ConfigError
 from nnet.formats.config import ConfigLine, parse_config
 from nnet.formats.files import input_name, read_text
-from nnet.formats.source import shown
+from nnet.formats.quoting import shown
 
 
 def read_conf(rxfilename: str) -> tuple[list[Setting], list[ConfigLine]]:

@@ -33,6 +33,7 @@ from nnet.cli.values import (
 )
 from nnet.errors import ConfigError, located, suggest
 from nnet.formats.config import to_float, to_int
+from nnet.formats.quoting import name_lookalikes
 from nnet.progress import write_line
 
 # What a program needs to declare its command line.
@@ -65,7 +66,7 @@ _METAVARS: dict[object, str] = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         message = message.replace(": -- ", ": ", 1)  # `parse` put that `--` there, not the user
-        raise ConfigError(f"{message}; {self.format_usage().strip()}")
+        raise ConfigError(f"{name_lookalikes(message)}; {self.format_usage().strip()}")
 
 
 class _KaldiHelp(argparse.RawDescriptionHelpFormatter):
@@ -211,22 +212,22 @@ class Flags:
                 raise ConfigError(f"--{name} needs a value, as in --{name}={metavar}")
             self._option_parser.parse_args([f"--{name}={text}"], args)
         except (ValueError, _RefusedValue) as cause:
-            raise ConfigError(f"--{name}={setting.value}: {cause}") from None
+            raise ConfigError(name_lookalikes(f"--{name}={setting.value}: {cause}")) from None
         args.given.add(name)
 
     def _unknown(self, name: str) -> ConfigError:
-        first_word = name.partition(" ")[0]
+        flag, first_word = name_lookalikes(f"--{name}"), name.partition(" ")[0]
         if first_word in self._options:
-            return ConfigError(f"--{name}: expected '=' between --{first_word} and its value")
+            return ConfigError(f"{flag}: expected '=' between --{first_word} and its value")
         hint = suggest(name, [*self._options, *self._ignored]).replace("'", "'--", 1)
-        return ConfigError(f"unknown option --{name}{hint or f'; see {self._program} --help'}")
+        return ConfigError(f"unknown option {flag}{hint or f'; see {self._program} --help'}")
 
     def _refuse_flags_among(self, arguments: list[str]) -> None:
         """Such as `-binary=false`, or `--binary=false` after a word processor has made its hyphens a dash."""
         for word in arguments:
             rest = word.lstrip("-\u2010\u2011\u2013\u2014\u2212")
             if rest != word and Setting.parse(rest).name in self._options:
-                raise ConfigError(f"unknown option {word}; did you mean '--{rest}'?")
+                raise ConfigError(f"unknown option {name_lookalikes(word)}; did you mean '--{rest}'?")
 
     def _obey_standard_options(self, args: argparse.Namespace, argv: Sequence[str]) -> None:
         logging.getLogger("nnet").setLevel(_log_level(args.verbose))

@@ -55,6 +55,11 @@ def test_internals_are_ignored_unless_the_program_has_the_option():
         ("--chunk-size=0 a", "--chunk-size=0: expected at least 1"),
         ("--chunk-size=1.5 a", "expected an integer"),
         ("--scale=nan a", "expected a finite number"),
+        ("--scale=\u22121 a", "--scale=<U+2212 MINUS SIGN>1: expected a number"),
+        ("--chunk\u2011size=1 a", "unknown option --chunk<U+2011 NON-BREAKING HYPHEN>size; did you mean"),
+        ("--binary=false\xa0a", "--binary=false<U+00A0 NO-BREAK SPACE>a: expected true or false"),
+        ("\u2013binary=false a", "<U+2013 EN DASH>binary=false; did you mean '--binary=false'?"),
+        ("--scale=-- a", "--scale needs a value"),
         ("--binary= a", "expected true or false"),
         ("--use-gpu=yse a", "did you mean 'yes'?"),
         ("", "required: <model-in>; usage: nnet-demo [options] <model-in> [<out>]"),
@@ -66,7 +71,7 @@ def test_internals_are_ignored_unless_the_program_has_the_option():
 )
 def test_refusals(argv, message):
     with pytest.raises(NnetError, match=re.escape(message)):
-        flags().parse(argv.split())
+        flags().parse(argv.split(" ") if argv else [])
 
 
 def test_the_command_line_overrides_a_config_which_overrides_a_conf(tmp_path):
@@ -103,6 +108,15 @@ def test_help_shows_kaldis_style_and_the_defaults(capsys):
         flags().parse(["-h"])
     text = " ".join(capsys.readouterr().out.split())
     assert "--chunk-size=N frames (default: 50)" in text and "--optimization.*" in text and "100% of" in text
+
+
+def test_help_lists_a_group_once_with_all_its_options():
+    made = flags()
+    with made.group("device"):
+        made.option("late", 0, "added later")
+    made.option("plain", 0, "in no group")
+    before, after = made.format_help().split("\ndevice:\n")
+    assert "--plain=N" in before and "--late=N" in after and "--use-gpu" in after
 
 
 def test_device_comes_before_use_gpu_and_threads_are_set(monkeypatch):
