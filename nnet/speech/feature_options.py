@@ -1,0 +1,114 @@
+"""The flags of compute-mfcc-feats and compute-fbank-feats, with Kaldi's defaults."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnet.errors import ConfigError
+from nnet.speech.audio import MAX_RATE, MIN_RATE, checked_rate
+from nnet.speech.options import Options, option
+
+WINDOWS = ("povey", "hamming", "hanning", "sine", "blackman", "rectangular")
+_MAX_WINDOW = 1 << 16  # samples
+
+
+@dataclass(frozen=True)
+class FeatureOptions(Options):
+    """What MFCC and filterbank features share."""
+
+    IGNORED = Options.IGNORED | {"debug_mel", "max_feature_vectors"}
+
+    sample_frequency: float = option(16000.0, "the sample rate, in Hz, at which features are made", MIN_RATE, MAX_RATE)
+    allow_downsample: bool = option(False, "resample audio of a higher rate")
+    allow_upsample: bool = option(False, "resample audio of a lower rate")
+    frame_length: float = option(25.0, "in milliseconds", 0, 10_000)
+    frame_shift: float = option(10.0, "in milliseconds", 0, 10_000)
+    snip_edges: bool = option(True, "make only frames that fit; if false, mirror the ends of the signal")
+    dither: float = option(1.0, "the standard deviation of noise added to each frame, seeded by the key", 0, 32768)
+    remove_dc_offset: bool = option(True, "subtract each frame's mean")
+    preemphasis_coefficient: float = option(0.97, "subtract this much of the sample before", 0, 1)
+    window_type: str = option("povey", ", ".join(WINDOWS))
+    blackman_coeff: float = option(0.42, "the constant of the Blackman window", -10, 10)
+    round_to_power_of_two: bool = option(True, "pad each frame with zeros to a power of two")
+    num_mel_bins: int = option(23, "the number of triangular filters", 3, 4096)
+    low_freq: float = option(20.0, "where the first filter starts, in Hz", 0)
+    high_freq: float = option(0.0, "where the last filter ends; if not positive, relative to the Nyquist frequency")
+    vtln_warp: float = option(1.0, "the factor of vocal tract length normalisation", 0.1, 10)
+    vtln_low: float = option(100.0, "the lower bend of the warping function, in Hz")
+    vtln_high: float = option(-500.0, "its upper bend; if negative, relative to the Nyquist frequency")
+    use_energy: bool = option(False, "give the log energy: in place of C0 (mfcc's default), or as a column of fbank")
+    raw_energy: bool = option(True, "measure the energy before pre-emphasis and the window")
+    energy_floor: float = option(0.0, "the least energy")
+    htk_compat: bool = option(False, "put the energy or C0 last, as HTK does")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checked_rate(self.sample_frequency)
+        if self.window_type not in WINDOWS:
+            raise ConfigError(f"--window-type={self.window_type}: expected one of {', '.join(WINDOWS)}")
+        if self.shift < 1 or not 2 <= self.window_size <= _MAX_WINDOW:
+            sizes = f"{self.window_size} and {self.shift} samples"
+            raise ConfigError(
+                f"--frame-length and --frame-shift are {sizes}; expected 2 to {_MAX_WINDOW}, and 1 or more"
+            )
+        if not self.low_freq < self.top_freq <= self.rate / 2:
+            band = f"{self.low_freq:g} to {self.top_freq:g} Hz"
+            raise ConfigError(
+                f"--low-freq and --high-freq give {band}, which is no band within 0 to {self.rate / 2:g} Hz"
+            )
+
+    @property
+    def rate(self) -> int:
+        return int(self.sample_frequency)
+
+    @property
+    def window_size(self) -> int:
+        """In samples, as is `shift`."""
+        return int(self.rate * 0.001 * float(np.float32(self.frame_length)))
+
+    @property
+    def shift(self) -> int:
+        return int(self.rate * 0.001 * float(np.float32(self.frame_shift)))
+
+    @property
+    def fft_size(self) -> int:
+        return 1 << (self.window_size - 1).bit_length() if self.round_to_power_of_two else self.window_size
+
+    @property
+    def top_freq(self) -> float:
+        return self.high_freq if self.high_freq > 0 else self.rate / 2 + self.high_freq
+
+    @property
+    def dim(self) -> int:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class MfccOptions(FeatureOptions):
+    use_energy: bool = option(True, "give the log energy: in place of C0 (mfcc's default), or as a column of fbank")
+    num_ceps: int = option(13, "mfcc: the number of coefficients, C0 included", 1)
+    cepstral_lifter: float = option(22.0, "mfcc: the constant that scales up the higher coefficients; 0 for none")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_ceps > self.num_mel_bins:
+            raise ConfigError(f"--num-ceps={self.num_ceps} is more than --num-mel-bins={self.num_mel_bins}")
+
+    @property
+    def dim(self) -> int:
+        return self.num_ceps
+
+
+@dataclass(frozen=True)
+class FbankOptions(FeatureOptions):
+    use_log_fbank: bool = option(True, "fbank: give the logarithms of the filters' outputs")
+    use_power: bool = option(True, "fbank: filter the power spectrum; if false, the magnitudes")
+
+    @property
+    def dim(self) -> int:
+        return self.num_mel_bins + int(self.use_energy)
+
+
+FEATURE_TYPES: dict[str, type[FeatureOptions]] = {"mfcc": MfccOptions, "fbank": FbankOptions}

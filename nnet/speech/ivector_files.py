@@ -1,0 +1,104 @@
+"""The two models of an i-vector extractor: the diagonal GMM of final.dubm, and the projections of final.ie."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from nnet.errors import FormatError
+from nnet.formats.files import read_object
+from nnet.formats.stream import Reader
+
+
+class DiagonalGmm:
+    """The universal background model, which shares each frame among its Gaussians."""
+
+    def __init__(self, path: str | Path) -> None:
+        with read_object(path) as reader:
+            if not (reader.accept("<DiagGMM>") or reader.accept("<DiagGMMBegin>")):
+                raise reader.kind_error("a diagonal GMM")
+            if reader.accept("<GCONSTS>"):
+                reader.read_vector()  # they follow from the rest
+            reader.expect("<WEIGHTS>")
+            weights = reader.read_vector().astype(np.float64)
+            reader.expect("<MEANS_INVVARS>")
+            scaled_means = reader.read_matrix().astype(np.float64)
+            reader.expect("<INV_VARS>")
+            precisions = reader.read_matrix().astype(np.float64)
+        self.num_gaussians, self.dim = precisions.shape
+        if not weights.any() or scaled_means.shape != precisions.shape or len(weights) != len(precisions):
+            raise FormatError(f"{path}: the sizes of the weights, means and variances disagree")
+        if not ((precisions > 0).all() and (weights >= 0).all() and np.isfinite(precisions + scaled_means).all()):
+            raise FormatError(f"{path}: a weight or variance is negative, or a number is not finite")
+        # log(weight * density) = [x, x^2, 1] . [mean / variance, -1 / (2 variance), constant]
+        normalizers = (np.log(precisions / (2 * np.pi)) - np.square(scaled_means) / precisions).sum(axis=1) / 2
+        constants = np.log(np.maximum(weights, 1e-300)) + normalizers
+        self._coefficients = np.vstack([scaled_means.T, -0.5 * precisions.T, constants], dtype=np.float32)
+
+    def log_likelihoods(self, feats: np.ndarray) -> np.ndarray:
+        """[frames, Gaussians]."""
+        return np.hstack([feats, np.square(feats), np.ones((len(feats), 1), np.float32)]) @ self._coefficients
+
+
+class Projections:
+    """Given the i-vector w, Gaussian g has the mean M_g w and the precision P_g.
+
+    `linear[g]` is P_g M_g. `quadratic[g]` is the lower triangle of M_g' P_g M_g, which `unpack` makes whole.
+    The prior of w has unit variance, and the mean (`prior_offset`, 0, 0, ...).
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        with read_object(path) as reader:
+            means, precisions, self.prior_offset = _read_extractor(reader)
+        self.num_gaussians, self.feature_dim, self.ivector_dim = means.shape
+        self.unpack = _triangle_positions(self.ivector_dim)
+        self.linear = precisions.take(_triangle_positions(self.feature_dim), axis=1) @ means
+        triangle = np.flatnonzero(np.tri(self.ivector_dim))
+        self.quadratic = np.empty((self.num_gaussians, len(triangle)), np.float32)
+        for mean, linear, quadratic in zip(means, self.linear, self.quadratic):
+            (mean.T @ linear).take(triangle, out=quadratic, mode="clip")  # clip: to write without a buffer
+        if not (np.isfinite(self.linear).all() and np.isfinite(self.prior_offset)):
+            raise FormatError(f"{path}: the extractor holds NaN or infinity")
+
+
+def _triangle_positions(dim: int) -> np.ndarray:
+    """[dim, dim]: where each entry of a symmetric matrix is, when its lower triangle is stored by rows."""
+    rows, columns = np.indices((dim, dim))
+    larger, smaller = np.maximum(rows, columns), np.minimum(rows, columns)
+    return larger * (larger + 1) // 2 + smaller
+
+
+def _read_extractor(reader: Reader) -> tuple[np.ndarray, np.ndarray, float]:
+    """Every M_g, the lower triangle of every P_g, and the prior's offset."""
+    if not reader.accept("<IvectorExtractor>"):
+        raise reader.kind_error("an i-vector extractor")
+    reader.expect("<w>")
+    if reader.read_matrix().size:
+        raise FormatError(f"{reader.name}: this extractor has --use-weights=true, which online i-vectors cannot use")
+    reader.expect("<w_vec>")
+    reader.read_vector()
+    reader.expect("<M>")
+    means = [reader.read_matrix().astype(np.float32) for _ in range(reader.read_count("Gaussians"))]
+    if len({mean.shape for mean in means}) != 1 or not means[0].size:
+        raise reader.error("the projections that end here are empty, or not all of one size")
+    reader.expect("<SigmaInv>")
+    precisions = np.array([_read_triangle(reader, len(mean)) for mean in means], np.float32)
+    reader.expect("<IvectorOffset>")
+    prior_offset = reader.read_float()
+    reader.expect("</IvectorExtractor>")
+    return np.array(means), precisions, prior_offset
+
+
+def _read_triangle(reader: Reader, dim: int) -> np.ndarray:
+    """Kaldi's packed symmetric matrix."""
+    size = dim * (dim + 1) // 2
+    if not reader.binary:
+        reader.expect("[")
+        values = np.array([reader.read_float() for _ in range(size)])
+        reader.expect("]")
+        return values
+    token = reader.token("a symmetric matrix")
+    if token not in ("FP", "DP") or reader.read_int() != dim:
+        raise reader.error(f"expected a symmetric matrix of {dim} rows")
+    return reader.array("<f4" if token == "FP" else "<f8", size, "a symmetric matrix")

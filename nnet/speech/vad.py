@@ -1,0 +1,31 @@
+"""Voice activity detection by energy, as compute-vad does it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnet.speech.options import Options, option
+
+
+@dataclass(frozen=True)
+class VadOptions(Options):
+    vad_energy_threshold: float = option(5.0, "a frame is loud if its log energy is over this, plus the next")
+    vad_energy_mean_scale: float = option(0.5, "times the utterance's mean log energy", 0)
+    vad_frames_context: int = option(0, "a frame is judged with this many on each side", 0)
+    vad_proportion_threshold: float = option(0.6, "it is voiced if this share of them is loud", 0, 1)
+
+
+def voiced_frames(feats: np.ndarray, options: VadOptions) -> np.ndarray:
+    """A boolean for each frame. The first column of `feats` is the log energy, or C0."""
+    energy = feats[:, 0]
+    if not len(energy):
+        return np.zeros(0, bool)
+    threshold = options.vad_energy_threshold + options.vad_energy_mean_scale * energy.mean(dtype=np.float64)
+    loud_before = np.concatenate([[0], np.cumsum(energy > threshold)])
+    frames = np.arange(len(energy))
+    starts = np.maximum(frames - options.vad_frames_context, 0)
+    stops = np.minimum(frames + options.vad_frames_context + 1, len(energy))
+    needed = (stops - starts).astype(np.float32) * np.float32(options.vad_proportion_threshold)
+    return loud_before[stops] - loud_before[starts] >= needed
