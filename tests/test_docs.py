@@ -11,7 +11,7 @@ import pytest
 import nnet
 from nnet import limits
 from nnet.cli import train_conf
-from nnet.components import Component, UpdatableComponent, component_types
+from nnet.components import UpdatableComponent, component_types
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("egs/*/README.md"))]
@@ -30,7 +30,7 @@ def current_components_page():
     rows = ["|---|---|---|---|\n"]
     for name, kind in component_types().items():
         if kind.__module__.startswith("nnet."):
-            marks = ("yes" * fact for fact in (issubclass(kind, UpdatableComponent), kind.needs is not Component.needs))
+            marks = ("yes" * fact for fact in (issubclass(kind, UpdatableComponent), kind.picks_frames))
             summary = " ".join(kind.__doc__.split("\n\n")[0].split()).replace("|", r"\|").replace("*", r"\*")
             rows.append(f"| `{name.removesuffix('Component')}` | {' | '.join(marks)} | {summary} |\n")
     return page("components").partition(HEADING)[0] + HEADING + "".join(rows)

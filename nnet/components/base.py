@@ -5,8 +5,7 @@ from __future__ import annotations
 import importlib
 import io
 from collections.abc import Callable
-from enum import IntFlag, auto
-from pathlib import Path
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,93 +13,85 @@ from numpy.typing import ArrayLike
 
 from nnet import limits
 from nnet.components.arithmetic import blended, scaled, summed
-from nnet.components.fields import Field, Role
+from nnet.components.call import Call
+from nnet.components.catalog import MODULES
+from nnet.components.fields import INT, Field, Role, field, implied_dim
+from nnet.components.flags import IN_PLACE, Property
+from nnet.components.function import BoundFunction, argument_names
 from nnet.components.options import Options
+from nnet.components.standalone import forward_alone
 from nnet.devices import Device, Matrix, get_device
+from nnet.devices.kernels.kernel import Kernel
 from nnet.errors import ConfigError, FormatError, located, suggest
 from nnet.formats.config import ConfigLine
 from nnet.formats.stream import Reader, Writer
 from nnet.indexes import Indexes, Keys, Mask
 
-
-class Property(IntFlag):
-    """Kaldi's flags, with Kaldi's values. They are promises: the executor uses them and the test driver checks them."""
-
-    SIMPLE = auto()  # row i of the output goes with row i of the input, whatever its index
-    UPDATABLE = auto()
-    PROPAGATE_IN_PLACE = auto()  # y may be x
-    PROPAGATE_ADDS = auto()  # to what y holds
-    REORDERS_INDEXES = auto()  # it has its own `arrange`
-    BACKPROP_ADDS = auto()  # to what dx holds
-    BACKPROP_NEEDS_INPUT = auto()
-    BACKPROP_NEEDS_OUTPUT = auto()
-    BACKPROP_IN_PLACE = auto()  # dx may be dy
-    STORES_STATS = auto()
-    INPUT_CONTIGUOUS = auto()  # x and dx must have no gaps between rows
-    OUTPUT_CONTIGUOUS = auto()  # y and dy likewise
-    USES_MEMO = auto()
-    RANDOM = auto()
-
-
-class Call:
-    """What one propagate and its backprop share."""
-
-    __slots__ = ("layout", "memo", "rng", "training")
-
-    def __init__(self, training: bool, rng: np.random.Generator | None = None, layout: Any = None) -> None:
-        self.training = training  # if not, the component behaves as in test mode
-        self.rng: Any = rng  # the only source of randomness; None only when not training
-        self.layout = layout  # what `Component.layout` made for these rows
-        self.memo: Any = None  # for propagate to set
-
-    def seed(self) -> int:
-        """For `uniform` in a kernel."""
-        return int(self.rng.integers(1 << 24))
-
-
 _types: dict[str, type[Component]] = {}
-
-
-def _import_families(defining: str = "") -> None:
-    """All of them, or only the one that defines a class: a short program need not load the rest."""
-    for path in sorted(Path(__file__).parent.glob("families/[!_]*.py")):
-        if f"\nclass {defining}" in path.read_text("utf-8"):
-            importlib.import_module(f"{__package__}.families.{path.stem}")
 
 
 def component_types() -> dict[str, type[Component]]:
     """Every component class by name: ours, and any that the program has defined."""
-    _import_families()
+    for module in MODULES.values():
+        importlib.import_module(module)
     return dict(sorted(_types.items()))
 
 
 def find_type(name: str, error: Callable[[str], Exception]) -> type[Component]:
+    if name not in _types and name in MODULES:
+        importlib.import_module(MODULES[name])
     if name not in _types:
-        _import_families(f"{name}(")
-    if name not in _types:
-        raise error(f"unknown component type '{name[:80]}'{suggest(name, component_types())}")
+        hint = suggest(name, [*MODULES, *_types])
+        raise error(f"unknown component type '{name[:80]}' (a type of your own needs --import=FILE){hint}")
     return _types[name]
+
+
+def defining_class(cls: type, attribute: str) -> type:
+    """The class from which `cls` gets an attribute, or `object` if it has none."""
+    return next((ancestor for ancestor in cls.__mro__ if attribute in vars(ancestor)), object)
+
+
+def _field_table(cls: type) -> list[Field]:
+    """The fields of a class and its ancestors. One that is declared again moves to its new place."""
+    table: dict[str, Field] = {}
+    for ancestor in reversed(cls.__mro__):
+        for name, value in vars(ancestor).items():
+            table.pop(name, None)
+            if isinstance(value, Field):
+                table[name] = value
+    return list(table.values())
+
+
+def _declare_dim(cls: type) -> None:
+    """Give the config key `dim` to a class that is its function alone. A trained vector saves it a token."""
+    vectors = [entry.name for entry in _field_table(cls) if entry.initial is not None]
+    dim = implied_dim(vectors[0]) if vectors else field("Dim", INT)
+    dim.__set_name__(cls, "dim")
+    cls.dim = dim  # type: ignore[attr-defined]
 
 
 class Component:
     """A function from a matrix to a matrix, with its derivative. Keywords are its config keys, with underscores.
 
-    Defining a subclass registers it under its name, unless the class statement says `registered=False`.
+    A subclass defines `function`, a kernel of x and of any attributes that it names. Or it defines `properties`,
+    `propagate` and `backprop`. Defining it registers it under its name, unless it says `registered=False`.
     """
 
     fields: ClassVar[list[Field]] = []
+    function: ClassVar[Kernel]
+    picks_frames: ClassVar[bool] = False  # whether it has its own `needs` or `arrange`
     inexact_derivative: Any = ""  # why backprop departs from the true derivative by design, if it does
     device: Device
 
     def __init_subclass__(cls, registered: bool = True) -> None:
-        table: dict[str, Field] = {}
-        for ancestor in reversed(cls.__mro__):
-            for name, value in vars(ancestor).items():
-                table.pop(name, None)
-                if isinstance(value, Field):
-                    table[name] = value
-        cls.fields = list(table.values())
-        replaced_by_user = cls.__name__ in _types and cls.__module__.startswith(f"{__package__}.")
+        def inherits(*attributes: str) -> bool:
+            return all(defining_class(cls, name) in (Component, object) for name in attributes)
+
+        if not inherits("function") and inherits("propagate", "dim", "input_dim"):
+            _declare_dim(cls)
+        cls.fields = _field_table(cls)
+        cls.picks_frames = not inherits("needs", "arrange")
+        replaced_by_user = cls.__name__ in _types and cls.__module__ == MODULES.get(cls.__name__)
         if registered and not replaced_by_user:
             _types[cls.__name__] = cls
 
@@ -114,7 +105,21 @@ class Component:
 
     @property
     def properties(self) -> Property:
-        raise NotImplementedError
+        """By default, they follow from what the derivative of `function` reads."""
+        if self._num_offsets():
+            flags = Property.REORDERS_INDEXES | Property.BACKPROP_ADDS
+        elif self.input_dim == self.output_dim:
+            flags = Property.SIMPLE | IN_PLACE
+        else:
+            flags = Property.SIMPLE
+        reads = self._bound_function().reads
+        if reads.x:
+            flags |= Property.BACKPROP_NEEDS_INPUT
+        if reads.y:
+            flags |= Property.BACKPROP_NEEDS_OUTPUT
+        if self.parameters():
+            flags |= Property.UPDATABLE
+        return flags
 
     @property
     def input_dim(self) -> int:
@@ -137,7 +142,7 @@ class Component:
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
         """Keywords for a small component, for the test driver."""
-        raise NotImplementedError
+        return {"dim": rng.integers(1, 50)}
 
     def random_input(self, rng: np.random.Generator, rows: int) -> np.ndarray:
         """Rows on which it is smooth, for the test driver: no two values are close, and none is close to zero."""
@@ -150,7 +155,7 @@ class Component:
         return []
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        raise NotImplementedError
+        self._bound_function().propagate(call.at_offsets(x) if self._num_offsets() else x, y)
 
     def store_stats(self, x: Matrix, y: Matrix, call: Call) -> None:
         """In training, after propagate. x may have been overwritten, if backprop does not need it."""
@@ -160,7 +165,39 @@ class Component:
 
         x and y are None unless the flags ask for them. dy must not be changed, except as dx.
         """
-        raise NotImplementedError
+
+        def views(matrix: Matrix | None) -> list[Matrix] | None:
+            if matrix is None:
+                return None
+            return call.at_offsets(matrix) if self._num_offsets() else [matrix]
+
+        gradients = to_update._gradient_rows(dy.rows) if to_update else {}
+        self._bound_function().backprop(views(x), y, dy, views(dx), gradients)
+        if to_update and gradients:
+            to_update._add_gradient_rows(gradients)
+
+    # Running `function`
+
+    def _bound_function(self) -> BoundFunction:
+        is_defined = defining_class(type(self), "function") is not object
+        self.require(is_defined, "it must define `function`, or else `properties`, `propagate` and `backprop`")
+        self.require(isinstance(self.function, Kernel), "its `function` needs the decorator @kernel")
+        try:
+            arguments = {name: getattr(self, name) for name in argument_names(self.function)}
+        except AttributeError as error:
+            raise ConfigError(f"{self.type}: its function takes '{error.name}', which is not a field") from None
+        return BoundFunction(self.function, arguments, set(self.parameters()), self._num_offsets())
+
+    def _num_offsets(self) -> int:
+        """At how many offsets `function` gets its input; 0 for the frame itself."""
+        return 0
+
+    def _gradient_rows(self, rows: int) -> dict[str, Matrix]:
+        """A matrix for the gradient of each trained argument of `function`."""
+        return {}
+
+    def _add_gradient_rows(self, gradients: dict[str, Matrix]) -> None:
+        """Take those matrices, once they are filled."""
 
     # What a component that is not SIMPLE may also define
 
@@ -203,6 +240,9 @@ class Component:
         self.device = device
         for entry in self.fields:
             entry.configure(self, options)
+        for entry in self.fields:
+            if entry.initial is not None:
+                entry.put(self, np.full(max(0, min(self.input_dim, limits.MAX_DIM)), entry.initial))
         self.initialize(options)
         options.line.finish()
         for entry in self._stored():
@@ -232,6 +272,11 @@ class Component:
             entry.put(twin, getattr(self, entry.name))
         return twin
 
+    def __getstate__(self) -> dict[str, object]:
+        """For pickle and deepcopy: everything but caches and the optimiser's state."""
+        kind = type(self)
+        return {name: v for name, v in vars(self).items() if not isinstance(getattr(kind, name, None), cached_property)}
+
     # Kaldi's formats
 
     @staticmethod
@@ -240,7 +285,7 @@ class Component:
         cls = find_type(tag.removeprefix("<").removesuffix(">"), reader.error)
         component = cls.__new__(cls)
         component.device = get_device(device)
-        component.read_fields(reader)
+        component._read_fields(reader)
         if not reader.accept(f"<{component.type}>"):  # older files close without the slash
             reader.expect(f"</{component.type}>")
         try:
@@ -249,7 +294,7 @@ class Component:
             raise reader.error(str(error)) from None
         return component
 
-    def read_fields(self, reader: Reader) -> None:
+    def _read_fields(self, reader: Reader) -> None:
         present = True
         for entry in self.fields:
             try:
@@ -330,6 +375,4 @@ class Component:
         self, x: ArrayLike, training: bool = True, rng: np.random.Generator | int | None = None
     ) -> tuple[np.ndarray, Callable[..., np.ndarray]]:
         """The output, and a function `backward(dy, to_update=None)` that returns dx."""
-        from nnet.components.standalone import forward
-
-        return forward(self, np.asarray(x), training, rng)
+        return forward_alone(self, np.asarray(x), training, rng)

@@ -54,6 +54,9 @@ class _Rounded(Matrix):
     __slots__ = ("doubles",)
     doubles: np.ndarray
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _place_doubles, (_doubles(self), self.device)
+
 
 def _doubles(matrix: Matrix) -> np.ndarray:
     values = matrix.numpy()
@@ -103,6 +106,7 @@ class Field:
     """See `field`. `name` is the attribute, and for a legacy token, `into` lists the attributes that it sets."""
 
     name = ""
+    initial: float | None = None  # of every element of a trained vector
 
     def __init__(
         self,
@@ -182,9 +186,21 @@ def field(
     return declared
 
 
-def parameter(token: str, kind: Kind = MATRIX) -> Any:
-    """Declare trained numbers, which `initialize` sets, as a numpy array."""
-    return Field(token, kind, Role.PARAMETER)
+def parameter(token: str, kind: Kind = MATRIX, initial: float | None = None) -> Any:
+    """Declare trained numbers. `initialize` sets them, as a numpy array.
+
+    A VECTOR with one number for each input column may instead give their `initial` value.
+    """
+    if initial is not None and kind is not VECTOR:
+        raise ValueError("only a VECTOR can have an initial value; set a matrix in `initialize`")
+    declared = Field(token, kind, Role.PARAMETER)
+    declared.initial = initial
+    return declared
+
+
+def implied_dim(vector: str) -> Field:
+    """A dimension that files do not hold, as it is the length of this vector."""
+    return Field(UNSAVED, INT, Role.SETTING, key=True, absent=lambda owner: getattr(owner, vector).cols)
 
 
 def statistic(token: str | None, kind: Kind = DOUBLE, default: Any = 0.0, *, absent: Any = REQUIRED) -> Any:

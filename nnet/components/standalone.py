@@ -3,14 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnet.components.base import Call, Component, Property
+from nnet.components.call import Call
+from nnet.components.flags import Property
+from nnet.devices import Device, Matrix
 from nnet.errors import ConfigError
-from nnet.indexes import Indexes, Keys, Positions, distinct, find, frames, locate, widen
+from nnet.indexes import Indexes, Keys, Mask, Positions, distinct, find, frames, locate, widen
+
+
+class Runnable(Protocol):
+    """As much of a `Component` as is needed here."""
+
+    device: Device
+
+    @property
+    def type(self) -> str: ...
+    @property
+    def properties(self) -> Property: ...
+    @property
+    def input_dim(self) -> int: ...
+    @property
+    def output_dim(self) -> int: ...
+    def needs(self, outputs: Keys) -> Keys: ...
+    def computable(self, outputs: Keys, present: Mask) -> Mask: ...
+    def arrange(self, inputs: Keys, outputs: Keys) -> tuple[Keys, Keys]: ...
+    def layout(self, inputs: Indexes, outputs: Indexes) -> object: ...
+    def propagate(self, x: Matrix, y: Matrix, call: Call) -> None: ...
+    def store_stats(self, x: Matrix, y: Matrix, call: Call) -> None: ...
+    def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix, to_update: Any, call: Call) -> None: ...
+    def require_like(self, other: Any) -> None: ...
 
 
 class Arrangement(NamedTuple):
@@ -22,7 +47,7 @@ class Arrangement(NamedTuple):
     results: Positions  # the output rows that are not padding, in order of key
 
     @classmethod
-    def of(cls, component: Component, offered: Keys, wanted: Keys, sequences: int = 1) -> Arrangement:
+    def of(cls, component: Runnable, offered: Keys, wanted: Keys, sequences: int = 1) -> Arrangement:
         """For those of the sorted keys `wanted` that can be computed from the sorted keys `offered`."""
         needs = component.needs(wanted)
         present = find(offered, needs) >= 0
@@ -43,7 +68,9 @@ def _to_rows(array: np.ndarray, dim: int, what: str) -> np.ndarray:
     return array.swapaxes(0, -2).reshape(-1, dim)
 
 
-def forward(component: Component, x: np.ndarray, training: bool, rng: Any) -> tuple[np.ndarray, Callable[..., Any]]:
+def forward_alone(
+    component: Runnable, x: np.ndarray, training: bool, rng: Any
+) -> tuple[np.ndarray, Callable[..., Any]]:
     device, given = component.device, _to_rows(x, component.input_dim, f"the input of {component.type}")
     keys = frames(0, x.shape[-2])
     rows = Arrangement.of(component, keys, keys, len(given) // len(keys))
@@ -60,7 +87,7 @@ def forward(component: Component, x: np.ndarray, training: bool, rng: Any) -> tu
 
     y = from_rows(outputs.numpy()[rows.results])
 
-    def backward(dy: ArrayLike, to_update: Component | None = None) -> np.ndarray:
+    def backward(dy: ArrayLike, to_update: Runnable | None = None) -> np.ndarray:
         if np.shape(dy) != y.shape:
             raise ConfigError(f"{component.type}: dy has shape {np.shape(dy)}, but the output has {y.shape}")
         if to_update is not None:

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet.components.base import Component
 from nnet.components.fields import BOOL, FLOAT, field
+from nnet.components.flags import Property
+from nnet.components.function import argument_names
 from nnet.components.options import Options
-from nnet.devices import dot
+from nnet.components.protocols import leaves
+from nnet.devices import Device, Matrix, dot
 from nnet.errors import ConfigError
-
-if TYPE_CHECKING:
-    from nnet.optim import Preconditioner
+from nnet.optim.gradients import Accumulator, Fisher, Gradient, RowSum
 
 
 class UpdatableComponent(Component, registered=False):
-    """Its backprop adds `to_update.learning_rate` * gradient: preconditioned, unless `to_update.is_gradient`."""
+    """Its backprop adds `to_update.learning_rate` * gradient to `to_update`, directly or by `add_gradient`."""
 
     learning_rate_factor: float = field("LearningRateFactor", FLOAT, 1.0, omit=True)
     is_gradient: bool = field("IsGradient", BOOL, False, key=False, omit=True)
     max_change: float = field("MaxChange", FLOAT, 0.0, absent=0.0, when=lambda self: self.max_change > 0)
     l2_regularize: float = field("L2Regularize", FLOAT, 0.0, absent=0.0, when=lambda self: self.l2_regularize > 0)
     learning_rate: float = field("LearningRate", FLOAT, 0.001, absent=0.001)
-    preconditioners_frozen = False  # they learn nothing from backstitch's step back
 
-    def _configure(self, options: Options, device: Any) -> None:
+    def _configure(self, options: Options, device: Device) -> None:
         super()._configure(options, device)
         for name in ("learning_rate", "learning_rate_factor", "max_change", "l2_regularize"):
             self.require(getattr(self, name) >= 0, f"{name.replace('_', '-')} cannot be negative")
@@ -40,32 +40,41 @@ class UpdatableComponent(Component, registered=False):
         items += [f"learning-rate-factor={self.learning_rate_factor:g}"] * (self.learning_rate_factor != 1)
         return items + [f"max-change={self.max_change:g}"] * (self.max_change > 0)
 
-    def members(self) -> list[UpdatableComponent]:
-        """The components that hold the learning rates and preconditioners: itself, unless it contains others."""
-        return [self]
-
     def set_learning_rate(self, rate: float) -> None:
         """The stored rate is this one times the learning-rate factor."""
         self.learning_rate = float(np.float32(rate) * np.float32(self.learning_rate_factor))
 
     def set_as_gradient(self) -> None:
         """Make backprop add the plain gradient to it. `scale(0)` clears it."""
-        for member in (self, *self.members()):
+        for member in (self, *trained_leaves(self)):
             member.learning_rate, member.is_gradient = 1.0, True
 
     @cached_property
-    def preconditioners(self) -> dict[str, Preconditioner]:
-        """The natural-gradient state, which is neither copied nor written with the component."""
-        return {}
+    def accumulator(self) -> Accumulator:
+        """The optimiser's state, which is neither copied nor written with the component."""
+        return Accumulator()
 
-    def preconditioner(self, name: str, **settings: Any) -> Preconditioner:
-        """The one of this name, made on first use."""
-        from nnet.optim import Preconditioner
+    def add_gradient(self, gradient: Gradient) -> None:
+        """Add its learning rate times a gradient of its parameters: the natural one, unless it `is_gradient`."""
+        self.accumulator.add(gradient, self.learning_rate, natural=not self.is_gradient)
 
-        if name not in self.preconditioners:
-            self.preconditioners[name] = Preconditioner(**settings)
-        self.preconditioners[name].frozen = self.preconditioners_frozen
-        return self.preconditioners[name]
+    def _fisher(self, name: str) -> Fisher | None:
+        """How to precondition a trained argument of `function`, if at all."""
+        return None
+
+    def _gradient_rows(self, rows: int) -> dict[str, Matrix]:
+        """The natural gradient needs a row for each frame. Otherwise their sum will do."""
+        gradients = {}
+        for name, vector in self.parameters().items():
+            if name in argument_names(self.function):
+                self.require(vector.shape == (1, self.input_dim), f"'{name}' must have one number for each column")
+                is_natural = self._fisher(name) is not None and not self.is_gradient
+                gradients[name] = self.device.empty(rows if is_natural else 1, vector.cols)
+        return gradients
+
+    def _add_gradient_rows(self, gradients: dict[str, Matrix]) -> None:
+        for name, rows in gradients.items():
+            self.add_gradient(RowSum(getattr(self, name), rows, self._fisher(name)))
 
     @property
     def num_parameters(self) -> int:
@@ -93,3 +102,9 @@ class UpdatableComponent(Component, registered=False):
         for matrix in self.parameters().values():
             matrix.set(rest[: matrix.size].reshape(matrix.shape))
             rest = rest[matrix.size :]
+
+
+def trained_leaves(component: Component) -> list[UpdatableComponent]:
+    """Those of its `leaves` that have trained parameters."""
+    updatable = (leaf for leaf in leaves(component) if isinstance(leaf, UpdatableComponent))
+    return [leaf for leaf in updatable if Property.UPDATABLE in leaf.properties]

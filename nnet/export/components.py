@@ -4,13 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from nnet.components import Call, Component
-from nnet.components.families.composite import CompositeComponent
-from nnet.components.families.convolution import TimeHeightConvolutionComponent
-from nnet.components.families.statistics import StatisticsExtractionComponent, Windowed
-from nnet.components.time_grid import TimeGridComponent
+from nnet.components import Call, Component, ExportsItself
+from nnet.components.across_time import ReadsOffsets, ReadsWindow
 from nnet.devices import Matrix
 from nnet.errors import ConfigError, NnetError
 from nnet.export.builder import DOUBLE, FLOAT, Builder, Tensor
@@ -19,7 +14,6 @@ from nnet.export.symbolic import ROWS, SymbolicDevice
 from nnet.export.timeline import Timeline
 from nnet.graph.descriptor import Offset, Source, Sum
 from nnet.network import Network
-from nnet.runtime.chunks import has_optional_input
 
 
 class _Taps(NamedTuple):
@@ -27,7 +21,7 @@ class _Taps(NamedTuple):
 
     matrices: list[Matrix]
 
-    def views(self, x: Matrix, rows: int) -> list[Matrix]:
+    def views(self, x: Matrix) -> list[Matrix]:
         return [matrix.columns(x.offset, x.cols) for matrix in self.matrices]
 
 
@@ -45,13 +39,13 @@ class Components:
 
     def of(self, name: str) -> Any:
         """A node's component, on the symbolic device."""
-        component = self._network.components[self._network.nodes[name].component].copy(self.device)  # type: ignore[union-attr]
-        if isinstance(component, CompositeComponent):
-            component.max_rows_process = 0
-        return component
+        return self._network.components[self._network.nodes[name].component].copy(self.device)  # type: ignore[union-attr]
 
     def apply(self, component: Component, x: Matrix, layout: Any = None) -> str:
         """From and to [rows, dim]."""
+        if isinstance(component, ExportsItself) and component.export_is_current:
+            inputs = layout.views(x) if isinstance(component, ReadsOffsets) else [x]
+            return component.export(self._graph, [self.device.value(each) for each in inputs])
         y = self.device.empty(ROWS, component.output_dim)
         try:
             component.propagate(x, y, Call(False, None, layout))
@@ -78,36 +72,20 @@ class Components:
             rows = self.apply(component, self.device.empty(0, dim))
         elif name not in topology.across_frames:
             rows = self.apply(component, self.rows(timeline.read(name, times)[0], dim))
-        elif isinstance(component, TimeGridComponent):
-            optional = has_optional_input(component)
-            taps = [timeline.read(name, timeline.shifted(times, t), optional)[0] for t in component.offsets()]
-            if type(component) is TimeHeightConvolutionComponent:
-                rows = self._convolved(component, taps)
-            else:
-                rows = self.apply(component, self.device.empty(ROWS, dim), _Taps([self.rows(tap, dim) for tap in taps]))
-        elif isinstance(component, Windowed):
+        elif isinstance(component, ReadsOffsets):
+            optional = component.has_optional_input
+            taps = [timeline.read(name, timeline.shifted(times, t), optional)[0] for t in component.time_offsets]
+            rows = self.apply(component, self.device.empty(ROWS, dim), _Taps([self.rows(tap, dim) for tap in taps]))
+        elif isinstance(component, ReadsWindow):
             rows = self._windowed(name, component, grid)
         else:
             raise ConfigError(f"a {component.type} reads other frames, and not at fixed offsets")
         return self.frames(rows, component.output_dim)
 
-    def _convolved(self, conv: TimeHeightConvolutionComponent, taps: list[Tensor]) -> str:
-        """A convolution over height, whose channels are the filters at each time offset."""
-        graph, heights, step = self._graph, [height for _, height in conv.pairs], conv.height_subsample_out
-        low, size = min(0, *heights), max(heights) - min(0, *heights) + 1
-        kernel = np.zeros((conv.num_filters_out, len(taps), conv.num_filters_in, size))
-        for (time, height), weights in zip(conv.pairs, conv.linear_params.split(len(conv.pairs))):
-            kernel[:, conv.offsets().index(time), :, height - low] = weights.numpy()
-        images = graph.joined([graph("Reshape", tap, [-1, conv.height_in, conv.num_filters_in]) for tap in taps], 2)
-        pads = [-low, max(0, (conv.height_out - 1) * step + low + size - conv.height_in)]
-        parameters = kernel.reshape(conv.num_filters_out, -1, size), conv.bias_params.numpy()[0]
-        out = graph("Conv", graph("Transpose", images, perm=[0, 2, 1]), *parameters, pads=pads, strides=[step])
-        return graph("Transpose", graph("Slice", out, [0], [conv.height_out], [2]), perm=[0, 2, 1])
-
-    def _windowed(self, name: str, component: Windowed, grid: Grid) -> str:
+    def _windowed(self, name: str, component: ReadsWindow, grid: Grid) -> str:
         graph, timeline, window = self._graph, self._timeline, component.window()
         starts, source = timeline.times(grid).vector, self._window_source(name, component, grid)
-        if isinstance(component, StatisticsExtractionComponent):
+        if component.output_period > 1:
             starts = graph("Sub", starts, graph("Mod", starts, component.output_period))
         x, ok = timeline.read(name, timeline.times(source), optional=True)
 
@@ -134,10 +112,10 @@ class Components:
         self.count_rows(source)
         return self.apply(component, self.rows(x, component.input_dim), _Windows(add_up))
 
-    def _window_source(self, name: str, component: Windowed, grid: Grid) -> Grid:
+    def _window_source(self, name: str, component: ReadsWindow, grid: Grid) -> Grid:
         """Every frame that a window covers, short of those too far from any frame of the nodes that it reads."""
         window, topology, step = component.window(), self._network.topology, component.input_period
-        period = getattr(component, "output_period", 1)
+        period = component.output_period
         if len(window) == 1 and period == 1:
             return grid
         wanted = Grid(grid.first - grid.first % period + window[0], step, grid.end + window[-1], grid.fixed)

@@ -12,15 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet import limits
-from nnet.components.families.statistics import StatisticsPoolingComponent
-from nnet.components.time_grid import TimeGridComponent
+from nnet.components.across_time import ReadsOffsets, ReadsWindow
 from nnet.errors import ConfigError
 from nnet.graph import descriptor as d
 from nnet.graph.computable import Computable
 from nnet.graph.topology import Topology, stages_of
 from nnet.indexes import Keys, find, frames, time_of, x_of
 from nnet.network import Network
-from nnet.runtime.chunks import has_optional_input
 from nnet.runtime.plan import Plan
 
 _UTTERANCE = 100  # frames; a pooling that reaches this far ahead is taken to cover the utterance
@@ -46,7 +44,7 @@ def gives_embedding(topology: Topology) -> bool:
     pools = {
         name
         for name, component in topology.across_frames.items()
-        if isinstance(component, StatisticsPoolingComponent) and component.right_context >= _UTTERANCE
+        if isinstance(component, ReadsWindow) and component.output_period == 1 and component.window()[-1] >= _UTTERANCE
     }
     reads = {name: [] if name in pools else sources for name, sources in topology.reads.items()}
     reached = {name for stage in stages_of(reads, ["output"]) for name in stage.names}
@@ -112,9 +110,8 @@ def _fitted(name: str, needed: dict[int, Keys]) -> Grid:
 def _period(topology: Topology, subsampling: int) -> int:
     parts = [part for name in topology.nodes for root in topology.parts(name) for part in root.walk()]
     periods = [part.modulus() for part in parts if isinstance(part, d.Round | d.Switch)]
-    periods += [
-        getattr(each, "output_period", getattr(each, "input_period", 1)) for each in topology.across_frames.values()
-    ]
+    windows = [each for each in topology.across_frames.values() if isinstance(each, ReadsWindow)]
+    periods += [max(each.input_period, each.output_period) for each in windows]
     if (period := math.lcm(*periods)) > limits.MAX_MODULUS:
         raise ConfigError(f"the network repeats every {period} frames, which is past the limit of {limits.MAX_MODULUS}")
     return math.lcm(period, subsampling)
@@ -124,7 +121,7 @@ def _optional_sources(topology: Topology) -> set[str]:
     found = set()
     for name, sources in topology.reads.items():
         component = topology.across_frames.get(name)
-        if component and (not isinstance(component, TimeGridComponent) or has_optional_input(component)):
+        if component and (not isinstance(component, ReadsOffsets) or component.has_optional_input):
             found.update(sources)
         for part in (part for root in topology.parts(name) for part in root.walk()):
             if isinstance(part, d.IfDefined | d.Failover):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nnet import limits
 from nnet.components import Component, Property
-from nnet.components.time_grid import TimeGridComponent
+from nnet.components.across_time import ReadsOffsets
 from nnet.errors import ConfigError, located, suggest
 from nnet.graph import descriptor as d
 from nnet.graph.nodes import ComponentNode, DimRangeNode, InputNode, Node, OutputNode
@@ -54,8 +54,7 @@ def stages_of(reads: Mapping[str, Iterable[str]], roots: Iterable[str]) -> list[
 
 def is_rowwise(component: Component) -> bool:
     """Whether each output key needs just the same input key."""
-    own = type(component)
-    return Property.SIMPLE in component.properties or (own.needs, own.arrange) == (Component.needs, Component.arrange)
+    return not component.picks_frames or Property.SIMPLE in component.properties
 
 
 class Topology:
@@ -167,4 +166,4 @@ class Topology:
         if name not in self.across_frames:
             return 0
         component = self.across_frames[name]
-        return max(map(abs, component.offsets())) if isinstance(component, TimeGridComponent) else math.inf
+        return max(map(abs, component.time_offsets)) if isinstance(component, ReadsOffsets) else math.inf

@@ -6,10 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from nnet import limits
-from nnet.components.time_grid import TimeGridComponent
+from nnet.components.across_time import ReadsOffsets
 from nnet.errors import ConfigError
 from nnet.graph import descriptor as d
 from nnet.indexes import Keys, frames
@@ -117,14 +115,9 @@ def _ignores_chunks(network: Network) -> bool:
         if stage.recurrent or not all(_is_uniform(part) for root in topology.parts(name) for part in root.walk()):
             return False
         component = topology.across_frames.get(name) if topology.reads[name] else None
-        if component and (not isinstance(component, TimeGridComponent) or has_optional_input(component)):
+        if component and (not isinstance(component, ReadsOffsets) or component.has_optional_input):
             return False
     return True
-
-
-def has_optional_input(component: TimeGridComponent) -> bool:
-    each_missing = ~np.eye(len(component.offsets()), dtype=bool)
-    return bool(component.computable(frames(0, len(each_missing)), each_missing).any())
 
 
 def _is_uniform(part: d.Part) -> bool:

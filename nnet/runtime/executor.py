@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from nnet.components import Call, Component, Property
-from nnet.components.families.affine import LinearMap
+from nnet.components.protocols import LinearMap
 from nnet.devices import Matrix, Spliced, contiguous
 from nnet.errors import ConfigError
 from nnet.graph.topology import Stage
@@ -48,7 +48,7 @@ class Role:
     def __init__(self, node: NodePlan, component: Component, stage: Stage) -> None:
         self.node, self.component, self.flags = node, component, component.properties
         self.has = frozenset(self.flags)
-        linear = Property.SIMPLE in self.has and type(component).propagate is LinearMap.propagate
+        linear = Property.SIMPLE in self.has and isinstance(component, LinearMap) and component.is_plain
         blocks = node.whole.blocks
         self.outer = [linear and stage.recurrent and not _reads_any(block, stage.names) for block in blocks]
         self.lifted = any(self.outer)  # the products that do not depend on the recurrence are done all at once

@@ -53,7 +53,7 @@ def _check_index_flags(component: Component, trial: Trial, rng: np.random.Genera
         twin.store_stats(x, y, call)
         expect(twin.to_bytes() == component.to_bytes(), "it stores statistics, without STORES_STATS")
     if Property.SIMPLE in has:
-        expect(own.needs is Component.needs, "a SIMPLE component cannot define needs")
+        expect(not component.picks_frames, "a SIMPLE component cannot define needs")
         order = rng.permutation(len(trial.x))
         shuffled, plain = (trial.output(component, x, training=False) for x in (trial.x[order], trial.x))
         expect_close(shuffled, plain[order], "y on shuffled rows (see SIMPLE)")

@@ -9,6 +9,8 @@ import numpy as np
 
 from nnet.components import Component, UpdatableComponent
 from nnet.components.fields import Field, Role
+from nnet.components.protocols import Container
+from nnet.components.updatable import trained_leaves
 from nnet.devices import Matrix
 from nnet.optim import Preconditioner
 
@@ -16,7 +18,7 @@ STATISTICS = (Role.SUM, Role.MEAN, Role.RMS)
 
 
 def _fields(component: Component, roles: tuple[Role, ...]) -> Iterator[tuple[Component, Field]]:
-    for member in component.members() if isinstance(component, UpdatableComponent) else [component]:
+    for member in trained_leaves(component) if isinstance(component, Container) else [component]:
         yield from ((member, entry) for entry in member.fields if entry.role in roles)
 
 
@@ -43,14 +45,17 @@ def is_finite(component: Component, roles: tuple[Role, ...]) -> bool:
 
 def natural_gradient(component: UpdatableComponent) -> list[dict[str, Any]]:
     return [
-        {name: {"settings": each.settings(), "state": each.state()} for name, each in member.preconditioners.items()}
-        for member in component.members()
+        {
+            name: {"settings": each.settings(), "state": each.state()}
+            for name, each in member.accumulator.preconditioners.items()
+        }
+        for member in trained_leaves(component)
     ]
 
 
 def set_natural_gradient(component: UpdatableComponent, saved: list[dict[str, Any]]) -> None:
-    for member, preconditioners in zip(component.members(), saved, strict=True):
-        member.preconditioners.clear()
+    for member, preconditioners in zip(trained_leaves(component), saved, strict=True):
+        member.accumulator.preconditioners.clear()
         for name, each in preconditioners.items():
-            member.preconditioners[name] = Preconditioner(**each["settings"])
-            member.preconditioners[name].restore(each["state"], member.device)
+            member.accumulator.preconditioners[name] = Preconditioner(**each["settings"])
+            member.accumulator.preconditioners[name].restore(each["state"], member.device)

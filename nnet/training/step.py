@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from nnet.components import Property, UpdatableComponent
-from nnet.components.families.affine import TrainedLinearMap
 from nnet.components.fields import Role
+from nnet.components.protocols import LinearMap, RunningStatistics
 from nnet.devices import Matrix
 from nnet.errors import FormatError, TrainingError
 from nnet.indexes import time_of
@@ -70,7 +70,7 @@ class Stepper:
             scores = self._update(minibatch, seed, 1 - options.momentum, 1.0, l2_scale)
             self._constrain()
         for component in self.network.components.values():
-            if component.type == "BatchNormComponent":
+            if isinstance(component, RunningStatistics):
                 component.scale(options.batchnorm_stats_scale)
         self.steps += 1
         return scores
@@ -130,7 +130,7 @@ class Stepper:
     def _constrain(self) -> None:
         for update in self._updates.values():
             layer = update.component
-            if not isinstance(layer, TrainedLinearMap) or not layer.orthonormal_constraint:
+            if not isinstance(layer, LinearMap) or not layer.orthonormal_constraint:
                 continue
             if self.rng.random() < _ORTHONORMAL_CHANCE:
                 constrain_orthonormal(layer.linear_params, layer.orthonormal_constraint)

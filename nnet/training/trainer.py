@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from nnet.components import Property
+from nnet.components import Property, RunningStatistics
 from nnet.errors import ConfigError, FormatError, TrainingError, located, options_of
 from nnet.graph.model_file import from_bytes, to_bytes
 from nnet.network import Network
@@ -207,7 +207,7 @@ class _Trainer:
 
     def _recompute_stats(self) -> None:
         """On a copy without dropout, as the statistics are for inference."""
-        norms = [name for name, each in self.network.components.items() if each.type == "BatchNormComponent"]
+        norms = [name for name, each in self.network.components.items() if isinstance(each, RunningStatistics)]
         batches = self.data.epoch(self.options.num_epochs)[: self.options.stats_minibatches]
         if not norms or not batches:
             return

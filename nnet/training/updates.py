@@ -9,6 +9,7 @@ import numpy as np
 
 from nnet.components import UpdatableComponent
 from nnet.components.fields import Role
+from nnet.components.updatable import trained_leaves
 from nnet.devices import Expr, Matrix, added, assign, kernel, total
 from nnet.optim import Preconditioner, Sgd
 
@@ -41,7 +42,7 @@ class Update:
         self.component, self.delta, self._plain_gradient = component, delta, plain_gradient
         self._decay = 0.0
         # With statistics or members, only the component's own scale and add know what to do.
-        self._only_parameters = component.members() == [component] and all(
+        self._only_parameters = trained_leaves(component) == [component] and all(
             entry.role in (Role.SETTING, Role.PARAMETER, Role.LEGACY) for entry in component.fields
         )
         delta.scale(0.0)
@@ -50,13 +51,15 @@ class Update:
 
     @property
     def preconditioners(self) -> list[Preconditioner]:
-        return [each for member in self.delta.members() for each in member.preconditioners.values()]
+        return [each for member in trained_leaves(self.delta) for each in member.accumulator.preconditioners.values()]
 
     def prepare(self, frozen: bool) -> None:
         """Follow the model's learning rates. `frozen` preconditioners do not learn from the next backprop."""
-        for member, twin in zip([self.component, *self.component.members()], [self.delta, *self.delta.members()]):
+        for member, twin in zip(
+            [self.component, *trained_leaves(self.component)], [self.delta, *trained_leaves(self.delta)]
+        ):
             twin.learning_rate = float(member.learning_rate != 0) if self._plain_gradient else member.learning_rate
-            twin.preconditioners_frozen = frozen
+            twin.accumulator.frozen = frozen
 
     def is_idle(self, momentum: float) -> bool:
         return self._only_parameters and not self.delta.learning_rate and not momentum
@@ -84,7 +87,7 @@ class Update:
 
     def descend(self, sgd: Sgd, step: int, name: str) -> None:
         """Instead of `apply`, for a delta that holds the plain gradient."""
-        for number, (member, twin) in enumerate(zip(self.component.members(), self.delta.members())):
+        for number, (member, twin) in enumerate(zip(trained_leaves(self.component), trained_leaves(self.delta))):
             for (key, value), gradient in zip(member.parameters().items(), twin.parameters().values()):
                 _loss_gradient(gradient, value, self._decay, out=gradient)
                 sgd.apply(step, member.learning_rate, f"{name} {number} {key}", gradient, value)

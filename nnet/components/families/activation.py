@@ -8,8 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from nnet.components.arithmetic import blended
-from nnet.components.base import Call, Component, Property
+from nnet.components.base import Component
+from nnet.components.call import Call
 from nnet.components.fields import FLOAT, INT, TALLY, average, field, statistic
+from nnet.components.flags import IN_PLACE, Property
 from nnet.components.summary import summarize_vector
 from nnet.components.tally import Tally
 from nnet.devices import (
@@ -32,7 +34,6 @@ from nnet.devices import (
 
 Formula = Callable[..., Expr]
 
-IN_PLACE = Property.PROPAGATE_IN_PLACE | Property.BACKPROP_IN_PLACE
 REPAIR_PROBABILITY = 0.5  # self-repair acts on this share of minibatches, and is that much stronger when it does
 _UNSET = -1000.0  # stands for the default threshold
 
@@ -130,7 +131,7 @@ class Nonlinearity(Component, registered=False):
         return None
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
-        if to_update is None or not call.training:
+        if to_update is None or not call.training or call.exact:
             _backward(self.derivative, y, dy, None, out=(dx, None))
             return
         sampled = not to_update.oderiv_count or call.rng.random() < 0.75

@@ -6,13 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from nnet.components.base import Call, Component, Property
+from nnet.components.across_time import ReadsOffsets
+from nnet.components.call import Call
 from nnet.components.fields import BOOL, DOUBLE, FLOAT, INT, INTS, MATRIX, UNSAVED, VECTOR, field, legacy, parameter
+from nnet.components.flags import Property
 from nnet.components.options import Options
+from nnet.components.protocols import LinearMap
 from nnet.components.summary import parameter_stats
-from nnet.components.time_grid import TimeGridComponent
 from nnet.components.updatable import UpdatableComponent
-from nnet.devices import Expr, Matrix, Spliced, added, column_sum, kernel
+from nnet.devices import Expr, Matrix, Spliced, column_sum, kernel
+from nnet.optim.gradients import Fisher, OuterProduct
 
 _TRAINED = Property.UPDATABLE | Property.BACKPROP_NEEDS_INPUT | Property.BACKPROP_ADDS
 
@@ -22,15 +25,10 @@ def bias_gradient(dy: Expr, rate: Expr) -> Expr:
     return column_sum(dy * rate)
 
 
-class LinearMap(Component, registered=False):
-    """A component that multiplies by `linear_params`, and adds `bias_params` unless that is empty.
+class Affine(LinearMap, registered=False):
+    """y = x W^T + b, where b may be empty."""
 
-    Its x and dx may be `Spliced`, so the executor does not copy an Append together, and in a recurrence it
-    computes the columns that come from outside for all frames at once.
-    """
-
-    linear_params: Matrix
-    bias_params: Matrix
+    is_plain = True
 
     @property
     def input_dim(self) -> int:
@@ -39,10 +37,6 @@ class LinearMap(Component, registered=False):
     @property
     def output_dim(self) -> int:
         return self.linear_params.rows
-
-    @property
-    def bias(self) -> Matrix | None:
-        return self.bias_params if self.bias_params.size else None
 
     def check(self) -> None:
         super().check()
@@ -79,7 +73,7 @@ class LinearMap(Component, registered=False):
         return {"input_dim": rng.integers(1, 70), "output_dim": rng.integers(1, 70)}
 
 
-class FixedAffineComponent(LinearMap):
+class FixedAffineComponent(Affine):
     """An affine transform that is not trained, such as an LDA matrix."""
 
     properties = Property.SIMPLE | Property.BACKPROP_ADDS
@@ -98,9 +92,7 @@ class FixedAffineComponent(LinearMap):
         return super().details() + parameter_stats("linear-params", self.linear_params) + self.bias_details()
 
 
-class TrainedLinearMap(LinearMap, UpdatableComponent, registered=False):
-    orthonormal_constraint: float  # the trainer keeps W / this semi-orthogonal; if negative, at any scale
-
+class TrainedLinearMap(Affine, UpdatableComponent, registered=False):
     def draw_weights(self, options: Options, input_dim: int) -> None:
         stddev = options.number("param-stddev", -1.0)
         shape = options.dim("output-dim"), input_dim
@@ -123,9 +115,12 @@ class TrainedLinearMap(LinearMap, UpdatableComponent, registered=False):
     def weight_details(self, name: str = "linear-params") -> list[str]:
         return parameter_stats(name, self.linear_params, row_norms=True, column_norms=True)
 
+    def fishers(self) -> tuple[Fisher, Fisher] | None:
+        """Of the input and of the output's derivative, for the natural gradient."""
+        return None
+
     def update(self, x: Spliced, dy: Matrix) -> None:
-        x.weight_gradient(self.linear_params, dy, self.learning_rate, add=True)
-        bias_gradient(dy, self.learning_rate, out=added(self.bias))
+        self.add_gradient(OuterProduct(self.linear_params, self.bias, x, dy, self.fishers()))
 
 
 class AffineComponent(TrainedLinearMap):
@@ -168,16 +163,12 @@ class PreconditionedLinearMap(TrainedLinearMap, registered=False):
         ranks = [f"rank-in={self.rank_in}", f"rank-out={self.rank_out}"]
         return [*ranks, f"num-samples-history={self.num_samples_history:g}", f"update-period={self.update_period}"]
 
-    def update(self, x: Spliced, dy: Matrix) -> None:
-        from nnet.optim import add_natural_gradient
-
-        if self.is_gradient:
-            super().update(x, dy)
-            return
-        shared = {"update_period": self.update_period, "num_samples_history": self.num_samples_history}
-        inward = self.preconditioner("in", rank=self.rank_in, alpha=self.alphas()[0], **shared)
-        outward = self.preconditioner("out", rank=self.rank_out, alpha=self.alphas()[1], **shared)
-        add_natural_gradient(self.linear_params, self.bias, x, dy, self.learning_rate, inward, outward)
+    def fishers(self) -> tuple[Fisher, Fisher] | None:
+        alpha_in, alpha_out = self.alphas()
+        return (
+            Fisher("in", self.rank_in, self.update_period, alpha_in, self.num_samples_history),
+            Fisher("out", self.rank_out, self.update_period, alpha_out, self.num_samples_history),
+        )
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
@@ -245,7 +236,7 @@ class LinearComponent(PreconditionedLinearMap):
         return [*items, *self.preconditioner_details(), f"alpha={self.alpha:g}"]
 
 
-class TdnnComponent(TimeGridComponent, PreconditionedLinearMap):
+class TdnnComponent(ReadsOffsets, PreconditionedLinearMap):
     """An affine transform of the input at several time offsets, side by side."""
 
     time_offsets: list[int] = field("TimeOffsets", INTS)
@@ -268,9 +259,6 @@ class TdnnComponent(TimeGridComponent, PreconditionedLinearMap):
     def input_dim(self) -> int:
         return self.linear_params.cols // len(self.time_offsets)
 
-    def offsets(self) -> list[int]:
-        return self.time_offsets
-
     def alphas(self) -> tuple[float, float]:
         return self.alpha_in, self.alpha_out
 
@@ -287,7 +275,11 @@ class TdnnComponent(TimeGridComponent, PreconditionedLinearMap):
         self.require(self.linear_params.cols % len(self.time_offsets) == 0, "the weights do not fit the time offsets")
 
     def details(self) -> list[str]:
-        items = [*super().details(), *self.constraint_details(), "time-offsets=" + ",".join(map(str, self.offsets()))]
+        items = [
+            *super().details(),
+            *self.constraint_details(),
+            "time-offsets=" + ",".join(map(str, self.time_offsets)),
+        ]
         items += self.weight_details() + self.bias_details()
         if not self.use_natural_gradient:
             return [*items, "use-natural-gradient=false"]
@@ -295,10 +287,10 @@ class TdnnComponent(TimeGridComponent, PreconditionedLinearMap):
 
     def spliced(self, x: Any, rows: int, call: Call) -> Spliced:
         starts = range(0, self.linear_params.cols, x.cols)
-        return Spliced(rows, self.linear_params.cols, list(zip(starts, call.layout.views(x, rows))))
+        return Spliced(rows, self.linear_params.cols, list(zip(starts, call.at_offsets(x))))
 
-    def update(self, x: Spliced, dy: Matrix) -> None:
-        (PreconditionedLinearMap if self.use_natural_gradient else TrainedLinearMap).update(self, x, dy)
+    def fishers(self) -> tuple[Fisher, Fisher] | None:
+        return super().fishers() if self.use_natural_gradient else None
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from nnet import limits
-from nnet.components.base import Call, Property
+from nnet.components.across_time import ReadsOffsets
+from nnet.components.call import Call
 from nnet.components.families.activation import SoftmaxComponent
 from nnet.components.fields import BOOL, DOUBLE_MATRIX, DOUBLE_VECTOR, FLOAT, INT, field, statistic
+from nnet.components.flags import Property
 from nnet.components.options import Options
-from nnet.components.time_grid import TimeGridComponent
 from nnet.devices import Expr, Matrix, added, assign, column_sum, kernel, log, maximum, row_sum, total
-from nnet.indexes import Keys, Mask
 
 
 @kernel
@@ -50,7 +50,7 @@ class _Head(NamedTuple):
     positions: Matrix
 
 
-class RestrictedAttentionComponent(TimeGridComponent):
+class RestrictedAttentionComponent(ReadsOffsets):
     """Each head's input is (key, value, query, a score for each offset), and its output is (value, weights).
 
     The weights are the softmax over offsets of key-scale * query . key + score. A missing frame is zeros.
@@ -90,9 +90,16 @@ class RestrictedAttentionComponent(TimeGridComponent):
     def output_dim(self) -> int:
         return self.num_heads * (self.value_dim + self.context_dim * self.output_context)
 
-    def offsets(self) -> range:
-        stride = self.time_stride
-        return range(-self.num_left_inputs * stride, self.num_right_inputs * stride + 1, stride)
+    @property
+    def time_offsets(self) -> range:  # type: ignore[override]
+        return self._offsets(self.num_left_inputs, self.num_right_inputs)
+
+    @property
+    def required_time_offsets(self) -> range:
+        return self._offsets(self.num_left_inputs_required, self.num_right_inputs_required)
+
+    def _offsets(self, left: int, right: int) -> range:
+        return range(-left * self.time_stride, right * self.time_stride + 1, self.time_stride)
 
     def initialize(self, options: Options) -> None:
         if self.key_scale < 0:
@@ -113,7 +120,6 @@ class RestrictedAttentionComponent(TimeGridComponent):
         shapes = self.entropy_stats.cols, *self.posterior_stats.shape
         empty = not self.entropy_stats.size and not self.posterior_stats.size
         self.require(empty or shapes == (self.num_heads, self.num_heads, self.context_dim), "the statistics do not fit")
-        super().check()
 
     def details(self) -> list[str]:
         names = "num-heads time-stride key-dim value-dim num-left-inputs num-right-inputs context-dim"
@@ -131,16 +137,10 @@ class RestrictedAttentionComponent(TimeGridComponent):
             items.append(f"stats-count={self.stats_count:g}")
         return items
 
-    def computable(self, outputs: Keys, present: Mask) -> Mask:
-        now = self.num_left_inputs
-        return np.asarray(
-            present[:, now - self.num_left_inputs_required : now + self.num_right_inputs_required + 1].all(1)
-        )
-
     def _heads(self, x: Matrix, rows: int, call: Call) -> list[_Head]:
         heads, key, value = [], self.key_dim, self.value_dim
         for columns in x.split(self.num_heads):
-            taps = call.layout.views(columns, rows)
+            taps = call.at_offsets(columns)
             keys, values = [tap.columns(0, key) for tap in taps], [tap.columns(key, value) for tap in taps]
             now = taps[self.num_left_inputs]
             heads.append(_Head(keys, values, now.columns(key + value, key), now[:, 2 * key + value :]))

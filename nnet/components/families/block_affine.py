@@ -6,13 +6,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from nnet.components.base import Call, Property
+from nnet.components.call import Call
 from nnet.components.families.affine import bias_gradient
 from nnet.components.fields import BOOL, INT, VECTOR, field, legacy, parameter
+from nnet.components.flags import Property
 from nnet.components.options import Options
 from nnet.components.summary import parameter_stats
 from nnet.components.updatable import UpdatableComponent
 from nnet.devices import Matrix, added, assign, matmul
+from nnet.optim.gradients import Fisher, Summed
 
 _TRAINED = Property.SIMPLE | Property.UPDATABLE | Property.BACKPROP_NEEDS_INPUT | Property.BACKPROP_ADDS
 
@@ -139,12 +141,7 @@ class RepeatedAffineComponent(Blockwise):
         if to_update:
             gradient, linear = joint_gradient(weights, dy)
             matmul(linear, dy.T, x.blocks(weights.cols))
-            to_update.precondition(gradient)
-            assign(to_update.linear_params, linear, to_update.learning_rate, add=True)
-            assign(to_update.bias_params.blocks(1), gradient[:, -1:], to_update.learning_rate, add=True)
-
-    def precondition(self, gradient: Matrix) -> None:
-        pass
+            to_update.add_gradient(Summed(to_update.linear_params, to_update.bias_params, gradient, self._fisher("in")))
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
@@ -154,8 +151,5 @@ class RepeatedAffineComponent(Blockwise):
 class NaturalGradientRepeatedAffineComponent(RepeatedAffineComponent):
     """The same affine transform of each block of columns, trained with the natural gradient."""
 
-    def precondition(self, gradient: Matrix) -> None:
-        """The preconditioner sees the rows of the gradient, not one row per frame."""
-        if not self.is_gradient:
-            rank = min(40, max(1, self.linear_params.cols // 2))
-            assign(gradient, gradient, self.preconditioner("in", rank=rank, update_period=4).precondition(gradient))
+    def _fisher(self, name: str) -> Fisher:
+        return Fisher(name, rank=min(40, max(1, self.linear_params.cols // 2)), update_period=4)

@@ -8,9 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from nnet.components.base import Call, Component, Property
-from nnet.components.families.activation import IN_PLACE, REPAIR_PROBABILITY
+from nnet.components.base import Component
+from nnet.components.call import Call
+from nnet.components.families.activation import REPAIR_PROBABILITY
 from nnet.components.fields import BOOL, DOUBLE, FLOAT, INT, TALLY, VECTOR, Kind, field, legacy, statistic
+from nnet.components.flags import IN_PLACE, Property
 from nnet.components.tally import Tally
 from nnet.devices import Expr, Matrix, added, assign, clip, column_sum, kernel, row_sum, sqrt, where
 from nnet.formats.stream import Reader, Writer
@@ -107,7 +109,7 @@ class NoOpComponent(Component):
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         if dx is not None:
-            assign(dx, dy, self.backprop_scale)
+            assign(dx, dy, 1.0 if call.exact else self.backprop_scale)
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
@@ -166,6 +168,9 @@ class ClipGradientComponent(Component):
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         if dx is None:
+            return
+        if call.exact:
+            assign(dx, dy)
             return
         if not self.clipping_threshold:
             assign(dx, 0.0)
@@ -261,6 +266,9 @@ class BackpropTruncationComponent(Component):
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         if dx is None:
+            return
+        if call.exact:
+            assign(dx, dy, self.factor)
             return
         boundaries, count = call.layout()
         clipped = zeroed = None

@@ -7,8 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from nnet.components.base import Call, Component, Property
+from nnet.components.base import Component
+from nnet.components.call import Call
 from nnet.components.fields import FLOAT, INT, INTS, VECTOR, field
+from nnet.components.flags import Property
 from nnet.components.options import Options
 from nnet.devices import Expr, Matrix, Selection, assign, equal, gather_columns, kernel, row_sum, sqrt, where
 from nnet.formats.stream import Reader

@@ -7,10 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from nnet.components.base import Call, Component, Property
+from nnet.components.base import Component
+from nnet.components.call import Call
 from nnet.components.fields import INT, Kind, Role, field
+from nnet.components.flags import Property
 from nnet.components.options import Options
-from nnet.components.updatable import UpdatableComponent
+from nnet.components.protocols import Container
+from nnet.components.updatable import UpdatableComponent, trained_leaves
 from nnet.devices import Matrix
 from nnet.errors import located
 from nnet.formats.config import ConfigLine
@@ -42,7 +45,7 @@ def _output_for(child: Component, rows: int) -> Matrix:
     return make(rows, child.output_dim)
 
 
-class CompositeComponent(UpdatableComponent):
+class CompositeComponent(Container, UpdatableComponent):
     """Applies `component1`, `component2`, ... in turn, to at most `max-rows-process` rows at a time.
 
     Backprop computes the inner values again, which saves keeping them.
@@ -54,7 +57,9 @@ class CompositeComponent(UpdatableComponent):
     @property
     def properties(self) -> Property:
         first, last = self.children[0].properties, self.children[-1].properties
-        flags = Property.SIMPLE | Property.BACKPROP_NEEDS_INPUT | Property(Property.UPDATABLE * bool(self.members()))
+        flags = (
+            Property.SIMPLE | Property.BACKPROP_NEEDS_INPUT | Property(Property.UPDATABLE * bool(trained_leaves(self)))
+        )
         flags |= first & (Property.BACKPROP_ADDS | Property.INPUT_CONTIGUOUS)
         return flags | last & (Property.PROPAGATE_ADDS | Property.OUTPUT_CONTIGUOUS)
 
@@ -91,12 +96,9 @@ class CompositeComponent(UpdatableComponent):
         items = (f"sub-component{number} = {{ {child.info()} }}" for number, child in enumerate(self.children, 1))
         return f"{self.type} {', '.join(items)}"
 
-    def members(self) -> list[Any]:
-        return [child for child in self.children if Property.UPDATABLE in child.properties]
-
     def set_learning_rate(self, rate: float) -> None:
         super().set_learning_rate(rate)
-        for member in self.members():
+        for member in trained_leaves(self):
             member.set_learning_rate(self.learning_rate)
 
     def parameters(self) -> dict[str, Matrix]:
@@ -122,13 +124,13 @@ class CompositeComponent(UpdatableComponent):
 
     def _forward(self, x: Matrix, y: Matrix, call: Call) -> tuple[list[Matrix], list[Call]]:
         values = [x, *(_output_for(child, x.rows) for child in self.children[:-1]), y]
-        calls = [Call(call.training, call.rng) for _ in self.children]
+        calls = [Call(call.training, call.rng, exact=call.exact) for _ in self.children]
         for child, source, out, own in zip(self.children, values, values[1:], calls):
             child.propagate(source, out, own)
         return values, calls
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        for x_piece, y_piece in self._pieces(x, y):
+        for x_piece, y_piece in self._pieces(x, y) if call.training else [(x, y)]:  # at inference, rows do not interact
             self._forward(x_piece, y_piece, call)
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:

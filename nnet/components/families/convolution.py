@@ -9,16 +9,18 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from nnet import limits
-from nnet.components.base import Call, Property
+from nnet.components.across_time import ReadsOffsets
+from nnet.components.call import Call
 from nnet.components.families.block_affine import joint_gradient
 from nnet.components.fields import BOOL, FLOAT, INT, INT_PAIRS, INTS, VECTOR, field, marker, parameter
+from nnet.components.flags import Property
 from nnet.components.options import Options
+from nnet.components.protocols import ExportsItself, OnnxGraph
 from nnet.components.summary import parameter_stats
-from nnet.components.time_grid import TimeGridComponent
 from nnet.components.updatable import UpdatableComponent
-from nnet.devices import Matrix, Repeat, assign, matmul, transposed
+from nnet.devices import Matrix, Repeat, assign, matmul
 from nnet.formats.config import to_ints
-from nnet.indexes import Keys, Mask
+from nnet.optim.gradients import Fisher, Summed
 
 
 class _Span(NamedTuple):
@@ -39,7 +41,7 @@ def _to_pairs(text: str) -> list[tuple[int, ...]]:
     return pairs
 
 
-class TimeHeightConvolutionComponent(TimeGridComponent, UpdatableComponent):
+class TimeHeightConvolutionComponent(ReadsOffsets, ExportsItself, UpdatableComponent):
     """A convolution over time and height. A row holds all the filters of height 0, then of height 1, and so on.
 
     Heights outside the input, and missing frames at offsets that are not required, are zero.
@@ -81,7 +83,8 @@ class TimeHeightConvolutionComponent(TimeGridComponent, UpdatableComponent):
     def output_dim(self) -> int:
         return self.height_out * self.num_filters_out
 
-    def offsets(self) -> list[int]:
+    @property
+    def time_offsets(self) -> list[int]:  # type: ignore[override]
         return sorted({time for time, _ in self.pairs})
 
     def initialize(self, options: Options) -> None:
@@ -92,7 +95,7 @@ class TimeHeightConvolutionComponent(TimeGridComponent, UpdatableComponent):
             self.require(len(times) * len(heights) <= limits.MAX_TERMS, f"more offsets than {limits.MAX_TERMS}")
             self.pairs = list(product(times, heights))
         self.require(self.pairs, "it needs one or more offsets")
-        self.required_time_offsets = options.integers("required-time-offsets", self.offsets())
+        self.required_time_offsets = options.integers("required-time-offsets", self.time_offsets)
         shape = options.dim("num-filters-out"), options.dim("num-filters-in") * len(self.pairs)
         stddev = options.number("param-stddev", -1.0)
         weights = options.normal(shape, stddev if stddev >= 0 else shape[1] ** -0.5)
@@ -112,7 +115,7 @@ class TimeHeightConvolutionComponent(TimeGridComponent, UpdatableComponent):
         self.require(self.pairs == sorted(set(self.pairs)), "the offsets must be in increasing order")
         required = self.required_time_offsets
         self.require(
-            required and set(required) <= set(self.offsets()), "required-time-offsets must be some of the offsets"
+            required and set(required) <= set(self.time_offsets), "required-time-offsets must be some of the offsets"
         )
         shape = self.num_filters_out, self.num_filters_in * len(self.pairs)
         self.require(
@@ -134,9 +137,6 @@ class TimeHeightConvolutionComponent(TimeGridComponent, UpdatableComponent):
         natural = [f"num-minibatches-history={self.num_minibatches_history:g}", f"rank-in={self.rank_in}"]
         return items + [*natural, f"rank-out={self.rank_out}", f"alpha={self.alpha_in:g}"] * self.use_natural_gradient
 
-    def computable(self, outputs: Keys, present: Mask) -> Mask:
-        return np.asarray(present[:, np.isin(self.offsets(), self.required_time_offsets)].all(axis=1))
-
     def _heights_reading(self, offset: int) -> range:
         step = self.height_subsample_out
         return range(max(0, -(offset // step)), min(self.height_out, -((offset - self.height_in) // step)))
@@ -151,11 +151,11 @@ class TimeHeightConvolutionComponent(TimeGridComponent, UpdatableComponent):
             for low, high in pairwise(edges):
                 if used := [entry for entry in run if low in entry[2]]:
                     starts = (low * step + used[0][1]) * filters, low * self.num_filters_out, used[0][0] * filters
-                    spans.append(_Span(self.offsets().index(time), *starts, len(used) * filters, high - low))
+                    spans.append(_Span(self.time_offsets.index(time), *starts, len(used) * filters, high - low))
         return spans
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        taps, filters = call.layout.views(x, y.rows), self.num_filters_out
+        taps, filters = call.at_offsets(x), self.num_filters_out
         assign(y.blocks(filters), self.bias_params)
         for span in self._spans:
             out, weights = y.columns(span.y, filters), self.linear_params.columns(span.weights, span.width)
@@ -169,12 +169,12 @@ class TimeHeightConvolutionComponent(TimeGridComponent, UpdatableComponent):
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         filters = self.num_filters_out
         for span in self._spans if dx else ():
-            out = call.layout.views(dx, dy.rows)[span.tap].columns(span.x, span.width)
+            out = call.at_offsets(dx)[span.tap].columns(span.x, span.width)
             weights = self.linear_params.columns(span.weights, span.width)
             repeat = Repeat(span.heights, filters, 0, self._x_step)
             matmul(out, dy.columns(span.y, filters), weights, plus=out, repeat=repeat)
         if to_update and to_update.learning_rate:
-            taps = call.layout.views(x, dy.rows)
+            taps = call.at_offsets(x)
             gradient, linear = joint_gradient(self.linear_params, dy.blocks(filters))
             for span in self._spans:
                 out, repeat = linear.columns(span.weights, span.width), Repeat(span.heights, filters, self._x_step)
@@ -185,21 +185,31 @@ class TimeHeightConvolutionComponent(TimeGridComponent, UpdatableComponent):
                     plus=out,
                     repeat=repeat,
                 )
-            to_update._update(gradient)
+            to_update.add_gradient(Summed(to_update.linear_params, to_update.bias_params, gradient, *self._fishers()))
 
-    def _update(self, gradient: Matrix) -> None:
-        """The preconditioners see the rows and then the columns of the gradient, not one row per frame."""
-        if self.use_natural_gradient and not self.is_gradient:
-            history = {"num_minibatches_history": self.num_minibatches_history}
-            first = self.preconditioner("in", rank=self.rank_in, alpha=self.alpha_in, **history).precondition(gradient)
-            columns = transposed(gradient)
-            second = self.preconditioner("out", rank=self.rank_out, alpha=self.alpha_out, **history).precondition(
-                columns
-            )
-            assign(first, first, second)
-            assign(gradient, transposed(columns), first)
-        assign(self.linear_params, gradient[:, :-1], self.learning_rate, add=True)
-        assign(self.bias_params.blocks(1), gradient[:, -1:], self.learning_rate, add=True)
+    def _fishers(self) -> tuple[Fisher | None, Fisher | None]:
+        if not self.use_natural_gradient:
+            return None, None
+        return (
+            Fisher("in", self.rank_in, alpha=self.alpha_in, num_minibatches_history=self.num_minibatches_history),
+            Fisher("out", self.rank_out, alpha=self.alpha_out, num_minibatches_history=self.num_minibatches_history),
+        )
+
+    def export(self, graph: OnnxGraph, inputs: list[str]) -> str:
+        """A convolution over height, whose channels are the filters at each time offset."""
+        heights = [height for _, height in self.pairs]
+        lowest = min(0, *heights)
+        size = max(heights) - lowest + 1
+        weights = np.zeros((self.num_filters_out, len(inputs), self.num_filters_in, size))
+        for (time, height), block in zip(self.pairs, self.linear_params.split(len(self.pairs))):
+            weights[:, self.time_offsets.index(time), :, height - lowest] = block.numpy()
+        images = [graph("Reshape", tap, [-1, self.height_in, self.num_filters_in]) for tap in inputs]
+        channels_first = graph("Transpose", graph("Concat", *images, axis=2), perm=[0, 2, 1])
+        step = self.height_subsample_out
+        pads = [-lowest, max(0, (self.height_out - 1) * step + lowest + size - self.height_in)]
+        parameters = weights.reshape(self.num_filters_out, -1, size), self.bias_params.numpy()[0]
+        out = graph("Conv", channels_first, *parameters, pads=pads, strides=[step])
+        return graph("Transpose", graph("Slice", out, [0], [self.height_out], [2]), perm=[0, 2, 1])
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:

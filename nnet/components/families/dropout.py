@@ -9,9 +9,10 @@ from typing import Any, Self
 import numpy as np
 
 from nnet import limits
-from nnet.components.base import Call, Component, Property
-from nnet.components.families.activation import IN_PLACE
+from nnet.components.base import Component
+from nnet.components.call import Call
 from nnet.components.fields import BOOL, FLAG, FLOAT, INT, field
+from nnet.components.flags import IN_PLACE, Property
 from nnet.devices import Expr, Matrix, Selection, assign, fill, gather_columns, gather_rows, kernel, uniform
 from nnet.indexes import Indexes, Keys, time_of, widen
 

@@ -7,15 +7,16 @@ from typing import Any, Self
 import numpy as np
 
 from nnet.components.arithmetic import blended
-from nnet.components.base import Call, Property
+from nnet.components.call import Call
 from nnet.components.families.columns import product_backward
-from nnet.components.families.per_element import add_row_sum
 from nnet.components.fields import FLOAT, INT, TALLY, VECTOR, average, field, parameter, statistic
+from nnet.components.flags import Property
 from nnet.components.options import Options
 from nnet.components.summary import parameter_stats, summarize_vector
 from nnet.components.tally import Tally
 from nnet.components.updatable import UpdatableComponent
 from nnet.devices import Expr, Matrix, Spliced, added, assign, column_sum, kernel, matmul, tanh, total
+from nnet.optim.gradients import Fisher, OuterProduct, RowSum
 
 _SAMPLED = 0.5  # the share of updates that store statistics and apply self-repair
 
@@ -104,7 +105,7 @@ class GruCore(UpdatableComponent, registered=False):
 
         As in Kaldi this is asked of the component being updated, so in training it judges by the latest minibatch.
         """
-        if not (call.training and h.rows and call.rng.random() < _SAMPLED):
+        if call.exact or not (call.training and h.rows and call.rng.random() < _SAMPLED):
             return 0.0
         values, slopes, strengths = (self.device.empty(1, h.cols) for _ in range(3))
         _tanh_sums(h, 1 / h.rows, out=(values, slopes))
@@ -203,16 +204,9 @@ class GruNonlinearityComponent(GruCore):
             to_update._update(Spliced.of(self._reset(r, s_before)), dh_part)
 
     def _update(self, x: Spliced, dy: Matrix) -> None:
-        from nnet.optim import add_natural_gradient
-
-        if self.is_gradient:
-            x.weight_gradient(self.w_h, dy, self.learning_rate, add=True)
-            return
-        inward, outward = (
-            self.preconditioner(side, rank=rank, update_period=self.update_period, alpha=self.alpha)
-            for side, rank in (("in", self.rank_in), ("out", self.rank_out))
-        )
-        add_natural_gradient(self.w_h, None, x, dy, self.learning_rate, inward, outward)
+        inward = Fisher("in", self.rank_in, self.update_period, self.alpha)
+        outward = Fisher("out", self.rank_out, self.update_period, self.alpha)
+        self.add_gradient(OuterProduct(self.w_h, None, x, dy, (inward, outward)))
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
@@ -270,8 +264,8 @@ class OutputGruNonlinearityComponent(GruCore):
         outputs = *(dx.split(3) if dx else [None] * 3), gradients
         _output_gru_backward(self.w_h, z, c_before, h, *dy.split(2), repair, out=outputs)
         if to_update and gradients:
-            settings = {"rank": to_update.rank, "update_period": to_update.update_period, "alpha": to_update.alpha}
-            add_row_sum(to_update, "w_h", gradients, natural=True, **settings)
+            fisher = Fisher("w_h", self.rank, self.update_period, self.alpha)
+            to_update.add_gradient(RowSum(to_update.w_h, gradients, fisher))
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:

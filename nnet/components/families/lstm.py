@@ -7,15 +7,18 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from nnet.components.arithmetic import blended
-from nnet.components.base import Call, Property
+from nnet.components.call import Call
 from nnet.components.fields import BOOL, MATRIX, VECTOR, Kind, average, field, parameter, statistic
+from nnet.components.flags import Property
 from nnet.components.options import Options
 from nnet.components.summary import parameter_stats, summarize_vector
 from nnet.components.updatable import UpdatableComponent
-from nnet.devices import Expr, Matrix, assign, column_sum, fill, kernel, sigmoid, tanh, total, where
+from nnet.devices import Expr, Matrix, column_sum, fill, kernel, sigmoid, tanh, total, where
+from nnet.optim.gradients import Fisher, Summed
 
 # The five nonlinearities, in the order of every statistic.
 _UNITS = "i_t_sigmoid", "f_t_sigmoid", "c_t_tanh", "o_t_sigmoid", "m_t_tanh"
+_FISHER = Fisher("peepholes", rank=20, update_period=2, num_samples_history=1000.0)
 _HOST_VECTOR = Kind(
     VECTOR.read,
     lambda writer, values: writer.write_vector(np.array(values, np.float32)),
@@ -182,6 +185,8 @@ class LstmNonlinearityComponent(UpdatableComponent):
             return
         share = self.count / (self.count + 1 or 1.0)  # the mean slopes count one more row, of zeros
         repair = [*_rows(self.deriv_avg), *self.self_repair_config]
+        if call.exact:
+            repair[10:] = [0.0] * 5
         sums = self.device.empty(13, self.cell_dim) if to_update else None
         outputs = *(self._parts(dx) if dx else [None] * 5), *(_rows(sums) if sums else [None] * 13)
         _lstm_backward(*dy.split(2), share, 1 / dy.rows, *repair, *self._cell(x), out=outputs)
@@ -191,19 +196,12 @@ class LstmNonlinearityComponent(UpdatableComponent):
             repaired = self.device.empty(1, 5)
             _count_saturated(share, 1 / self.cell_dim, *repair[:10], out=tuple(repaired.split(5)))
             to_update._add_stats(sums[3:8], sums[8:], repaired, dy.rows)
-            to_update._update(sums[:3])
+            to_update.add_gradient(Summed(to_update.peepholes, None, sums[:3], _FISHER))
 
     def _add_stats(self, values: Matrix, slopes: Matrix, repaired: Matrix, rows: int) -> None:
         for mean, latest in ((self.value_avg, values), (self.deriv_avg, slopes), (self.self_repair_prob, repaired)):
             blended(mean, self.count, latest, rows)
         self.count += rows
-
-    def _update(self, gradient: Matrix) -> None:
-        """The preconditioner sees the three rows of the gradient, not one row per frame."""
-        if not self.is_gradient:
-            preconditioner = self.preconditioner("peepholes", rank=20, update_period=2, num_samples_history=1000.0)
-            assign(gradient, gradient, preconditioner.precondition(gradient))
-        assign(self.peepholes, gradient, self.learning_rate, add=True)
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nnet.components.base import Call, Component, Property
-from nnet.components.families.activation import IN_PLACE
+from nnet.components.base import Component
+from nnet.components.call import Call
 from nnet.components.fields import BOOL, DOUBLE, FLOAT, INT, VECTOR, average, field, legacy, statistic
+from nnet.components.flags import IN_PLACE, Property
 from nnet.components.options import Options
+from nnet.components.protocols import RunningStatistics
 from nnet.components.summary import summarize_vector
 from nnet.devices import Expr, Matrix, assign, column_sum, kernel, log, maximum, row_sum, sqrt, where
 
@@ -158,7 +160,7 @@ class _Minibatch(NamedTuple):
     gain: Matrix
 
 
-class BatchNormComponent(Component):
+class BatchNormComponent(RunningStatistics):
     """Gives each column a mean of 0 and a standard deviation of `target-rms`.
 
     Training uses the minibatch's own mean and variance, and stores them; inference and test mode use those stored.

@@ -9,9 +9,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nnet import limits
-from nnet.components.base import Call, Component, Property
+from nnet.components.base import Component
+from nnet.components.call import Call
 from nnet.components.families.affine import bias_gradient
 from nnet.components.fields import BOOL, INT, VECTOR, field, parameter, repeated
+from nnet.components.flags import Property
 from nnet.components.options import Options
 from nnet.components.summary import parameter_stats
 from nnet.components.updatable import UpdatableComponent

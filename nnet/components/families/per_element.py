@@ -6,22 +6,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from nnet.components.base import Call, Component, Property
-from nnet.components.families.activation import IN_PLACE
+from nnet.components.base import Component
+from nnet.components.call import Call
 from nnet.components.fields import BOOL, FLOAT, INT, VECTOR, Role, field, legacy, parameter, repeated
+from nnet.components.flags import IN_PLACE, Property
 from nnet.components.options import Options
 from nnet.components.summary import parameter_stats
 from nnet.components.updatable import UpdatableComponent
-from nnet.devices import Expr, Matrix, added, assign, column_sum, copy, kernel, where
+from nnet.devices import Expr, Matrix, assign, kernel, where
 from nnet.indexes import Keys
+from nnet.optim.gradients import Fisher, RowSum
 
 _TRAINED = Property.SIMPLE | Property.UPDATABLE | IN_PLACE
 _LEAST_SCALE = 1e-4  # so that the input can be recovered from the output
-
-
-@kernel
-def _row_sum(rows: Expr, scale: Expr, rate: Expr) -> Expr:
-    return column_sum(rows * (scale * rate))
 
 
 @kernel
@@ -43,15 +40,6 @@ def _scale_gradients(y: Expr, dy: Expr, scale: Expr, offset: Expr) -> Expr:
     return (y - offset) / _nonzero(scale) * dy
 
 
-def add_row_sum(component: UpdatableComponent, name: str, gradients: Matrix, natural: bool, **settings: Any) -> None:
-    """Add the learning rate times the sum of one gradient per row to the vector `name`. The rows are only read."""
-    scale: Matrix | float = 1.0
-    if natural and not component.is_gradient:
-        gradients = copy(gradients)
-        scale = component.preconditioner(name, **settings).precondition(gradients)
-    _row_sum(gradients, scale, component.learning_rate, out=added(getattr(component, name)))
-
-
 def _drawn(options: Options, dim: int, mean: float, prefix: str = "param") -> Any:
     return options.normal((dim,), options.number(f"{prefix}-stddev", 0.0), options.number(f"{prefix}-mean", mean))
 
@@ -68,7 +56,6 @@ def _random_blocks(rng: np.random.Generator) -> dict[str, Any]:
 class FixedScaleComponent(Component):
     """y = x * scales, which are not trained."""
 
-    properties = Property.SIMPLE | IN_PLACE
     scales: Matrix = field("Scales", VECTOR)
 
     @property
@@ -85,12 +72,10 @@ class FixedScaleComponent(Component):
     def details(self) -> list[str]:
         return super().details() + parameter_stats("scales", self.scales, mean=True)
 
-    def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        assign(y, x, self.scales)
-
-    def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
-        if dx:
-            assign(dx, dy, self.scales)
+    @kernel
+    @staticmethod
+    def function(x: Expr, scales: Expr) -> Expr:
+        return x * scales
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
@@ -100,7 +85,6 @@ class FixedScaleComponent(Component):
 class FixedBiasComponent(Component):
     """y = x + bias, which is not trained."""
 
-    properties = Property.SIMPLE | IN_PLACE
     bias: Matrix = field("Bias", VECTOR)
 
     @property
@@ -114,12 +98,10 @@ class FixedBiasComponent(Component):
     def details(self) -> list[str]:
         return super().details() + parameter_stats("bias", self.bias, mean=True)
 
-    def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        _shifted(x, self.bias, out=y)
-
-    def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
-        if dx:
-            assign(dx, dy)
+    @kernel
+    @staticmethod
+    def function(x: Expr, bias: Expr) -> Expr:
+        return x + bias
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
@@ -129,7 +111,6 @@ class FixedBiasComponent(Component):
 class PerElementScaleComponent(UpdatableComponent):
     """y = x * scales, with one trained scale per column."""
 
-    properties = _TRAINED | Property.BACKPROP_NEEDS_INPUT
     scales: Matrix = parameter("Params", VECTOR)
     _is_gradient = legacy("IsGradient", BOOL, into="is_gradient")
     file_key = "vector"
@@ -149,20 +130,10 @@ class PerElementScaleComponent(UpdatableComponent):
         stats = parameter_stats("scales", self.scales, mean=True)
         return super().details() + _range_details("scales", self.scales) + stats
 
-    def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        assign(y, x, self.scales)
-
-    def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
-        gradients = self.device.empty(*dy.shape) if to_update else None
-        if gradients:
-            assign(gradients, x, dy)
-        if dx:
-            assign(dx, dy, self.scales)
-        if to_update and gradients:
-            to_update.update(gradients)
-
-    def update(self, gradients: Matrix) -> None:
-        add_row_sum(self, "scales", gradients, natural=False)
+    @kernel
+    @staticmethod
+    def function(x: Expr, scales: Expr) -> Expr:
+        return x * scales
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
@@ -193,8 +164,8 @@ class NaturalGradientPerElementScaleComponent(PerElementScaleComponent):
     def details(self) -> list[str]:
         return super().details() + [f"{name.replace('_', '-')}={value:g}" for name, value in self._settings().items()]
 
-    def update(self, gradients: Matrix) -> None:
-        add_row_sum(self, "scales", gradients, natural=True, **self._settings())
+    def _fisher(self, name: str) -> Fisher:
+        return Fisher(name, **self._settings())
 
 
 class PerElementOffsetComponent(UpdatableComponent):
@@ -232,8 +203,8 @@ class PerElementOffsetComponent(UpdatableComponent):
         if dx:
             assign(dx, dy)
         if to_update:
-            natural = to_update.use_natural_gradient
-            add_row_sum(to_update, "offsets", dy.blocks(self.offsets.cols), natural, rank=20, update_period=4)
+            fisher = Fisher("offsets", rank=20, update_period=4) if to_update.use_natural_gradient else None
+            to_update.add_gradient(RowSum(to_update.offsets, dy.blocks(self.offsets.cols), fisher))
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
@@ -285,7 +256,8 @@ class ScaleAndOffsetComponent(UpdatableComponent):
             to_update._update("scales", gradients)
 
     def _update(self, name: str, gradients: Matrix) -> None:
-        add_row_sum(self, name, gradients, self.use_natural_gradient, rank=self.rank, update_period=self.update_period)
+        fisher = Fisher(name, self.rank, self.update_period) if self.use_natural_gradient else None
+        self.add_gradient(RowSum(getattr(self, name), gradients, fisher))
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
@@ -327,7 +299,8 @@ class ConstantOutput(UpdatableComponent, registered=False):
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         if to_update and to_update.is_updatable:
-            add_row_sum(to_update, "output", dy, to_update.use_natural_gradient, rank=40)
+            fisher = Fisher("output", rank=40) if to_update.use_natural_gradient else None
+            to_update.add_gradient(RowSum(to_update.output, dy, fisher))
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from nnet import limits
-from nnet.components.base import Call, Component, Property
+from nnet.components.across_time import ReadsWindow
+from nnet.components.call import Call
 from nnet.components.fields import BOOL, FLOAT, INT, field
-from nnet.devices import Expr, Matrix, Selection, assign, fill, gather_rows, kernel, log, maximum, sqrt
-from nnet.errors import ConfigError
-from nnet.indexes import Indexes, Keys, Mask, frames, locate, pack, time_of
+from nnet.components.flags import Property
+from nnet.devices import Expr, Matrix, fill, kernel, log, maximum, sqrt
+from nnet.indexes import Keys, Mask, time_of
 
 
 @kernel
@@ -47,49 +48,7 @@ def _mean_and_stddev_backward(mean: Expr, stddev: Expr, d_mean: Expr, d_stddev: 
     return _divided(d_mean - 2 * mean * d_variance, count), _divided(d_variance, count)
 
 
-class Windows(NamedTuple):
-    """The input rows that each output row sums. None when that is just its own row."""
-
-    selection: Selection | None
-
-    def sum(self, out: Matrix, rows: Matrix) -> None:
-        gather_rows(out, rows, self.selection) if self.selection else assign(out, rows)
-
-    def spread(self, out: Matrix, rows: Matrix, add: bool = False) -> None:
-        gather_rows(out, rows, self.selection.T, add=add) if self.selection else assign(out, rows, add=add)
-
-
-class Windowed(Component, registered=False):
-    """An output uses whichever frames of its window exist, and needs at least one."""
-
-    input_period: int
-
-    def window(self) -> range:
-        """Its offsets in time, from `window_origin`."""
-        raise NotImplementedError
-
-    def window_origin(self, outputs: Keys) -> Keys:
-        return outputs
-
-    def needs(self, outputs: Keys) -> Keys:
-        window = self.window()
-        if len(outputs) * len(window) > limits.MAX_PLAN_INDEXES:
-            raise ConfigError(f"{self.type} would look at more than the limit of {limits.MAX_PLAN_INDEXES} frames")
-        return self.window_origin(outputs)[:, None] + frames(window.start, window.stop, window.step)
-
-    def computable(self, outputs: Keys, present: Mask) -> Mask:
-        return np.asarray(present.any(axis=1))
-
-    def layout(self, inputs: Indexes, outputs: Indexes) -> Windows:
-        table, n = locate(inputs.keys, self.needs(outputs.keys)), inputs.sequences
-        if table.shape == (len(inputs.keys), 1) and (table[:, 0] == np.arange(len(table))).all():
-            return Windows(None)
-        table = table[:, None, (table >= 0).any(axis=0)]
-        rows = np.where(table < 0, -1, table * n + np.arange(n)[:, None])
-        return Windows(Selection.of(rows.reshape(outputs.rows, -1), inputs.rows))
-
-
-class StatisticsExtractionComponent(Windowed):
+class StatisticsExtractionComponent(ReadsWindow):
     """For each `output-period`: the number of frames, their sum, and with `include-variance` their sum of squares."""
 
     input_dim: int = field("InputDim", INT)
@@ -115,9 +74,6 @@ class StatisticsExtractionComponent(Windowed):
     def window(self) -> range:
         return range(0, self.output_period, self.input_period)
 
-    def window_origin(self, outputs: Keys) -> Keys:
-        return outputs - pack(time_of(outputs) % self.output_period)
-
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
         terms = self.device.empty(x.rows, y.cols) if call.layout.selection else y
         fill(terms[:, :1], 1.0)
@@ -140,7 +96,7 @@ class StatisticsExtractionComponent(Windowed):
         return periods | {"input_dim": rng.integers(1, 40), "include_variance": rng.random() < 0.7}
 
 
-class StatisticsPoolingComponent(Windowed):
+class StatisticsPoolingComponent(ReadsWindow):
     """From the extracted sums in a window: the log of the count if asked for, the mean, and the standard deviation."""
 
     input_dim: int = field("InputDim", INT)

@@ -1,0 +1,31 @@
+"""What one propagate and its backprop share."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from nnet.devices import Matrix
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+
+class Call:
+    """The mode, the random numbers, the layout of the rows, and whatever propagate leaves for backprop."""
+
+    __slots__ = ("exact", "layout", "memo", "rng", "training")
+
+    def __init__(self, training: bool, rng: Generator | None = None, layout: Any = None, exact: bool = False) -> None:
+        self.training = training  # if not, the component behaves as in test mode
+        self.rng: Any = rng  # the only source of randomness; None only when not training
+        self.layout = layout  # what `Component.layout` made for these rows
+        self.exact = exact  # if so, backprop gives the true derivative: no clipping, truncation or self-repair
+        self.memo: Any = None  # for propagate to set
+
+    def seed(self) -> int:
+        """For `uniform` in a kernel."""
+        return int(self.rng.integers(1 << 24))
+
+    def at_offsets(self, x: Matrix) -> list[Matrix]:
+        """For a component that `ReadsOffsets`: a view of x or dx for each offset, whose rows line up with y's."""
+        return self.layout.views(x)
