@@ -12,7 +12,7 @@ import nnet
 from nnet.cli import changes
 from nnet.cli.flags import Flags, to_input
 from nnet.formats.files import input_name, output_name
-from nnet.graph.model_file import read_acoustic_model
+from nnet.network import read_acoustic_model
 
 log = logging.getLogger("nnet")
 

@@ -9,7 +9,7 @@ from nnet.cli.flags import Flags
 from nnet.errors import located
 from nnet.formats.files import input_name
 from nnet.graph.describe import acoustic_info
-from nnet.graph.model_file import read_acoustic_model
+from nnet.network import read_acoustic_model
 
 
 def main(argv: list[str]) -> None:

@@ -20,9 +20,9 @@ from nnet.errors import ConfigError, located
 from nnet.formats.files import input_name
 from nnet.formats.tables import RandomAccessTable, TableWriter
 from nnet.graph.collapse import collapsed
-from nnet.graph.model_file import read_acoustic_model
+from nnet.network import compute_all, read_acoustic_model
 from nnet.overlap import writing_behind
-from nnet.runtime.inference import ComputeOptions, compute_all
+from nnet.runtime.chunks import ComputeOptions
 
 _HELP = {
     "frames_per_chunk": "frames of input that are computed together, apart from context",

@@ -16,10 +16,10 @@ from nnet.cli.device_flags import add_device_options, open_device, profiled
 from nnet.cli.flags import COMPUTATION_FLAGS, Flags
 from nnet.components import Property
 from nnet.errors import ConfigError
+from nnet.objectives.framewise import Score
 from nnet.progress import track, write_line
 from nnet.training.egs import read_egs
 from nnet.training.evaluation import Evaluation, evaluate
-from nnet.training.objectives import Score
 
 if TYPE_CHECKING:
     from nnet.network import Network

@@ -78,7 +78,7 @@ class Component:
     """
 
     fields: ClassVar[list[Field]] = []
-    function: ClassVar[Kernel]
+    function: ClassVar[Any]  # a kernel, whose arguments each subclass chooses
     picks_frames: ClassVar[bool] = False  # whether it has its own `needs` or `arrange`
     inexact_derivative: Any = ""  # why backprop departs from the true derivative by design, if it does
     device: Device
@@ -179,14 +179,16 @@ class Component:
     # Running `function`
 
     def _bound_function(self) -> BoundFunction:
-        is_defined = defining_class(type(self), "function") is not object
-        self.require(is_defined, "it must define `function`, or else `properties`, `propagate` and `backprop`")
-        self.require(isinstance(self.function, Kernel), "its `function` needs the decorator @kernel")
+        function = getattr(type(self), "function", None)
+        if not isinstance(function, Kernel):
+            raise ConfigError(
+                f"{self.type}: it needs a @kernel `function`, or `properties`, `propagate` and `backprop`"
+            )
         try:
-            arguments = {name: getattr(self, name) for name in argument_names(self.function)}
+            arguments = {name: getattr(self, name) for name in argument_names(function)}
         except AttributeError as error:
             raise ConfigError(f"{self.type}: its function takes '{error.name}', which is not a field") from None
-        return BoundFunction(self.function, arguments, set(self.parameters()), self._num_offsets())
+        return BoundFunction(function, arguments, set(self.parameters()), self._num_offsets())
 
     def _num_offsets(self) -> int:
         """At how many offsets `function` gets its input; 0 for the frame itself."""

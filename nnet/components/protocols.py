@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from nnet.components.base import Component, defining_class
 from nnet.devices import Matrix
@@ -62,7 +62,7 @@ class Container(Component, registered=False):
 
 
 class OnnxGraph(Protocol):
-    def __call__(self, op: str, /, *inputs: object, **attributes: object) -> str:
+    def __call__(self, op: str, *inputs: Any, **attributes: Any) -> str:
         """Add an operator, and give the name of its output. An input is such a name, a number or an array."""
 
 

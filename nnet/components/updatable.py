@@ -66,7 +66,7 @@ class UpdatableComponent(Component, registered=False):
         """The natural gradient needs a row for each frame. Otherwise their sum will do."""
         gradients = {}
         for name, vector in self.parameters().items():
-            if name in argument_names(self.function):
+            if name in argument_names(type(self).function):
                 self.require(vector.shape == (1, self.input_dim), f"'{name}' must have one number for each column")
                 is_natural = self._fisher(name) is not None and not self.is_gradient
                 gradients[name] = self.device.empty(rows if is_natural else 1, vector.cols)

@@ -12,19 +12,20 @@ from nnet.components.families.affine import AffineComponent, FixedAffineComponen
 from nnet.components.families.block_affine import BlockAffineComponent, RepeatedAffineComponent
 from nnet.components.families.composite import CompositeComponent
 from nnet.components.families.per_element import FixedScaleComponent
+from nnet.formats.config import ConfigLine
 from nnet.graph.descriptor import Descriptor, Offset, Part, Source
-from nnet.graph.edits import AFFINE, joined
+from nnet.graph.edits import AFFINE, joined, remove_orphans
+from nnet.graph.graph import AnyGraph, Graph
 from nnet.graph.nodes import ComponentNode, Node
-from nnet.network import Network
 
 
-def set_test_mode(network: Network) -> None:
+def set_test_mode(network: Graph) -> None:
     for component in network.components.values():
         if hasattr(component, "test_mode"):
             component.test_mode = True
 
 
-def collapse(network: Network) -> None:
+def collapse(network: Graph) -> None:
     """Merge each affine component into the affine or fixed scale after it, and drop what is then unused.
 
     Like Kaldi, it leaves alone an affine that lowers the dimension. The old components are not changed.
@@ -43,12 +44,12 @@ def collapse(network: Network) -> None:
                 parts = (_shifted(inner, outer) for outer in node.input.parts for inner in before.input.parts)
                 nodes[name] = replace(node, component=merged_name, input=Descriptor(*parts))
     network.rebuild(nodes.values(), components)
-    network.edit("remove-orphans")
+    remove_orphans(network, ConfigLine())
 
 
-def collapsed(network: Network) -> Network:
+def collapsed(network: AnyGraph) -> AnyGraph:
     """A network for inference, which shares the components that it does not merge."""
-    twin = Network(network.nodes.values(), network.components, network.device)
+    twin = type(network)(network.nodes.values(), network.components, network.device)
     twin.priors = network.priors
     collapse(twin)
     return twin
@@ -84,7 +85,7 @@ def _merged(first: Any, second: Any) -> Component | None:
     return None
 
 
-def convert_repeated_to_block(network: Network) -> None:
+def convert_repeated_to_block(network: Graph) -> None:
     """Give each repeat of a RepeatedAffineComponent its own copy of the parameters."""
     network.rebuild(network.nodes.values(), {name: _as_block(each) for name, each in network.components.items()})
 

@@ -7,7 +7,7 @@ import numpy as np
 from nnet import limits
 from nnet.errors import ConfigError
 from nnet.graph.computable import Computable
-from nnet.graph.nodes import InputNode, OutputNode
+from nnet.graph.nodes import InputNode
 from nnet.graph.topology import Topology
 from nnet.indexes import find, frames
 
@@ -37,14 +37,3 @@ def _at_shift(topology: Topology, start: int, window: int, modulus: int) -> tupl
         return None
     first = int(ok.argmax())
     return first, window - first - int(np.append(ok[first:], False).argmin())
-
-
-def check_recurrences(topology: Topology) -> None:
-    """Plan a frame of each output, so that a recurrence that cannot run is refused when it is written."""
-    outputs = [name for name, node in topology.nodes.items() if isinstance(node, OutputNode)]
-    if any(stage.recurrent for stage in topology.stages(outputs)):
-        from nnet.runtime.plan import Plan
-
-        inputs = {name: frames(-40, 41) for name, node in topology.nodes.items() if isinstance(node, InputNode)}
-        known = Computable(topology, inputs, dict.fromkeys(outputs, frames(0, 1)))
-        Plan(topology, inputs, {name: frames(0, 1) for name in outputs if len(known.keys[name])})

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from nnet.graph.descriptor import Source
+from nnet.graph.graph import Graph
 from nnet.graph.nodes import ComponentNode, DimRangeNode, InputNode, OutputNode
-from nnet.network import Network
 
 
-def info(network: Network) -> str:
+def info(network: Graph) -> str:
     lines = (
         [f"{side}-context: {n}" for side, n in zip(("left", "right"), network.context())] if network.is_simple else []
     )
@@ -23,7 +23,7 @@ def info(network: Network) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def acoustic_info(network: Network) -> str:
+def acoustic_info(network: Graph) -> str:
     network.context()  # this refuses a network without `input` and `output`
     dims, priors = network.input_dims, network.priors
     lines = [f"input-dim: {dims['input']}", f"ivector-dim: {dims.get('ivector', -1)}"]
@@ -32,7 +32,7 @@ def acoustic_info(network: Network) -> str:
     return "\n".join([*lines, "# Nnet info follows.", info(network)])
 
 
-def dot(network: Network) -> str:
+def dot(network: Graph) -> str:
     """The graph, in Graphviz's language. An edge is labelled with its expressions, unless it is a plain copy."""
     return "\n".join(["digraph nnet {", *(f"  {line};" for line in _dot_statements(network)), "}\n"])
 
@@ -41,7 +41,7 @@ def _quoted(*lines: str) -> str:
     return '"' + "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"') for line in lines) + '"'
 
 
-def _dot_statements(network: Network) -> Iterator[str]:
+def _dot_statements(network: Graph) -> Iterator[str]:
     for name, node in network.nodes.items():
         kind = [network.components[node.component].type] if isinstance(node, ComponentNode) else []
         shape = "oval" if isinstance(node, InputNode | OutputNode) else "box"

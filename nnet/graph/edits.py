@@ -20,16 +20,16 @@ from nnet.components.families.affine import (
 from nnet.errors import ConfigError, located, suggest
 from nnet.formats.config import ConfigLine, to_bool, to_float, to_int
 from nnet.graph.descriptor import Descriptor, Source
+from nnet.graph.graph import Graph
 from nnet.graph.nodes import ComponentNode, InputNode, Node, to_name
-from nnet.network import Network
 
 AFFINE = AffineComponent, NaturalGradientAffineComponent
-DIRECTIVES: dict[str, Callable[[Network, ConfigLine], None]] = {}
+DIRECTIVES: dict[str, Callable[[Graph, ConfigLine], None]] = {}
 
 log = logging.getLogger("nnet")
 
 
-def apply_edits(network: Network, lines: Iterable[ConfigLine]) -> None:
+def apply_edits(network: Graph, lines: Iterable[ConfigLine]) -> None:
     for line in lines:
         with located(line.place):
             if line.first not in DIRECTIVES:
@@ -38,7 +38,7 @@ def apply_edits(network: Network, lines: Iterable[ConfigLine]) -> None:
             line.finish()
 
 
-def _directive(function: Callable[[Network, ConfigLine], None]) -> Callable[[Network, ConfigLine], None]:
+def _directive(function: Callable[[Graph, ConfigLine], None]) -> Callable[[Graph, ConfigLine], None]:
     DIRECTIVES[function.__name__.replace("_", "-")] = function
     return function
 
@@ -71,54 +71,54 @@ def joined(component: Any) -> np.ndarray:
 
 
 @_directive
-def convert_to_fixed_affine(network: Network, line: ConfigLine) -> None:
+def convert_to_fixed_affine(network: Graph, line: ConfigLine) -> None:
     chosen = _chosen(network.components, line.take("name", str, "*"), _is_affine)
     fixed = {name: FixedAffineComponent(matrix=joined(each), device=network.device) for name, each in chosen.items()}
     network.rebuild(network.nodes.values(), {**network.components, **fixed})
 
 
 @_directive
-def remove_orphan_nodes(network: Network, line: ConfigLine) -> None:
+def remove_orphan_nodes(network: Graph, line: ConfigLine) -> None:
     inputs_too, orphans = line.take("remove-orphan-inputs", to_bool, False), set(network.orphans()[0])
     kept = (n for n in network.nodes.values() if n.name not in orphans or (isinstance(n, InputNode) and not inputs_too))
     network.rebuild(kept, network.components)
 
 
 @_directive
-def remove_orphan_components(network: Network, line: ConfigLine) -> None:
+def remove_orphan_components(network: Graph, line: ConfigLine) -> None:
     orphans = set(network.orphans()[1])
     network.rebuild(network.nodes.values(), {n: each for n, each in network.components.items() if n not in orphans})
 
 
 @_directive
-def remove_orphans(network: Network, line: ConfigLine) -> None:
+def remove_orphans(network: Graph, line: ConfigLine) -> None:
     remove_orphan_nodes(network, line)
     remove_orphan_components(network, line)
 
 
 @_directive
-def set_learning_rate(network: Network, line: ConfigLine) -> None:
+def set_learning_rate(network: Graph, line: ConfigLine) -> None:
     rate = line.take("learning-rate", _between(0, np.inf))
     for component in _chosen(network.updatable(), line.take("name", str, "*")).values():
         component.set_learning_rate(rate)
 
 
 @_directive
-def set_learning_rate_factor(network: Network, line: ConfigLine) -> None:
+def set_learning_rate_factor(network: Graph, line: ConfigLine) -> None:
     factor = line.take("learning-rate-factor", _between(0, np.inf))
     for component in _chosen(network.updatable(), line.take("name", str, "*")).values():
         component.learning_rate_factor = float(np.float32(factor))
 
 
 @_directive
-def set_dropout_proportion(network: Network, line: ConfigLine) -> None:
+def set_dropout_proportion(network: Graph, line: ConfigLine) -> None:
     proportion, pattern = line.take("proportion", _between(0, 1)), line.take("name", str, "*")
     for component in _chosen(network.components, pattern, lambda each: hasattr(each, "dropout_proportion")).values():
         component.dropout_proportion = float(np.float32(proportion))
 
 
 @_directive
-def rename_node(network: Network, line: ConfigLine) -> None:
+def rename_node(network: Graph, line: ConfigLine) -> None:
     old, new = line.take("old-name", str), line.take("new-name", to_name)
     if old not in network.nodes:
         raise ConfigError(f"there is no node '{old}'{suggest(old, network.nodes)}")
@@ -129,13 +129,13 @@ def rename_node(network: Network, line: ConfigLine) -> None:
 
 
 @_directive
-def remove_output_nodes(network: Network, line: ConfigLine) -> None:
+def remove_output_nodes(network: Graph, line: ConfigLine) -> None:
     pattern = line.take("name", str)
     removed = {name for name in network.output_dims if fnmatchcase(name, pattern)}
     network.rebuild((node for node in network.nodes.values() if node.name not in removed), network.components)
 
 
-def _decompositions(network: Network, line: ConfigLine, rank: int) -> dict[str, tuple[np.ndarray, ...]]:
+def _decompositions(network: Graph, line: ConfigLine, rank: int) -> dict[str, tuple[np.ndarray, ...]]:
     found = {}
     for name, component in _chosen(network.components, line.take("name", str), _is_affine).items():
         if min(component.linear_params.shape) <= rank:
@@ -146,14 +146,14 @@ def _decompositions(network: Network, line: ConfigLine, rank: int) -> dict[str, 
 
 
 @_directive
-def reduce_rank(network: Network, line: ConfigLine) -> None:
+def reduce_rank(network: Graph, line: ConfigLine) -> None:
     rank = line.take("rank", _between(1, np.inf, to_int))
     for name, (left, values, right) in _decompositions(network, line, rank).items():
         network.set_weights({name: {"linear_params": left[:, :rank] * values[:rank] @ right[:rank]}})
 
 
 @_directive
-def apply_svd(network: Network, line: ConfigLine) -> None:
+def apply_svd(network: Graph, line: ConfigLine) -> None:
     """Replace an affine component by a linear NAME_a and an affine NAME_b, with a bottleneck between."""
     rank, energy = line.take("bottleneck-dim", to_int, -1), line.take("energy-threshold", _between(-1, 1), -1.0)
     shrinkage = line.take("shrinkage-threshold", to_float, 1.0)
@@ -188,7 +188,7 @@ def _halves(name: str, affine: Any, first: np.ndarray, second: np.ndarray) -> di
     }
 
 
-def _split_nodes(network: Network, halves: dict[str, Component]) -> None:
+def _split_nodes(network: Graph, halves: dict[str, Component]) -> None:
     split = {
         n for n, node in network.nodes.items() if isinstance(node, ComponentNode) and f"{node.component}_a" in halves
     }

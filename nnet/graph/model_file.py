@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import logging
-from pathlib import Path
 
 import numpy as np
 
@@ -12,32 +11,18 @@ from nnet.components import Component
 from nnet.devices import Device, get_device
 from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.config import ConfigLine
-from nnet.formats.files import input_name, read_object
 from nnet.formats.stream import Reader, Writer
+from nnet.graph.graph import AnyGraph, Graph
 from nnet.graph.nodes import parse_nodes
-from nnet.network import Network
 
 
-def read(path: str | Path, device: str | Device = "cpu") -> Network:
-    """A .raw or .mdl, binary or text. A string may also be `-`, `command |` or `file:offset`, as in Kaldi."""
-    device = get_device(device)
-    with read_object(path) as reader:
-        return read_network(reader, device)
-
-
-def read_acoustic_model(path: str | Path, device: str | Device = "cpu") -> Network:
-    if (network := read(path, device)).transitions is None:
-        raise FormatError(f"{input_name(path)}: this is a raw network, not an acoustic model (.mdl)")
-    return network
-
-
-def read_network(reader: Reader, device: Device) -> Network:
+def read_network(reader: Reader, device: Device, kind: type[AnyGraph]) -> AnyGraph:
     if reader.peek_token() != "<TransitionModel>":
-        return _read_raw(reader, device)
+        return _read_raw(reader, device, kind)
     from nnet.formats.transitions import TransitionModel
 
     transitions = TransitionModel.read(reader)
-    network = _read_raw(reader, device)
+    network = _read_raw(reader, device, kind)
     for token in ("<LeftContext>", "<RightContext>"):  # they follow from the network
         reader.expect(token)
         reader.read_int()
@@ -48,7 +33,7 @@ def read_network(reader: Reader, device: Device) -> Network:
     return network
 
 
-def _read_raw(reader: Reader, device: Device) -> Network:
+def _read_raw(reader: Reader, device: Device, kind: type[AnyGraph]) -> AnyGraph:
     if not reader.accept("<Nnet3>"):
         raise reader.kind_error("an nnet3 model")
     lines = _graph_lines(reader)
@@ -66,7 +51,7 @@ def _read_raw(reader: Reader, device: Device) -> Network:
     try:
         with located(reader.name):
             parsed = (ConfigLine.parse(text, f"{reader.name}: graph line {n}") for n, text in enumerate(lines, 1))
-            return Network(parse_nodes(parsed).values(), components, device)
+            return kind(parse_nodes(parsed).values(), components, device)
     except ConfigError as error:
         raise FormatError(str(error)) from None
 
@@ -81,7 +66,7 @@ def _graph_lines(reader: Reader) -> list[str]:
     return [line for line in lines if line.strip()]
 
 
-def write_network(network: Network, writer: Writer, raw: bool = False) -> None:
+def write_network(network: Graph, writer: Writer, raw: bool = False) -> None:
     if raw or network.transitions is None:
         _write_raw(network, writer)
         return
@@ -98,7 +83,7 @@ def write_network(network: Network, writer: Writer, raw: bool = False) -> None:
     writer.write_vector(priors.astype(np.float32))
 
 
-def _write_raw(network: Network, writer: Writer) -> None:
+def _write_raw(network: Graph, writer: Writer) -> None:
     writer.token("<Nnet3>")
     writer.raw("".join(f"\n{node.line()}" for node in network.nodes.values()) + "\n\n")
     writer.token("<NumComponents>")
@@ -112,11 +97,11 @@ def _write_raw(network: Network, writer: Writer) -> None:
     writer.token("</Nnet3>")
 
 
-def to_bytes(network: Network) -> bytes:
+def to_bytes(network: Graph) -> bytes:
     file = io.BytesIO()
     write_network(network, Writer.open(file, True))
     return file.getvalue()
 
 
-def from_bytes(data: bytes, device: str | Device = "cpu") -> Network:
-    return read_network(Reader.from_bytes(data, "the model"), get_device(device))
+def from_bytes(data: bytes, device: str | Device = "cpu") -> Graph:
+    return read_network(Reader.from_bytes(data, "the model"), get_device(device), Graph)

@@ -149,7 +149,7 @@ class Backward:
         if shares := self._updates.pop(role.node.component, None):
             x, y, dy = (self._stacked([share[k] for share in shares]) for k in (1, 2, 3))
             dy = contiguous(dy) if Property.OUTPUT_CONTIGUOUS in role.has else dy
-            role.component.backprop(x, y, dy, None, role.to_update, Call(self._run.training, self._run.rng))
+            role.component.backprop(x, y, dy, None, role.to_update, self._run.call())
             self._run.lap(role.node.component, "backward")
 
     def _stacked(self, pieces: list[Any]) -> Any:

@@ -4,18 +4,34 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from nnet import limits
 from nnet.components.across_time import ReadsOffsets
 from nnet.errors import ConfigError
 from nnet.graph import descriptor as d
 from nnet.indexes import Keys, frames
-from nnet.network import Network
 from nnet.runtime.plan import Plan
+from nnet.runtime.runnable import RunnableGraph
 
 _FREE_FRAMES = 2048  # in a chunk whose size cannot change the answer
 _TRIAL = 256  # chunks that differ by fewer outputs share the trial of whether they can be extended
+
+
+class ComputeKeywords(TypedDict, total=False):
+    """`ComputeOptions` as keywords, for type checkers."""
+
+    frames_per_chunk: int
+    frame_subsampling_factor: int
+    extra_left_context: int
+    extra_right_context: int
+    extra_left_context_initial: int
+    extra_right_context_final: int
+    online_ivector_period: int
+    acoustic_scale: float
+    apply_exp: bool
+    use_priors: bool
+    node: str
 
 
 @dataclass(frozen=True)
@@ -54,7 +70,7 @@ class Chunk(NamedTuple):
 
 
 class Chunker:
-    def __init__(self, network: Network, options: ComputeOptions) -> None:
+    def __init__(self, network: RunnableGraph, options: ComputeOptions) -> None:
         self._network, self._options, self.step = network, options, options.frame_subsampling_factor
         self._left, self._right = network.context()
         self.is_free = not options.online_ivector_period and _ignores_chunks(network)
@@ -107,7 +123,7 @@ class Chunker:
         return min(-(-count // grain) * grain, self._size)
 
 
-def _ignores_chunks(network: Network) -> bool:
+def _ignores_chunks(network: RunnableGraph) -> bool:
     """Whether every frame is computed alike, from inputs that are all required."""
     topology = network.topology
     for stage in topology.stages(["output"]):

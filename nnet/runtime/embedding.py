@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike
 from nnet import limits
 from nnet.errors import ConfigError
 from nnet.indexes import frames
-from nnet.network import Network
 from nnet.runtime.inference import checked_array
+from nnet.runtime.runnable import RunnableGraph
 
 
 def embed(
-    network: Network, feats: ArrayLike, chunk_size: int = -1, min_chunk_size: int = 100, pad_input: bool = True
+    network: RunnableGraph, feats: ArrayLike, chunk_size: int = -1, min_chunk_size: int = 100, pad_input: bool = True
 ) -> np.ndarray:
     """The mean over chunks, weighted by length, of the output at frame 0. A `chunk_size` of -1 is the whole."""
     if chunk_size == 0 or chunk_size < -1 or not 0 < min_chunk_size <= limits.MAX_CONTEXT:
@@ -30,7 +30,7 @@ def embed(
     return np.average(outputs, axis=0, weights=weights).astype(network.device.dtype)
 
 
-def _first_frame(network: Network, chunk: np.ndarray, least: int) -> np.ndarray:
+def _first_frame(network: RunnableGraph, chunk: np.ndarray, least: int) -> np.ndarray:
     if (missing := least - len(chunk)) > 0:
         chunk = np.pad(chunk, ((missing // 2, missing - missing // 2), (0, 0)), "edge")
     computation = network.computation({"input": frames(0, len(chunk))}, {"output": frames(0, 1)})

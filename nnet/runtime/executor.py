@@ -4,42 +4,29 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnet.components import Call, Component, Property
 from nnet.components.protocols import LinearMap
-from nnet.devices import Matrix, Spliced, contiguous
+from nnet.devices import Device, Matrix, Spliced, contiguous
 from nnet.errors import ConfigError
 from nnet.graph.topology import Stage
 from nnet.runtime.links import Block
 from nnet.runtime.plan import NodePlan, Plan, Step
-
-if TYPE_CHECKING:
-    from nnet.network import Network
+from nnet.runtime.profile import Profile
 
 _SPLICE_WIDTH = 64  # narrower parts of an Append are copied together, as their products would be too shallow
 
 
-class Computation(NamedTuple):
-    """A plan for a batch. A matrix has a row for each (key, sequence), in that order."""
-
-    network: Network
-    plan: Plan
-    sequences: int
-
-    def forward(
-        self,
-        inputs: Mapping[str, Matrix],
-        training: bool = False,
-        rng: np.random.Generator | None = None,
-        to_update: Network | None = None,
-        input_derivatives: Collection[str] = (),
-        store_stats: bool = True,
-    ) -> Run:
-        """`to_update` and `input_derivatives` say what `backward` is to compute. The inputs are only read."""
-        return Run(self, inputs, training, rng, to_update, input_derivatives, training and store_stats)
+class RunOptions(NamedTuple):
+    training: bool
+    rng: np.random.Generator | None
+    to_update: Mapping[str, Component]  # by component: where the backward pass is to add its gradient
+    input_derivatives: Collection[str]  # the input nodes whose derivatives the backward pass is to give
+    store_stats: bool
+    exact: bool  # see `Call`
 
 
 class Role:
@@ -82,29 +69,27 @@ class Run:
 
     def __init__(
         self,
-        computation: Computation,
+        plan: Plan,
+        sequences: int,
+        device: Device,
         inputs: Mapping[str, Matrix],
-        training: bool,
-        rng: np.random.Generator | None,
-        to_update: Network | None,
-        input_derivatives: Collection[str],
-        store_stats: bool,
+        options: RunOptions,
+        profile: Profile | None,
     ) -> None:
-        self.network, self.plan, self.n = computation
-        self.device, self.training, self.rng = self.network.device, training, rng
-        self.input_derivatives, self._store_stats = input_derivatives, store_stats
+        self.plan, self.n, self.device, self._options, self._profile = plan, sequences, device, options, profile
+        self.input_derivatives, self._store_stats = options.input_derivatives, options.store_stats
         for name in self.plan.inputs:
             if inputs[name].shape != self.shape(name):
                 raise ConfigError(f"'{name}' must have shape {self.shape(name)}, not {inputs[name].shape}")
         self.roles = {
-            name: Role(node, self.network.components[node.component], stage)
+            name: Role(node, plan.topology.components[node.component], stage)
             for stage in self.plan.stages
             for name in stage.names
             if (node := self.plan.nodes[name]).component
         }
-        self.derived = set(input_derivatives)  # the nodes whose derivatives are wanted
-        if to_update or input_derivatives:
-            self._assign_derivatives(to_update)
+        self.derived = set(self.input_derivatives)  # the nodes whose derivatives are wanted
+        if options.to_update or options.input_derivatives:
+            self._assign_derivatives(options.to_update)
         self.tape: list[tuple[Stage, list[Record], dict[str, Record]]] = []
         self.outputs: dict[str, Matrix] = {}
         self._values = dict(inputs)
@@ -114,16 +99,13 @@ class Run:
     def shape(self, name: str) -> tuple[int, int]:
         return self.plan.length(name) * self.n, self.plan.topology.dim(name)
 
-    def backward(self, derivatives: Mapping[str, Matrix]) -> dict[str, Matrix]:
-        """From the derivatives of the outputs, which it may overwrite, to those of the inputs. It can run once."""
-        from nnet.runtime.backward import Backward
+    def call(self, layout: object = None) -> Call:
+        return Call(self._options.training, self._options.rng, layout, self._options.exact)
 
-        return Backward(self).run(derivatives)
-
-    def _assign_derivatives(self, to_update: Network | None) -> None:
+    def _assign_derivatives(self, to_update: Mapping[str, Component]) -> None:
         """Backprop runs only downstream of a component that learns, or of an input that wants a derivative."""
         for name, role in self.roles.items():
-            role.to_update = to_update.components[role.node.component] if to_update else None
+            role.to_update = to_update.get(role.node.component)
             if Property.UPDATABLE in role.has and role.to_update and role.to_update.learning_rate:
                 self.derived.add(name)
         for stage in self.plan.stages:
@@ -155,8 +137,8 @@ class Run:
         self._pinned.clear()
 
     def lap(self, name: str, phase: str) -> None:
-        if self.network.profile:
-            self.network.profile.lap(name, phase)
+        if self._profile:
+            self._profile.lap(name, phase)
 
     def _run_node(self, stage: Stage, role: Role, number: int) -> None:
         step, component = role.node.whole, role.component
@@ -190,7 +172,7 @@ class Run:
         for role in roles:
             whole, y = role.node.whole, self._values[role.node.name]
             x = self._input(role, whole, whole.blocks)[0] if role.consolidated or role.lifted else None
-            wholes[whole.name] = self._pin(self._record(role, whole, x, y, Call(self.training, self.rng)))
+            wholes[whole.name] = self._pin(self._record(role, whole, x, y, self.call()))
         self.tape.append((stage, [self._pin(record) for record in records], wholes))
 
     def _start_recurrent(self, role: Role) -> None:
@@ -209,12 +191,12 @@ class Run:
             return self._propagate(role, step, x, y)
         x.project(y, role.component.linear_params, plus=y)  # type: ignore[attr-defined]
         self.lap(role.node.component, "forward")
-        return Record(step, None, None, Call(self.training, self.rng))
+        return Record(step, None, None, self.call())
 
     def _propagate(self, role: Role, step: Step, x: Any, y: Matrix) -> Record:
         if self.n not in step.layouts:
             step.layouts[self.n] = role.component.layout(*step.indexes(self.n))
-        call = Call(self.training, self.rng, step.layouts[self.n])
+        call = self.call(step.layouts[self.n])
         role.component.propagate(x, y, call)
         if self._store_stats and step.kept and Property.STORES_STATS in role.has:
             role.component.store_stats(x, y, call)

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet.devices import Expr, Matrix, exp, kernel
-from nnet.errors import ConfigError, located, options_of
-from nnet.network import Network
+from nnet.errors import ConfigError, located
 from nnet.runtime.chunks import Chunk, Chunker, ComputeOptions
+from nnet.runtime.runnable import RunnableGraph
 
 _FREE_ROWS = 2300  # of input in a batch; more would only leave the cache
 _NUMBERS = 7 << 20  # in a batch's widest matrix, and in the outputs that wait for their turn
@@ -52,14 +52,16 @@ def checked_array(values: ArrayLike, what: str, ndim: int, dim: int) -> np.ndarr
     return array
 
 
-def compute_all(network: Network, utterances: Iterable[tuple], **options: Any) -> Iterator[tuple[str, np.ndarray]]:
-    """(key, output) for each (key, feats) or (key, feats, ivector), in order. The keywords are nnet-compute's flags."""
-    return _Computer(network, options_of(ComputeOptions, options)).run(utterances)
+def compute_outputs(
+    network: RunnableGraph, utterances: Iterable[tuple], options: ComputeOptions
+) -> Iterator[tuple[str, np.ndarray]]:
+    """(key, output) for each `Utterance`, in order."""
+    return _Computer(network, options).run(utterances)
 
 
 class _Computer:
-    def __init__(self, network: Network, options: ComputeOptions) -> None:
-        self._network = network = network if options.node == "output" else network.with_output(options.node)
+    def __init__(self, network: RunnableGraph, options: ComputeOptions) -> None:
+        self._network = network = network.ending_at(options.node)
         self._options, self._chunker, self._device = options, Chunker(network, options), network.device
         self._dims, self._output_dim = network.input_dims, network.dim("output")
         self._widest = max(map(network.dim, network.nodes))

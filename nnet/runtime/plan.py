@@ -16,7 +16,7 @@ from nnet.graph.computable import NONE, Computable, merged
 from nnet.graph.descriptor import Term
 from nnet.graph.nodes import ComponentNode, InputNode, OutputNode
 from nnet.graph.topology import Stage, Topology
-from nnet.indexes import BLANK, Indexes, Keys, Mask, Positions, distinct, find, locate, time_of
+from nnet.indexes import BLANK, Indexes, Keys, Mask, Positions, distinct, find, frames, locate, time_of
 from nnet.runtime.links import Block, Link
 from nnet.runtime.recurrence import steps_by_depth
 
@@ -207,3 +207,12 @@ def _check_names(topology: Topology, given: Mapping[str, Keys], kind: type, word
             raise ConfigError(f"the network has no {word} node '{name}'{suggest(name, names)}")
         if not len(keys) or (keys[1:] <= keys[:-1]).any():
             raise ConfigError(f"the frames of '{name}' must be one or more, in increasing order")
+
+
+def check_recurrences(topology: Topology) -> None:
+    """Plan a frame of each output, so that a recurrence that cannot run is refused when it is written."""
+    outputs = [name for name, node in topology.nodes.items() if isinstance(node, OutputNode)]
+    if any(stage.recurrent for stage in topology.stages(outputs)):
+        inputs = {name: frames(-40, 41) for name, node in topology.nodes.items() if isinstance(node, InputNode)}
+        known = Computable(topology, inputs, dict.fromkeys(outputs, frames(0, 1)))
+        Plan(topology, inputs, {name: frames(0, 1) for name in outputs if len(known.keys[name])})

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from nnet.network import Network
+from nnet.graph.graph import Graph
 
 
 class Profile:
     """Set as `network.profile`. It waits for the device after every component, which prevents their fusion."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Graph) -> None:
         self._device, self._types = network.device, {name: each.type for name, each in network.components.items()}
         self.seconds: Counter[tuple[str, str]] = Counter()
         self.flops: Counter[str] = Counter()

@@ -12,13 +12,13 @@ import numpy as np
 from nnet.devices import Matrix
 from nnet.errors import TrainingError, located
 from nnet.formats.sparse import SparseMatrix
+from nnet.objectives.framewise import Score, class_weights, objective, predictions
 from nnet.optim.transfer import fetch
 from nnet.training.minibatch import Minibatch
-from nnet.training.objectives import Score, class_weights, objective, predictions
 
 if TYPE_CHECKING:
     from nnet.network import Network
-    from nnet.runtime.executor import Run
+    from nnet.runtime.runnable import Pass
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Evaluation:
         return Evaluation(self.objective + other.objective, self.correct + other.correct, self.weights + other.weights)
 
 
-def forward(network: Network, minibatch: Minibatch, deriv_times: tuple[int, int] | None = None, **how: Any) -> Run:
+def forward(network: Network, minibatch: Minibatch, deriv_times: tuple[int, int] | None = None, **how: Any) -> Pass:
     """Run a checked minibatch through the network; `how` goes to `Computation.forward`."""
     computation = network.computation(
         inputs={name: rows.keys for name, rows in minibatch.inputs.items()},

@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from nnet.devices import Device
+from nnet.graph.graph import Graph
 from nnet.graph.model_file import from_bytes, to_bytes
 from nnet.network import Network
 from nnet.training.folder import Metrics
@@ -18,7 +19,7 @@ class Record:
     position: int = 0  # minibatches done in this epoch
     score: Score = field(default_factory=Score)  # of those
     first_loss: float = 0.0
-    sum: Network | None = None  # of the models to average
+    sum: Graph | None = None  # of the models to average
     summed: int = 0
 
     def close_epoch(self, metrics: Metrics) -> None:

@@ -15,11 +15,11 @@ from nnet.devices import Matrix
 from nnet.errors import FormatError, TrainingError
 from nnet.indexes import time_of
 from nnet.network import Network
+from nnet.objectives.framewise import Score, objective
 from nnet.optim import Sgd, finish_updates
 from nnet.training import snapshots
 from nnet.training.evaluation import Evaluation, evaluate, forward, recompute_stats
 from nnet.training.minibatch import Minibatch
-from nnet.training.objectives import Score, objective
 from nnet.training.orthonormal import constrain_orthonormal
 from nnet.training.snapshots import STATISTICS
 from nnet.training.step_options import StepOptions
@@ -52,8 +52,7 @@ class Stepper:
             if isinstance(component, UpdatableComponent) and Property.UPDATABLE in component.properties:
                 self._updates[name] = Update(component, component.copy(), plain_gradient=self._sgd is not None)
         # What the backprop of any other component counts goes straight into the model.
-        deltas = {**network.components, **{name: update.delta for name, update in self._updates.items()}}
-        self._delta = Network(network.nodes.values(), deltas, network.device)
+        self._delta = {**network.components, **{name: update.delta for name, update in self._updates.items()}}
 
     def step(self, minibatch: Minibatch) -> dict[str, Score]:
         """Each output's objective before the update. Backstitch adds `NAME_backstitch`, after its step back."""

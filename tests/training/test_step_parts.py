@@ -10,7 +10,7 @@ from nnet.formats.egs import NnetIo
 from nnet.formats.sparse import SparseMatrix
 from nnet.indexes import time_of
 from nnet.overlap import read_ahead
-from nnet.training.objectives import class_weights, objective, predictions
+from nnet.objectives.framewise import class_weights, objective, predictions
 from nnet.training.orthonormal import constrain_orthonormal
 from nnet.training.step import Minibatch, StepOptions
 from nnet.training.updates import limit_change

@@ -89,7 +89,6 @@ class Nonlinearity(Component, registered=False):
     self_repair_upper_threshold: float = field("SelfRepairUpperThreshold", FLOAT, _UNSET, omit=True)
     self_repair_scale: float = field("SelfRepairScale", FLOAT, 0.0, omit=True)
 
-    function: Any  # x -> y, as a kernel
     derivative: Any  # (y, dy) -> dx, as a kernel; one that repairs itself also takes each column's push
 
     def check(self) -> None:

@@ -168,8 +168,9 @@ class TimeHeightConvolutionComponent(ReadsOffsets, ExportsItself, UpdatableCompo
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         filters = self.num_filters_out
+        d_taps = call.at_offsets(dx) if dx else []
         for span in self._spans if dx else ():
-            out = call.at_offsets(dx)[span.tap].columns(span.x, span.width)
+            out = d_taps[span.tap].columns(span.x, span.width)
             weights = self.linear_params.columns(span.weights, span.width)
             repeat = Repeat(span.heights, filters, 0, self._x_step)
             matmul(out, dy.columns(span.y, filters), weights, plus=out, repeat=repeat)

@@ -1,0 +1,184 @@
+"""What a network is: named components, and the nodes that connect them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnet.components import Component, Property, UpdatableComponent
+from nnet.devices import Device, Matrix, get_device
+from nnet.errors import ConfigError, located, suggest
+from nnet.graph.context import find_context
+from nnet.graph.descriptor import Descriptor, Source
+from nnet.graph.nodes import ComponentNode, InputNode, Node, OutputNode
+from nnet.graph.topology import Topology
+
+if TYPE_CHECKING:
+    from nnet.formats.transitions import TransitionModel
+
+
+class Graph:
+    """All that a model file holds. That of an acoustic model (.mdl) includes `transitions`, and perhaps `priors`."""
+
+    def __init__(self, nodes: Iterable[Node], components: Mapping[str, Component], device: Device) -> None:
+        self.device = device
+        self.transitions: TransitionModel | None = None
+        self.priors = np.zeros(0, np.float32)
+        self.rebuild(nodes, components)
+
+    def rebuild(self, nodes: Iterable[Node], components: Mapping[str, Component]) -> None:
+        """Take these nodes and components, if they fit together."""
+        nodes_by_name = {node.name: node for node in nodes}
+        self.topology = Topology(MappingProxyType(nodes_by_name), MappingProxyType(dict(components)))
+        self.nodes = self.topology.nodes
+        self.components = self.topology.components
+        self._context: tuple[int, int] | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        arguments = list(self.nodes.values()), dict(self.components), self.device
+        return type(self), arguments, {"transitions": self.transitions, "priors": self.priors}
+
+    # Copying and changing one
+
+    def orphans(self) -> tuple[list[str], list[str]]:
+        """The nodes that no output depends on, and the components that no node uses."""
+        used, waiting = set(), list(self.output_dims)
+        while waiting:
+            if (name := waiting.pop()) not in used:
+                used.add(name)
+                waiting += self.nodes[name].sources
+        components = {node.component for node in self.nodes.values() if isinstance(node, ComponentNode)}
+        return [name for name in self.nodes if name not in used], [c for c in self.components if c not in components]
+
+    def copy(self, device: str | Device | None = None) -> Self:
+        """An independent copy, on another device if one is given."""
+        device = get_device(device or self.device)
+        twin = type(self)(self.nodes.values(), {name: c.copy(device) for name, c in self.components.items()}, device)
+        twin.transitions, twin.priors = self.transitions, self.priors.copy()
+        return twin
+
+    def with_output(self, node: str) -> Self:
+        """A network with the same component objects, whose only output, `output`, is this node."""
+        if node not in self.nodes:
+            raise ConfigError(f"the network has no node '{node}'{suggest(node, self.nodes)}")
+        chosen = self.nodes[node]
+        descriptor = chosen.input if isinstance(chosen, OutputNode) else Descriptor(Source(node))
+        nodes = [*(n for n in self.nodes.values() if not isinstance(n, OutputNode)), OutputNode("", descriptor)]
+        names = {"output": "output (inner)", "": "output"}
+        twin = type(self)((n.renamed(lambda name: names.get(name, name)) for n in nodes), self.components, self.device)
+        if node == "output":
+            twin.priors = self.priors
+        return twin
+
+    def ending_at(self, node: str) -> Self:
+        """Like `with_output`, but itself if the node is `output`."""
+        return self if node == "output" else self.with_output(node)
+
+    def set_learning_rate(self, rate: float) -> None:
+        """Each component's becomes this times its learning-rate factor."""
+        for component in self.updatable().values():
+            component.set_learning_rate(rate)
+
+    def scale(self, factor: float) -> None:
+        """Scale all parameters and stored statistics."""
+        for component in self.components.values():
+            component.scale(factor)
+
+    def add(self, alpha: float, other: Graph) -> None:
+        """Add alpha times the parameters and stored statistics of a network with the same components."""
+        if len(other.components) != len(self.components):
+            raise ConfigError(
+                f"networks of {len(self.components)} and {len(other.components)} components cannot be added"
+            )
+        pairs = list(zip(self.components.items(), other.components.values()))
+        for (name, mine), theirs in pairs:
+            with located(f"component '{name}'"):
+                mine.require_like(theirs)
+        for (_, mine), theirs in pairs:
+            mine.add(alpha, theirs)
+
+    # Looking at one
+
+    def dim(self, node: str) -> int:
+        return self.topology.dim(node)
+
+    @property
+    def input_dims(self) -> dict[str, int]:
+        return {name: node.dim for name, node in self.nodes.items() if isinstance(node, InputNode)}
+
+    @property
+    def output_dims(self) -> dict[str, int]:
+        return {name: self.dim(name) for name, node in self.nodes.items() if isinstance(node, OutputNode)}
+
+    @property
+    def objectives(self) -> dict[str, str]:
+        """Of each output: `linear` or `quadratic`."""
+        return {name: node.objective for name, node in self.nodes.items() if isinstance(node, OutputNode)}
+
+    def updatable(self) -> dict[str, UpdatableComponent]:
+        """The components that have trained parameters."""
+        return {
+            name: each
+            for name, each in self.components.items()
+            if isinstance(each, UpdatableComponent) and Property.UPDATABLE in each.properties
+        }
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(component.num_parameters for component in self.updatable().values())
+
+    def modulus(self) -> int:
+        """The period, in frames, of the shifts that leave the network alone."""
+        return math.lcm(*(part.modulus() for name in self.nodes for part in self.topology.parts(name)))
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether it has `input`, `output` and no other input but `ivector`, as `compute` needs."""
+        return "output" in self.output_dims and set(self.input_dims) - {"ivector"} == {"input"}
+
+    def context(self) -> tuple[int, int]:
+        """How many frames of `input` one frame of `output` needs, to its left and to its right."""
+        if not self.is_simple:
+            raise ConfigError(
+                "this needs a network with the nodes 'input' and 'output', and no other input but 'ivector'; "
+                f"it has inputs {list(self.input_dims)} and outputs {list(self.output_dims)}"
+            )
+        self._context = self._context or find_context(self.topology, self.modulus())
+        return self._context
+
+    def weights(self) -> dict[str, dict[str, np.ndarray]]:
+        """Copies of every array, by component and field. A vector is a matrix of one row."""
+        arrays = {name: {key: m.numpy() for key, m in _arrays(c).items()} for name, c in self.components.items()}
+        return {name: fields for name, fields in arrays.items() if fields}
+
+    def set_weights(self, weights: Mapping[str, Mapping[str, ArrayLike]]) -> None:
+        """Replace some of the arrays that `weights` gives, by others of the same shapes."""
+        for name, fields in weights.items():
+            if name not in self.components:
+                raise ConfigError(f"the network has no component '{name}'{suggest(name, self.components)}")
+            component, arrays = self.components[name], _arrays(self.components[name])
+            for key, values in fields.items():
+                with located(f"component '{name}', {key}"):
+                    if key not in arrays:
+                        raise ConfigError(f"no such array{suggest(key, arrays)}")
+                    if not np.isfinite(values).all():
+                        raise ConfigError("NaN or infinity")
+                    arrays[key].set(values)
+                if key in vars(component):  # setting it drops whatever was derived from the old values
+                    setattr(component, key, arrays[key])
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.input_dims} -> {self.output_dims}, {self.num_parameters} parameters on {self.device.name}>"
+
+
+AnyGraph = TypeVar("AnyGraph", bound=Graph)
+
+
+def _arrays(component: Component) -> dict[str, Matrix]:
+    values = {entry.name: getattr(component, entry.name, None) for entry in component.fields}
+    return {name: m for name, m in values.items() if isinstance(m, Matrix) and m.size} | component.parameters()

@@ -1,0 +1,46 @@
+"""The protocol of an objective: from named outputs and their supervision to values and derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from nnet.devices import Matrix
+from nnet.indexes import Keys
+
+Target = TypeVar("Target")  # labels or rows for a framewise objective; a graph for each sequence for a chain one
+
+
+class Supervision(NamedTuple, Generic[Target]):
+    """What one output is to be, at these frames of each sequence. Rows go by frame, and then by sequence."""
+
+    keys: Keys
+    sequences: int
+    target: Target
+
+
+class Term(NamedTuple):
+    """A sum to maximise, as a 1 x 1 matrix so that nothing waits for the device, and what to divide it by in a log."""
+
+    value: Matrix
+    weight: float
+
+
+class Verdict(NamedTuple):
+    """`terms` are reported by name: an output's own has the output's name, and the first is the headline.
+
+    `derivatives` are those of the whole objective, by output. The caller may overwrite them.
+    """
+
+    terms: dict[str, Term]
+    derivatives: dict[str, Matrix]
+
+
+class Objective(Protocol[Target]):
+    def frames(self, supervision: Mapping[str, Supervision[Target]]) -> dict[str, Keys]:
+        """The outputs that it needs, and at which frames. They may be more than are supervised."""
+
+    def __call__(
+        self, outputs: Mapping[str, Matrix], supervision: Mapping[str, Supervision[Target]], differentiate: bool = True
+    ) -> Verdict:
+        """It only reads the outputs, as backprop may need them. Unless it is to `differentiate`, it gives just terms."""

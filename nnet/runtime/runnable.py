@@ -1,0 +1,101 @@
+"""A graph that can be run: it plans each shape of computation once."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from nnet.components import Component
+from nnet.devices import Matrix
+from nnet.graph.graph import Graph
+from nnet.graph.nodes import Node
+from nnet.graph.topology import Topology
+from nnet.indexes import Keys
+from nnet.runtime.backward import Backward
+from nnet.runtime.executor import Run, RunOptions
+from nnet.runtime.plan import DerivTimes, Plan
+from nnet.runtime.profile import Profile
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+_PLANS_KEPT = 128
+
+_HashableKeys: TypeAlias = tuple[tuple[str, bytes], ...]
+
+
+class Pass:
+    """A forward pass. `outputs` has a matrix for each output node, which must not be changed before `backward`."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def outputs(self) -> dict[str, Matrix]:
+        return self._run.outputs
+
+    def backward(self, derivatives: Mapping[str, Matrix]) -> dict[str, Matrix]:
+        """From the derivatives of the outputs, which it may overwrite, to those of the inputs. It can run once."""
+        with self._run.device.sole_writer():
+            return Backward(self._run).run(derivatives)
+
+
+class Computation(NamedTuple):
+    """A plan for a batch. A matrix has a row for each (key, sequence), in that order."""
+
+    graph: RunnableGraph
+    plan: Plan
+    sequences: int
+
+    def forward(
+        self,
+        inputs: Mapping[str, Matrix],
+        training: bool = False,
+        rng: Generator | None = None,
+        to_update: Mapping[str, Component] | None = None,
+        input_derivatives: Collection[str] = (),
+        store_stats: bool = True,
+        exact: bool = False,
+    ) -> Pass:
+        """The inputs are only read. `RunOptions` explains the rest."""
+        options = RunOptions(training, rng, to_update or {}, input_derivatives, training and store_stats, exact)
+        device = self.graph.device
+        with device.sole_writer():
+            return Pass(Run(self.plan, self.sequences, device, inputs, options, self.graph.profile))
+
+
+class RunnableGraph(Graph):
+    profile: Profile | None = None
+
+    def rebuild(self, nodes: Iterable[Node], components: Mapping[str, Component]) -> None:
+        super().rebuild(nodes, components)
+        self._plan = lru_cache(_PLANS_KEPT)(partial(_make_plan, self.topology))
+
+    def with_output(self, node: str) -> Self:
+        twin = super().with_output(node)
+        twin.profile = self.profile
+        return twin
+
+    def computation(
+        self,
+        inputs: Mapping[str, Keys],
+        outputs: Mapping[str, Keys],
+        sequences: int = 1,
+        deriv_times: DerivTimes = None,
+    ) -> Computation:
+        """How to get these keys of the output nodes from these of the input nodes."""
+        return Computation(self, self._plan(_hashable(inputs), _hashable(outputs), deriv_times), sequences)
+
+
+def _hashable(keys: Mapping[str, Keys]) -> _HashableKeys:
+    return tuple((name, array.tobytes()) for name, array in keys.items())
+
+
+def _make_plan(topology: Topology, inputs: _HashableKeys, outputs: _HashableKeys, deriv_times: DerivTimes) -> Plan:
+    def arrays(keys: _HashableKeys) -> dict[str, Keys]:
+        return {name: np.frombuffer(data, np.int64) for name, data in keys}
+
+    return Plan(topology, arrays(inputs), arrays(outputs), deriv_times)
