@@ -131,7 +131,7 @@ def check(seed, device):
     given = dict.fromkeys(inputs, frames(TIMES.start, TIMES.stop))
     computation = network.computation(given, {name: pack(wanted) for name, wanted in times.items()}, SEQUENCES)
     matrices = {name: device.matrix(x.reshape(-1, x.shape[-1])) for name, x in inputs.items()}
-    run = computation.forward(matrices, True, rng, gradient, input_derivatives=list(inputs))
+    run = computation.forward(matrices, True, rng, gradient.components, input_derivatives=list(inputs))
     for name, wanted in outputs(value).items():
         assert_allclose(run.outputs[name].numpy(), wanted, atol=1e-5, err_msg=graph.config())
     dx = run.backward({name: device.matrix(rows) for name, rows in dy.items()})
