@@ -1,5 +1,6 @@
-"""Run a network on each utterance of a table of features.
+"""Run a model folder on audio, or a network on a table of features.
 
+nnet-compute vosk-model/ speech.wav ark:out.ark
 nnet-compute final.raw scp:feats.scp ark:out.ark
 nnet-compute --frame-subsampling-factor=3 --online-ivectors=scp:iv.scp --online-ivector-period=10 \\
     final.mdl scp:feats.scp ark:-
@@ -7,6 +8,7 @@ nnet-compute --frame-subsampling-factor=3 --online-ivectors=scp:iv.scp --online-
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -15,7 +17,7 @@ from dataclasses import fields
 import nnet
 from nnet.cli.device_flags import add_device_options, open_device, profiled
 from nnet.cli.flags import COMPUTATION_FLAGS, Flags, to_table
-from nnet.cli.utterances import Utterances
+from nnet.cli.utterances import Utterances, may_take_audio
 from nnet.errors import ConfigError, located
 from nnet.formats.files import input_name
 from nnet.formats.tables import RandomAccessTable, TableWriter
@@ -41,18 +43,33 @@ _HELP = {
 
 def main(argv: list[str]) -> None:
     flags = Flags("nnet-compute", __doc__)
-    flags.argument("model", "a .raw or .mdl")
-    flags.argument("feats", "a table of matrices, such as scp:feats.scp")
+    flags.argument("model", "a .raw or .mdl, or a model folder")
+    flags.argument(
+        "feats", "a table of matrices, such as scp:feats.scp; for a folder, audio: a file, a folder or scp:wav.scp"
+    )
     flags.argument("output", "a table to write, such as ark:out.ark")
     for option in fields(ComputeOptions):
         flags.option(option.name.replace("_", "-"), option.default, _HELP[option.name])
     flags.option("ivectors", "", "a table with an i-vector for each utterance or speaker", to_table)
-    flags.option("utt2spk", "", "the speaker of each utterance, if --ivectors is by speaker", to_table)
+    flags.option(
+        "utt2spk", "", "the speaker of each utterance, for a model folder, or if --ivectors is by speaker", to_table
+    )
     flags.option("online-ivectors", "", "a table with a matrix of i-vectors for each utterance", to_table)
     add_device_options(flags)
     flags.table_options()
     flags.ignore(*COMPUTATION_FLAGS)
+    if may_take_audio(argv):
+        from nnet.cli.audio_flags import add_folder_options
+
+        add_folder_options(flags)
     args = flags.parse(argv)
+
+    if os.path.isdir(args.model):
+        from nnet.cli import folders
+
+        given = (option.name for option in fields(ComputeOptions) if option.name.replace("_", "-") in args.given)
+        folders.compute(args, {name: getattr(args, name) for name in given})
+        return
 
     if args.online_ivectors and (args.ivectors or args.online_ivector_period <= 0):
         raise ConfigError("--online-ivectors needs a positive --online-ivector-period, and cannot go with --ivectors")

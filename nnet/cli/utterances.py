@@ -1,11 +1,12 @@
-"""Going through a table of features, with Kaldi's count of successes and failures."""
+"""Going through utterances, with Kaldi's count of successes and failures."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
-from contextlib import closing
-from typing import Self
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -15,30 +16,39 @@ from nnet.formats.specifiers import parse_rspecifier
 from nnet.formats.tables import read_table
 from nnet.progress import track
 
+T = TypeVar("T")
+
 log = logging.getLogger("nnet")
 
 
-class Utterances:
-    """The keys and features of a table, without the empty ones. Leaving the `with` is an error if all failed."""
+def may_take_audio(argv: list[str]) -> bool:
+    """Whether a program needs its flags for model folders. They are slow to import, and features need none."""
+    return any(word in ("-h", "--help") or os.path.isdir(word) for word in argv)
 
-    def __init__(self, rspecifier: str, allow_pipes: bool | None) -> None:
-        specifier = parse_rspecifier(rspecifier)
-        self.name = input_name(specifier.archive or specifier.script)
-        self._table = read_table(rspecifier, "matrix", allow_pipes)
+
+class Outcomes:
+    """As a context, it logs the counts, and ends in an error if no utterance of `name` succeeded."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
         self._read = self._failed = 0
 
-    def __iter__(self) -> Iterator[tuple[str, np.ndarray]]:
-        with closing(self._table):  # type: ignore[type-var]
-            for key, feats in track(self._table, "computing", "utterances"):
-                self._read += 1
-                if len(feats):
-                    yield key, feats
-                else:
-                    self.skip(f"Zero-length utterance: {key}")
+    def counted(self, utterances: Iterable[T]) -> Iterator[T]:
+        for utterance in track(utterances, "computing", "utterances"):
+            self._read += 1
+            yield utterance
 
-    def skip(self, reason: str) -> None:
+    def skip(self, reason: str | ConfigError) -> None:
         self._failed += 1
         log.warning("%s", reason)
+
+    @contextmanager
+    def skipping(self) -> Iterator[None]:
+        """An utterance that does not suit the job is skipped, as in Kaldi. A damaged file still ends the job."""
+        try:
+            yield
+        except ConfigError as error:
+            self.skip(error)
 
     def __enter__(self) -> Self:
         return self
@@ -48,3 +58,20 @@ class Utterances:
             log.info("Done %d utterances, failed for %d", self._read - self._failed, self._failed)
             if self._read == self._failed:
                 raise ConfigError(f"{self.name}: no utterance could be computed")
+
+
+class Utterances(Outcomes):
+    """Those of a table of features."""
+
+    def __init__(self, rspecifier: str, allow_pipes: bool | None) -> None:
+        specifier = parse_rspecifier(rspecifier)
+        super().__init__(input_name(specifier.archive or specifier.script))
+        self._table = read_table(rspecifier, "matrix", allow_pipes)
+
+    def __iter__(self) -> Iterator[tuple[str, np.ndarray]]:
+        with closing(self._table):  # type: ignore[type-var]
+            for key, feats in self.counted(self._table):
+                if len(feats):
+                    yield key, feats
+                else:
+                    self.skip(f"Zero-length utterance: {key}")

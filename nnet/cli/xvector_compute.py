@@ -1,14 +1,17 @@
 """Extract one embedding for each utterance, from a network that pools over time.
 
+nnet-xvector-compute --whiten vosk-model-spk/ recordings/ ark:xvectors.ark
 nnet-xvector-compute --node=tdnn6.affine --min-chunk-size=25 final.raw scp:feats.scp ark:xvectors.ark
 """
 
 from __future__ import annotations
 
+import os
+
 import nnet
 from nnet.cli.device_flags import add_device_options, open_device, profiled
 from nnet.cli.flags import COMPUTATION_FLAGS, Flags, at_least
-from nnet.cli.utterances import Utterances
+from nnet.cli.utterances import Utterances, may_take_audio
 from nnet.errors import located
 from nnet.formats.files import input_name
 from nnet.formats.tables import TableWriter
@@ -30,8 +33,10 @@ _UNUSED_BY_KALDI = (
 
 def main(argv: list[str]) -> None:
     flags = Flags("nnet-xvector-compute", __doc__)
-    flags.argument("model", "a .raw or .mdl")
-    flags.argument("feats", "a table of matrices, such as scp:feats.scp")
+    flags.argument("model", "a .raw or .mdl, or a model folder")
+    flags.argument(
+        "feats", "a table of matrices, such as scp:feats.scp; for a folder, audio: a file, a folder or scp:wav.scp"
+    )
     flags.argument("output", "a table of vectors to write, such as ark:xvectors.ark")
     flags.option("chunk-size", -1, "average the embeddings of chunks of this many frames; -1 is the whole utterance")
     flags.option("min-chunk-size", 100, "the fewest frames in a chunk", at_least(1))
@@ -40,8 +45,17 @@ def main(argv: list[str]) -> None:
     add_device_options(flags)
     flags.table_options()
     flags.ignore(*COMPUTATION_FLAGS, *_COMPILER_FLAGS, *_UNUSED_BY_KALDI)
+    if may_take_audio(argv):
+        from nnet.cli.folders import add_xvector_options
+
+        add_xvector_options(flags)
     args = flags.parse(argv)
 
+    if os.path.isdir(args.model):
+        from nnet.cli import folders
+
+        folders.embed(args)
+        return
     with located(input_name(args.model)):
         network = collapsed(nnet.read(args.model, open_device(args)).with_output(args.node))
     with (

@@ -12,8 +12,7 @@ import numpy as np
 
 from nnet.devices import Device
 from nnet.errors import ConfigError, FormatError, located, options_of, suggest
-from nnet.graph.model_file import read
-from nnet.network import Network
+from nnet.network import Network, read
 from nnet.runtime.chunks import ComputeOptions
 from nnet.speech.audio import AudioLike, Recording, Utterance, as_utterance
 from nnet.speech.cmvn import OnlineCmvn, OnlineCmvnOptions

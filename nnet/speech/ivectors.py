@@ -52,12 +52,16 @@ class _Frames(NamedTuple):
 
 
 def extract_ivectors(
-    extractor: IvectorExtractor, feats: np.ndarray, speaker: Speaker | None = None, weights: np.ndarray | None = None
+    extractor: IvectorExtractor,
+    feats: np.ndarray,
+    speaker: Speaker | None = None,
+    weights: np.ndarray | None = None,
+    every_frame: bool = False,
 ) -> np.ndarray:
     """An i-vector for frame 0, and for every `ivector_period` frames after it. Each frame may have a weight."""
     require_sizes(extractor.mismatches(feats.shape[1]))
-    stream = IvectorStream(extractor, speaker, weights)
-    frames = np.arange(0, len(feats), extractor.options.ivector_period)
+    stream, period = IvectorStream(extractor, speaker, weights), extractor.options.ivector_period
+    frames = np.arange(0, len(feats), period)
     if extractor.options.greedy_ivector_extractor:
         frames[:] = len(feats) - 1
     ivectors = np.empty((len(frames), extractor.dim), np.float32)
@@ -68,7 +72,7 @@ def extract_ivectors(
         ivectors[done:ready] = stream.estimate(frames[done:ready])
         done = ready
     stream.update_speaker()
-    return ivectors
+    return ivectors[np.arange(len(feats)) // period] if every_frame else ivectors
 
 
 class IvectorStream:

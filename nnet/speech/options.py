@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -93,6 +93,3 @@ class Options:
                 raise ConfigError(f"{value.place}: unknown option {flag_name(name)}{hint}")
         values.update({name: value for name, value in (overrides or {}).items() if name in kinds})
         return cls(**values)
-
-    def replace(self, **changes: Any) -> Self:
-        return replace(self, **changes)

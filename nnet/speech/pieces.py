@@ -16,9 +16,8 @@ import numpy as np
 
 from nnet.errors import ConfigError
 from nnet.integers import round_up
-from nnet.network import Network
+from nnet.network import Network, compute_all
 from nnet.runtime.chunks import Chunker, ComputeOptions
-from nnet.runtime.inference import compute_all
 from nnet.speech.audio import Utterance
 from nnet.speech.front_end import FrontEnd, Normalizer
 from nnet.speech.ivectors import IvectorStream, Speaker

@@ -1,0 +1,99 @@
+"""Training from audio: the features are computed once, into temporary tables that the trainer reads like any others."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+from nnet.cli import audio_flags
+from nnet.cli.flags import Flags, one_of, to_input
+from nnet.cli.utterances import Outcomes
+from nnet.errors import ConfigError
+from nnet.formats.tables import TableWriter
+from nnet.speech.audio import Recording
+from nnet.speech.extractor import IvectorExtractor, IvectorOptions, require_sizes
+from nnet.speech.feature_options import FEATURE_TYPES
+from nnet.speech.features import Features
+from nnet.speech.folder import read_folder, with_speakers
+from nnet.speech.front_end import FrontEnd
+from nnet.speech.layouts import FileOptions, find_layout, read_extractor_conf
+from nnet.speech.recordings import find_recordings, read_utt2spk
+
+
+def add_audio_options(flags: Flags) -> None:
+    with flags.group("audio"):
+        flags.option("audio", "", f"in place of --feats: {audio_flags.AUDIO_HELP}", to_input)
+        flags.option("valid-audio", "", "in place of --valid-feats, likewise", to_input)
+        flags.option("valid-segments", "", "the --segments of --valid-audio", to_input)
+        flags.option("feature-type", "mfcc", "mfcc or fbank, unless --model is a folder", one_of(*FEATURE_TYPES))
+    audio_flags.add_folder_options(flags)
+
+
+def tables_from_audio(args: Namespace, stack: ExitStack) -> None:
+    """Set the flags that name tables and the model, as if they had been typed. The tables last as long as `stack`."""
+    folder = args.model if args.model and os.path.isdir(args.model) else None
+    if args.audio or args.valid_audio:
+        _check_flags(args)
+        front_end = _front_end(args, folder)
+        _write_tables(args, front_end, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nnet-feats-"))))
+    if folder:
+        layout = find_layout(Path(folder), FileOptions())
+        args.model = str(layout.network)
+        if "frame-subsampling-factor" not in args.given:
+            args.frame_subsampling_factor = layout.frame_subsampling_factor
+
+
+def _check_flags(args: Namespace) -> None:
+    if not args.audio or args.feats or args.valid_feats:
+        raise ConfigError("give either --audio and perhaps --valid-audio, or --feats and perhaps --valid-feats")
+
+
+def _front_end(args: Namespace, folder: str | Path | None) -> FrontEnd:
+    if folder:
+        return read_folder(folder, **audio_flags.given_options(args, *audio_flags.FOLDER_KINDS)).front_end
+    feature_type = "fbank" if args.fbank_config else "mfcc" if args.mfcc_config else args.feature_type
+    options = audio_flags.feature_options(args, feature_type, args.fbank_config or args.mfcc_config)
+    extractor = None
+    if args.ivector_extraction_config:
+        layout = read_extractor_conf(Path(args.ivector_extraction_config))
+        settings = IvectorOptions.from_settings(layout.settings, audio_flags.given_options(args, IvectorOptions))
+        extractor = IvectorExtractor(layout.files, settings)
+        require_sizes(extractor.mismatches(options.dim))
+    return FrontEnd(Features(options), extractor)
+
+
+def _write_tables(args: Namespace, front_end: FrontEnd, scratch: Path) -> None:
+    if args.ivectors or args.online_ivectors:  # these come before the front end's own
+        front_end.extractor = None
+    utt2spk = read_utt2spk(args.utt2spk) if args.utt2spk and not args.ivectors else None
+    # Both lists are read first, so that a fault in the second shows before the long work.
+    train = audio_flags.recordings_of(args.audio, args)
+    valid = None
+    if args.valid_audio:
+        valid = find_recordings(args.valid_audio, args.valid_segments, args.channel, args.allow_pipes)
+
+    args.feats, ivectors = _write(front_end, args.audio, train, utt2spk, scratch / "train")
+    if ivectors:
+        args.online_ivectors, args.online_ivector_period = ivectors, front_end.ivector_period
+    if valid is not None:
+        args.valid_feats, ivectors = _write(front_end, args.valid_audio, valid, utt2spk, scratch / "valid")
+        args.valid_ivectors = ivectors or args.valid_ivectors
+
+
+def _write(
+    front_end: FrontEnd, name: str, recordings: Iterable[Recording], utt2spk: dict[str, str] | None, stem: Path
+) -> tuple[str, str]:
+    """The specifiers of the features, and of the i-vectors if there are any."""
+    feats, ivectors = f"ark:{stem}-feats.ark", f"ark:{stem}-ivectors.ark"
+    with TableWriter(feats) as feats_writer, TableWriter(ivectors) as ivectors_writer, Outcomes(name) as outcomes:
+        for recording, speaker in with_speakers(outcomes.counted(recordings), utt2spk):
+            with outcomes.skipping():
+                inputs = front_end.inputs(recording, speaker=speaker)
+                feats_writer.write(recording.key, inputs.feats)
+                if inputs.ivectors is not None:
+                    ivectors_writer.write(recording.key, inputs.ivectors)
+    return feats, ivectors if front_end.extractor else ""
