@@ -20,6 +20,7 @@ __all__ = [
     "export_onnx",
     "get_device",
     "read",
+    "read_folder",
     "read_table",
     "train",
 ]
@@ -34,6 +35,7 @@ _NAMES_BY_MODULE = {
     "network": ("Network", "compute_all", "read"),
     "optim": ("Sgd",),
     "runtime.gradients": ("Gradients",),
+    "speech.folder": ("read_folder",),
     "training.trainer": ("train",),
 }
 
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from nnet import components as components
     from nnet import devices as devices
     from nnet import testing as testing
+    from nnet import torch as torch
     from nnet.devices import get_device
     from nnet.errors import ConfigError, DeviceError, FormatError, NnetError, TrainingError
     from nnet.export import export_onnx
@@ -48,6 +51,7 @@ if TYPE_CHECKING:
     from nnet.network import Network, compute_all, read
     from nnet.optim import Sgd
     from nnet.runtime.gradients import Gradients
+    from nnet.speech.folder import read_folder
     from nnet.training.trainer import train
 else:  # hidden from type checkers, which would take it to allow any name
 

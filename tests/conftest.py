@@ -1,8 +1,10 @@
 import os
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -63,3 +65,16 @@ def device(request):
         if request.param == "cuda" or (request.param == "opencl" and not os.environ.get("CI")):
             pytest.skip(str(error))
         raise
+
+
+@pytest.fixture(scope="session")
+def tones(tmp_path_factory):
+    """A folder of tones that stand in for recordings of digits."""
+    folder, rng = tmp_path_factory.mktemp("tones"), np.random.default_rng(0)
+    for digit, speaker, index in np.ndindex(10, 2, 12):
+        times = np.arange(rng.integers(1000, 3000)) / 8000
+        sound = 5000 * np.sin(2 * np.pi * 300 * (digit + 1 + speaker / 3) * times) + rng.normal(0, 300, len(times))
+        with wave.open(str(folder / f"{digit}_s{speaker}_{index}.wav"), "wb") as file:
+            file.setparams((1, 2, 8000, 0, "NONE", ""))
+            file.writeframes(sound.astype("<i2").tobytes())
+    return folder

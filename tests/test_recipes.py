@@ -1,11 +1,10 @@
 """Each recipe, on a little data. The digits are tones that stand in for recordings."""
 
+import os
 import re
 import subprocess
 import sys
-import wave
 
-import numpy as np
 import pytest
 from conftest import ROOT
 
@@ -20,18 +19,6 @@ def recipe(name, *args):
 
 def answers(printed):
     return [float(line.split()[-1]) for line in printed.splitlines()]
-
-
-@pytest.fixture(scope="module")
-def tones(tmp_path_factory):
-    folder, rng = tmp_path_factory.mktemp("tones"), np.random.default_rng(0)
-    for digit, speaker, index in np.ndindex(10, 2, 12):
-        times = np.arange(rng.integers(1000, 3000)) / 8000
-        sound = 5000 * np.sin(2 * np.pi * 300 * (digit + 1 + speaker / 3) * times) + rng.normal(0, 300, len(times))
-        with wave.open(str(folder / f"{digit}_s{speaker}_{index}.wav"), "wb") as file:
-            file.setparams((1, 2, 8000, 0, "NONE", ""))
-            file.writeframes(sound.astype("<i2").tobytes())
-    return folder
 
 
 def test_xor():
@@ -57,6 +44,14 @@ def test_adapt(tones, tmp_path):
         int, re.findall(r"(\d+)/100 right", recipe("adapt", tones, "--speaker=s1", f"--out={tmp_path}"))
     )
     assert before < after and after >= 90
+
+
+@pytest.mark.parametrize("way", [[], ["--torch"]], ids=["objective", "torch"])
+def test_margin_softmax(way, tones, tmp_path):
+    if way and not os.environ.get("CI"):
+        pytest.importorskip("torch")
+    printed = recipe("margin_softmax", tones, "--num-epochs=15", f"--out={tmp_path}", *way)
+    assert int(re.search(r"(\d+)/100 right", printed)[1]) >= 95
 
 
 def test_recurrent():

@@ -9,7 +9,7 @@ from conftest import ROOT
 import nnet
 
 
-@pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/data/released").iterdir() if path.is_dir()))
+@pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/data/released").iterdir() if path.name.isdigit()))
 def folder(request, tmp_path):
     return shutil.copytree(ROOT / "tests/data/released" / request.param, tmp_path / "release")
 

@@ -42,6 +42,7 @@ class Differentiation:
         subsampling: int,
         embedding: bool,
         rng: Seed,
+        differentiate: bool,
     ) -> None:
         self._device = graph.device
         self._input_shape = x.shape
@@ -61,9 +62,11 @@ class Differentiation:
             inputs["ivector"] = self._device.matrix(ivectors)
         computation = graph.computation(keys, {"output": frames(0, output_times.stop, output_times.step)}, sequences)
 
-        self._gradients = {name: _empty_gradient(component) for name, component in graph.updatable().items()}
+        trained = graph.updatable() if differentiate else {}
+        self._gradients = {name: _empty_gradient(component) for name, component in trained.items()}
+        derived_inputs = list(inputs) if differentiate else []
         generator = np.random.default_rng(rng)
-        self._pass = computation.forward(inputs, training, generator, self._gradients, list(inputs), exact=True)
+        self._pass = computation.forward(inputs, training, generator, self._gradients, derived_inputs, exact=True)
         self.y = self._from_rows(self._pass.outputs["output"])
         if training:
             _decay_statistics(computation)
@@ -121,8 +124,9 @@ def forward(
     subsampling: int,
     embedding: bool,
     rng: Seed,
+    differentiate: bool = True,
 ) -> tuple[np.ndarray, BackwardFunction]:
-    """See `Network.forward`."""
+    """See `Network.forward`. Unless it is to `differentiate`, nothing is kept for the backward pass."""
     subsampling = ComputeOptions(frame_subsampling_factor=subsampling).frame_subsampling_factor
     graph.context()  # this refuses a network without `input` and `output`
     dims, is_batch = graph.input_dims, np.ndim(x) == 3
@@ -133,7 +137,7 @@ def forward(
     if ivectors is not None and len(ivectors) != len(batch):
         raise ConfigError(f"there are {len(ivectors)} i-vectors for a batch of {len(batch)}")
 
-    run = Differentiation(graph, batch, ivectors, bool(training), subsampling, embedding, rng)
+    run = Differentiation(graph, batch, ivectors, bool(training), subsampling, embedding, rng, differentiate)
     y = run.y[:, 0] if embedding else run.y
     y = y if is_batch else y[0]
 

@@ -1,0 +1,102 @@
+"""The PyTorch bridge. CI installs PyTorch; elsewhere these tests are skipped without it."""
+
+import copy
+import io
+import os
+
+import numpy as np
+import pytest
+
+import nnet
+
+torch = __import__("torch") if os.environ.get("CI") else pytest.importorskip("torch")
+
+CONFIG = """
+    input name=ivector dim=2
+    input name=input dim=3
+    relu-batchnorm-dropout-layer name=hidden input=Append(-1,0,1,ReplaceIndex(ivector,t,0)) dim=16 \
+        dropout-proportion=0.1 dropout-per-dim=true
+    output-layer name=output dim=4 param-stddev=0.3 include-log-softmax=false
+    """
+
+
+def make(device="cpu"):
+    torch.manual_seed(0)
+    network = nnet.Network.from_config(CONFIG, device, rng=0)
+    return network, nnet.torch.Module(network), torch.randn(8, 20, 3), torch.randn(8, 2)
+
+
+def test_pytorch_finds_the_gradients_right():
+    _, module, x, ivector = make("reference")
+    inputs = x[:2, :4].double().requires_grad_(), ivector[:2].double().requires_grad_()
+    names = [name for name, _ in module.named_parameters()]
+    assert names[0] == "hidden/affine/linear_params"
+
+    def value(x, ivector):
+        torch.manual_seed(1)
+        return module(x, ivector).sin().sum()
+
+    value(*inputs).backward()
+    for tensor in (*inputs, *module.parameters()):
+        direction, values = torch.randn_like(tensor), []
+        with torch.no_grad():
+            for step in (1e-6, -2e-6, 1e-6):
+                tensor += step * direction
+                values.append(value(*inputs).item())
+        assert (tensor.grad * direction).sum().item() == pytest.approx((values[0] - values[1]) / 2e-6, rel=1e-5)
+
+
+def test_it_trains_inside_a_pytorch_model_and_is_written_as_a_kaldi_file(tmp_path):
+    network, module, x, ivector = make()
+    head, labels = torch.nn.Linear(4, 2), (x[..., 0] > 0).long()
+    optimizer = torch.optim.Adam([*module.parameters(), *head.parameters()], 0.03)
+    for _ in range(60):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(head(module(x, ivector)).transpose(1, 2), labels).backward()
+        optimizer.step()
+    network.write(tmp_path / "final.raw")
+    y = nnet.read(tmp_path / "final.raw").compute(x.numpy(), ivector.numpy())
+    assert (head(torch.from_numpy(y)).argmax(-1) == labels).float().mean() > 0.95
+    with torch.no_grad():
+        np.testing.assert_allclose(module.eval()(x, ivector), y, atol=1e-4)
+
+
+def test_changes_on_either_side_are_seen_by_the_other():
+    network, module, x, ivector = make()
+    module(x, ivector)
+    before = network.compute(x.numpy(), ivector.numpy())
+    with torch.no_grad():
+        module.get_parameter("output/affine/linear_params").mul_(2)
+    np.testing.assert_allclose(network.compute(x.numpy(), ivector.numpy()), 2 * before, atol=1e-5)
+    network.scale(0)
+    assert not any(parameter.any() for parameter in module.parameters())
+
+
+def test_a_state_dict_and_a_copy_keep_the_statistics():
+    _, module, x, ivector = make()
+    module(x, ivector)
+    y, file = module.eval()(x, ivector), io.BytesIO()
+    torch.save(module.state_dict(), file)
+    fresh = nnet.torch.Module(nnet.Network.from_config(CONFIG, rng=1)).eval()
+    fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    twin = copy.deepcopy(module)
+    assert torch.equal(fresh(x, ivector), y) and torch.equal(twin(x, ivector), y)
+    twin.network.scale(0)
+    assert not any(parameter.any() for parameter in twin.parameters()) and torch.equal(module(x, ivector), y)
+
+
+def test_a_frozen_component_stays_frozen():
+    network, _, x, ivector = make()
+    network.edit("set-learning-rate-factor name=hidden* learning-rate-factor=0")
+    module = nnet.torch.Module(network)
+    module(x, ivector).sum().backward()
+    assert [parameter.grad is not None for parameter in module.parameters()] == [False, False, True, True]
+
+
+def test_losing_the_shared_memory_is_an_error():
+    network, module, x, ivector = make()
+    with pytest.raises(nnet.ConfigError, match="cannot be moved or cast"):
+        nnet.torch.Module(network).double()(x, ivector)
+    network.edit("convert-to-fixed-affine name=output*")
+    with pytest.raises(nnet.ConfigError, match="an edited network needs a new one"):
+        module(x, ivector)
