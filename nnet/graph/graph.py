@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
@@ -17,6 +18,7 @@ from nnet.graph.context import find_context
 from nnet.graph.descriptor import Descriptor, Source
 from nnet.graph.nodes import ComponentNode, InputNode, Node, OutputNode
 from nnet.graph.topology import Topology
+from nnet.scalars import as_float
 
 if TYPE_CHECKING:
     from nnet.formats.transitions import TransitionModel
@@ -29,6 +31,7 @@ class Graph:
         self.device = device
         self.transitions: TransitionModel | None = None
         self.priors = np.zeros(0, np.float32)
+        self._warned_of: set[str] = set()
         self.rebuild(nodes, components)
 
     def rebuild(self, nodes: Iterable[Node], components: Mapping[str, Component]) -> None:
@@ -42,6 +45,12 @@ class Graph:
     def __reduce__(self) -> tuple[object, ...]:
         arguments = list(self.nodes.values()), dict(self.components), self.device
         return type(self), arguments, {"transitions": self.transitions, "priors": self.priors}
+
+    def warn_once(self, topic: str, message: str) -> None:
+        """Log a warning, unless this network has given one on the same topic."""
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            logging.getLogger("nnet").warning("%s", message)
 
     # Copying and changing one
 
@@ -71,6 +80,7 @@ class Graph:
         nodes = [*(n for n in self.nodes.values() if not isinstance(n, OutputNode)), OutputNode("", descriptor)]
         names = {"output": "output (inner)", "": "output"}
         twin = type(self)((n.renamed(lambda name: names.get(name, name)) for n in nodes), self.components, self.device)
+        twin._warned_of = self._warned_of
         if node == "output":
             twin.priors = self.priors
         return twin
@@ -82,12 +92,12 @@ class Graph:
     def set_learning_rate(self, rate: float) -> None:
         """Each component's becomes this times its learning-rate factor."""
         for component in self.updatable().values():
-            component.set_learning_rate(rate)
+            component.set_learning_rate(as_float(rate, "the learning rate"))
 
     def scale(self, factor: float) -> None:
         """Scale all parameters and stored statistics."""
         for component in self.components.values():
-            component.scale(factor)
+            component.scale(as_float(factor, "the factor"))
 
     def add(self, alpha: float, other: Graph) -> None:
         """Add alpha times the parameters and stored statistics of a network with the same components."""
@@ -100,7 +110,7 @@ class Graph:
             with located(f"component '{name}'"):
                 mine.require_like(theirs)
         for (_, mine), theirs in pairs:
-            mine.add(alpha, theirs)
+            mine.add(as_float(alpha, "alpha"), theirs)
 
     # Looking at one
 

@@ -13,6 +13,7 @@ from nnet.graph import descriptor as d
 from nnet.indexes import Keys, frames
 from nnet.runtime.plan import Plan
 from nnet.runtime.runnable import RunnableGraph
+from nnet.scalars import convert_fields
 
 _FREE_FRAMES = 2048  # in a chunk whose size cannot change the answer
 _TRIAL = 256  # chunks that differ by fewer outputs share the trial of whether they can be extended
@@ -51,6 +52,7 @@ class ComputeOptions:
     node: str = "output"
 
     def __post_init__(self) -> None:
+        convert_fields(self)
         lowest = {"frames_per_chunk": 1, "frame_subsampling_factor": 1, "online_ivector_period": 0}
         lowest |= {"extra_left_context": 0, "extra_right_context": 0}
         for name, low in (lowest | {"extra_left_context_initial": -1, "extra_right_context_final": -1}).items():

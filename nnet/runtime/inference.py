@@ -33,6 +33,9 @@ class _Job(NamedTuple):
     ivector: Any
     output: np.ndarray
 
+    def with_own_arrays(self) -> _Job:
+        return self._replace(feats=self.feats.copy(), ivector=None if self.ivector is None else self.ivector.copy())
+
 
 @kernel
 def _finish(y: Expr, log_priors: Expr, scale: Expr, apply_exp: bool) -> Expr:
@@ -82,6 +85,8 @@ class _Computer:
             if rows >= self._batch_rows() * (0.25 if self._chunker.is_free else 1):
                 yield from self._run_all(jobs)
                 rows = 0
+            else:  # it waits for more utterances, and the caller may refill its arrays to make them
+                jobs[-1] = jobs[-1].with_own_arrays()
         yield from self._run_all(jobs)
 
     def _batch_rows(self) -> int:

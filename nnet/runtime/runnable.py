@@ -87,7 +87,7 @@ class RunnableGraph(Graph):
         deriv_times: DerivTimes = None,
     ) -> Computation:
         """How to get these keys of the output nodes from these of the input nodes."""
-        return Computation(self, self._plan(_hashable(inputs), _hashable(outputs), deriv_times), sequences)
+        return Computation(self, self._plan(_hashable(inputs), _hashable(outputs), deriv_times), int(sequences))
 
 
 def _hashable(keys: Mapping[str, Keys]) -> _HashableKeys:

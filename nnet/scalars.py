@@ -1,0 +1,67 @@
+"""Numbers and truth values as callers give them: Python's or numpy's. What comes back is always Python's."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nnet.errors import ConfigError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+
+def plain(value: object) -> object:
+    """Python's own form of a numpy scalar, or of an array with no axes. Anything else is left as it is."""
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        return value.item()
+    return value
+
+
+def as_int(value: object, name: str) -> int:
+    """`name` is for the error. 3.0 is taken as 3."""
+    number = plain(value)
+    if isinstance(number, int) or (isinstance(number, float) and number.is_integer()):
+        return int(number)
+    raise _wrong_type(name, "a whole number", value)
+
+
+def as_float(value: object, name: str) -> float:
+    number = plain(value)
+    if isinstance(number, numbers.Real):
+        return float(number)
+    raise _wrong_type(name, "a number", value)
+
+
+def as_bool(value: object, name: str) -> bool:
+    """0, 1 and None are taken too, but no string: "false" would count as true."""
+    truth = plain(value)
+    if truth is None or (isinstance(truth, numbers.Real) and truth in (0, 1)):
+        return bool(truth)
+    raise _wrong_type(name, "True or False", value)
+
+
+_CONVERTERS: dict[str, Callable[[object, str], object]] = {"int": as_int, "float": as_float, "bool": as_bool}
+
+
+def convert_fields(options: DataclassInstance) -> None:
+    """For a `__post_init__`: convert each field that is declared int, float or bool, perhaps with `| None`.
+
+    The class must be written under `from __future__ import annotations`. It may be frozen.
+    """
+    for field in dataclasses.fields(options):
+        declared, value = str(field.type), plain(getattr(options, field.name))
+        is_left_out = value is None and declared.endswith(" | None")
+        convert = _CONVERTERS.get(declared.removesuffix(" | None"))
+        if convert and not is_left_out:
+            value = convert(value, field.name.replace("_", "-"))
+        object.__setattr__(options, field.name, value)
+
+
+def _wrong_type(name: str, wanted: str, value: object) -> ConfigError:
+    shown = " ".join(repr(value).split())
+    return ConfigError(f"{name} must be {wanted}, not {shown[:80]}")
