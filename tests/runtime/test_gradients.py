@@ -29,8 +29,7 @@ NETWORKS = {
         """,
     "pooling": """
         input name=input dim=4
-        tanh-layer name=frames input=Append(-1,0,1) dim=6  # a dead ReLU has no variance, and float32 gives it noise
-        batchnorm-component name=norm
+        relu-batchnorm-layer name=frames input=Append(-1,0,1) dim=6
         stats-layer name=stats config=mean+stddev(0:1:1:1000)
         tanh-layer name=dense dim=4
         output-layer name=output dim=5 param-stddev=1
@@ -97,7 +96,8 @@ def test_gradients_match_finite_differences(name, options, training):
 def test_each_device_gives_the_gradient_of_the_reference(name, device):
     def gradients(device):
         network, inputs = make(name, device)
-        y, backward = network.forward(*inputs.values(), rng=5)
+        # The last frame would pool only itself, and the root of a variance of zero has no derivative.
+        y, backward = network.forward(*inputs.values(), rng=5, embedding=name == "pooling")
         grads = backward(np.cos(np.arange(y.size)).reshape(y.shape))
         arrays = [*grads.inputs.values(), *(array for fields in grads.weights.values() for array in fields.values())]
         return np.concatenate([array.ravel() for array in arrays])
