@@ -3,72 +3,73 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import ParamSpec, TypeVar
+
+from nnet.errors import NnetError
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 _PATIENCE = 1.0  # seconds to wait for an abandoned reader, which may be blocked on a pipe
 
 
 def read_ahead(items: Generator[T, None, None], depth: int = 2) -> Generator[T, None, None]:
-    """The same items, then the same exception if there is one. At most `depth` are made before they are asked for."""
-    ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-    room, abandoned = threading.Semaphore(depth), threading.Event()
+    """The same items, then the same exception if there is one. At most `depth` are made before they are asked for.
 
-    def read() -> None:
-        try:
-            with closing(items):
-                while room.acquire() and not abandoned.is_set():
-                    ready.put((next(items), None))
-        except BaseException as end:
-            ready.put((None, end))
+    The reader is a daemon thread, and not an executor's: Python waits for those at exit, and so would never end
+    while one is blocked on a pipe.
+    """
+    requests: SimpleQueue[Future[T] | None] = SimpleQueue()
+    pending: deque[Future[T]] = deque()
 
-    reader = threading.Thread(target=read, name="nnet-reader", daemon=True)
+    def request() -> None:
+        pending.append(Future())
+        requests.put(pending[-1])
+
+    reader = threading.Thread(target=_serve, args=(items, requests), name="nnet-reader", daemon=True)
     reader.start()
     try:
-        while True:
-            item, end = ready.get()
-            if isinstance(end, StopIteration):
-                return
-            if end:
-                raise end
-            room.release()
+        for _ in range(depth):
+            request()
+        while not isinstance(pending[0].exception(), StopIteration):
+            item = pending.popleft().result()
+            request()
             yield item
     finally:
-        abandoned.set()
-        room.release()
+        for future in pending:
+            future.cancel()
+        requests.put(None)
         reader.join(_PATIENCE)
 
 
+def _serve(items: Generator[T, None, None], requests: SimpleQueue[Future[T] | None]) -> None:
+    """Answer each request with the next item, until None comes."""
+    with suppress(NnetError), closing(items):  # nobody is left to hear of a failure to close
+        while (future := requests.get()) is not None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(next(items))
+                except BaseException as end:
+                    future.set_exception(end)
+
+
 @contextmanager
-def writing_behind(write: Callable[..., None]) -> Iterator[Callable[..., None]]:
+def writing_behind(write: Callable[P, None]) -> Iterator[Callable[P, None]]:
     """A function that hands its arguments to `write` in another thread, after waiting for the call before."""
-    threads: list[threading.Thread] = []
-    failures: list[BaseException] = []
+    latest: Future[None] | None = None
 
-    def call(*args: Any) -> None:
-        try:
-            write(*args)
-        except BaseException as failure:
-            failures.append(failure)
+    def hand_over(*args: P.args, **keywords: P.kwargs) -> None:
+        nonlocal latest
+        if latest is not None:
+            latest.result()
+        latest = executor.submit(write, *args, **keywords)
 
-    def wait() -> None:
-        while threads:
-            threads.pop().join()
-
-    def hand_over(*args: Any) -> None:
-        wait()
-        if failures:
-            raise failures[0]
-        threads.append(threading.Thread(target=call, args=args, name="nnet-writer", daemon=True))
-        threads[0].start()
-
-    try:
+    with ThreadPoolExecutor(1, "nnet-writer") as executor:
         yield hand_over
-    finally:
-        wait()
-    if failures:
-        raise failures[0]
+    if latest is not None:
+        latest.result()

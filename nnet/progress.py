@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import logging
-import math
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 T = TypeVar("T")
 
-_bars: list[Any] = []  # those now on the terminal
+_bars: list[tqdm] = []  # those now on the terminal
 
 
 class Progress:
@@ -21,12 +23,14 @@ class Progress:
         self, title: str, unit: str, total: int | None = None, done: int = 0, seconds: float = 10.0, shown: bool = True
     ) -> None:
         """`done` is where a resumed job starts, and `seconds` is the time between the lines of a log."""
-        self._title, self._unit, self._total, self._done, self._seconds = title, unit, total, done, seconds
-        self._logged = time.monotonic() if shown else math.inf
-        self._bar: Any = None
+        self._title, self._unit = title, unit
+        self._total, self._done = total, done
+        self._seconds, self._shown = seconds, shown
+        self._last_logged = time.monotonic()
+        self._bar: tqdm | None = None
 
     def __enter__(self) -> Self:
-        if sys.stderr.isatty() and self._logged < math.inf:
+        if self._shown and sys.stderr.isatty():
             from tqdm import tqdm
 
             self._bar = tqdm(desc=self._title, unit=f" {self._unit}", total=self._total, initial=self._done)
@@ -42,10 +46,14 @@ class Progress:
         if self._bar is not None:
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update(count)
-        elif (now := time.monotonic()) - self._logged >= self._seconds:
-            self._logged = now
-            done = self._done if self._total is None else f"{self._done} of {self._total}"
-            logging.getLogger("nnet").info("%s: %s %s%s", self._title, done, self._unit, status and f", {status}")
+        elif self._shown and time.monotonic() - self._last_logged >= self._seconds:
+            self._log(status)
+
+    def _log(self, status: str) -> None:
+        self._last_logged = time.monotonic()
+        done = self._done if self._total is None else f"{self._done} of {self._total}"
+        line = f"{self._title}: {done} {self._unit}"
+        logging.getLogger("nnet").info("%s", f"{line}, {status}" if status else line)
 
 
 def track(items: Iterable[T], title: str, unit: str, total: int | None = None) -> Iterator[T]:

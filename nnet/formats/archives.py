@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from nnet.errors import FormatError
-from nnet.formats.kinds import describe
+from nnet.formats.kinds import HEAD_SIZE, describe, is_archive, table_error
+from nnet.formats.quoting import name_lookalikes
 from nnet.formats.source import BOM
 from nnet.formats.stream import Reader
 from nnet.formats.values import is_word
@@ -17,22 +18,23 @@ T = TypeVar("T")
 
 def walk(reader: Reader, visit: Callable[[Reader], T], permissive: bool) -> Iterator[tuple[str, T]]:
     """Each key, with what `visit` makes of its value. If `permissive`, damage ends the archive with a warning."""
-    head = reader.available(4096)
-    if head.startswith((b"\0", b"<TransitionModel>")):
+    head = reader.available(HEAD_SIZE)
+    if head.startswith((b"\0B", b"<TransitionModel>")):  # a whole object, which may take more than `head` to name
         raise reader.kind_error("an archive")
-    count = 0
+    is_first = True
     while True:
         try:
-            if not (entry := _next_entry(reader, visit)):
-                return
+            entry = _next_entry(reader, visit)
         except FormatError as error:
-            if not count and (kind := describe(head)) and not kind.startswith("an archive"):
-                raise FormatError(f"{reader.name}: this is {kind}, not an archive") from None
+            if is_first and (kind := describe(head)) and not is_archive(kind):
+                raise table_error(reader.name, kind, "an archive") from None
             if not permissive:
                 raise
             logging.getLogger("nnet").warning("%s (ignoring the rest of the archive)", error)
             return
-        count += 1
+        if entry is None:
+            return
+        is_first = False
         yield entry
 
 
@@ -48,7 +50,7 @@ def _next_entry(reader: Reader, visit: Callable[[Reader], T]) -> tuple[str, T] |
         return key, visit(reader)
     except FormatError as error:
         cause = str(error).removeprefix(f"{reader.name}: ")
-        raise FormatError(f"{reader.name}: key '{key}': {cause}") from None
+        raise FormatError(f"{reader.name}: key '{name_lookalikes(key)}': {cause}") from None
 
 
 def no_entries(name: str) -> FormatError:

@@ -6,15 +6,15 @@ import signal
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+from typing import BinaryIO, cast
 
 from nnet.errors import FormatError
 
 _READER_LEFT = (-signal.SIGPIPE, 128 + signal.SIGPIPE)  # how `a` ends in `a | head`, which is no failure
 
 
-def _start(command: str, **pipes: Any) -> Any:
-    return subprocess.Popen(["bash", "-o", "pipefail", "-c", "--", command], **pipes)
+def _in_bash(command: str) -> list[str]:
+    return ["bash", "-o", "pipefail", "-c", "--", command]
 
 
 def _failure(command: str, status: int) -> FormatError:
@@ -24,10 +24,11 @@ def _failure(command: str, status: int) -> FormatError:
 
 @contextmanager
 def output_of(command: str) -> Iterator[BinaryIO]:
-    process = _start(command, stdout=subprocess.PIPE)
+    process = subprocess.Popen(_in_bash(command), stdout=subprocess.PIPE)
+    pipe = cast(BinaryIO, process.stdout)
     try:
-        yield process.stdout
-        while process.stdout.read(1 << 16):  # let it finish: it may yet fail, as gunzip does on a bad checksum
+        yield pipe
+        while pipe.read(1 << 16):  # let it finish: it may yet fail, as gunzip does on a bad checksum
             pass
         process.wait()
     except FormatError:
@@ -37,7 +38,7 @@ def output_of(command: str) -> Iterator[BinaryIO]:
         if process.returncode in (None, 0, *_READER_LEFT):
             raise
     finally:
-        process.stdout.close()
+        pipe.close()
         process.kill()
         process.wait()
     if process.returncode not in (0, *_READER_LEFT):
@@ -46,16 +47,17 @@ def output_of(command: str) -> Iterator[BinaryIO]:
 
 @contextmanager
 def input_to(command: str) -> Iterator[BinaryIO]:
-    process = _start(command, stdin=subprocess.PIPE)
+    process = subprocess.Popen(_in_bash(command), stdin=subprocess.PIPE)
+    pipe = cast(BinaryIO, process.stdin)
     try:
-        yield process.stdin
-        process.stdin.close()
+        yield pipe
+        pipe.close()
     except BrokenPipeError:
-        if not process.wait():
+        if process.wait() == 0:  # otherwise its failure, below, is the better explanation
             raise
     finally:
         with suppress(OSError):
-            process.stdin.close()
+            pipe.close()
         process.wait()
     if process.returncode:
         raise _failure(command, process.returncode)

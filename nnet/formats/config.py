@@ -7,16 +7,16 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import TypeVar, overload
 
 from nnet.errors import ConfigError, suggest
 from nnet.formats.files import input_name, read_text
-from nnet.formats.quoting import shown
+from nnet.formats.quoting import name_lookalikes, shown
 
 T = TypeVar("T")
 D = TypeVar("D")
 
-_REQUIRED: Any = object()
+_REQUIRED = object()
 _FIRST = re.compile(r"\s*+([^\s=]++)(?!=)")
 _KEY = re.compile(r"\s*+([^\W\d][\w.-]*+)=")
 _NEXT_KEY = re.compile(r"\s[^\s=]*+=")  # a plain value runs up to here
@@ -31,6 +31,7 @@ class ConfigLine:
     place: str = ""  # "file:line"
     text: str = ""
     folder: Path | None = None  # what file names in the line are relative to; None for the working directory
+    # The keys that the reader has looked for, and those whose values it has taken.
     _asked: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
     _used: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
@@ -48,6 +49,7 @@ class ConfigLine:
         return line
 
     def _value_at(self, start: int, key: str) -> tuple[str, int]:
+        """The value that starts there, and where it ends."""
         text = self.text
         if text.startswith(("'", '"'), start):
             if (end := text.find(text[start], start + 1)) < 0:
@@ -65,7 +67,7 @@ class ConfigLine:
     def take(self, key: str, convert: Callable[[str], T]) -> T: ...
     @overload
     def take(self, key: str, convert: Callable[[str], T], default: D) -> T | D: ...
-    def take(self, key: str, convert: Callable[[str], Any], default: Any = _REQUIRED) -> Any:
+    def take(self, key: str, convert: Callable[[str], object], default: object = _REQUIRED) -> object:
         """The converted value of `key`, which is required unless it has a default."""
         if key not in self:
             if default is _REQUIRED:
@@ -87,6 +89,7 @@ class ConfigLine:
                 raise self.error(f"unknown key {shown(key)}{suggest(key, sorted(self._asked))}")
 
     def error(self, cause: str) -> ConfigError:
+        cause = name_lookalikes(cause)
         return ConfigError(f"{self.place}: {cause}" if self.place else cause)
 
 
@@ -124,8 +127,11 @@ def to_ints(text: str) -> list[int]:
 
 def parse_config(text: str, name: str, folder: Path | None = None) -> list[ConfigLine]:
     """The lines that are left without comments and blanks."""
-    lines = (line.partition("#")[0] for line in re.split(r"\r\n?|\n", text.removeprefix("\ufeff")))
-    return [ConfigLine.parse(line, f"{name}:{number}", folder) for number, line in enumerate(lines, 1) if line.strip()]
+    lines = []
+    for number, line in enumerate(re.split(r"\r\n?|\n", text.removeprefix("\ufeff")), 1):
+        if content := line.partition("#")[0].strip():
+            lines.append(ConfigLine.parse(content, f"{name}:{number}", folder))
+    return lines
 
 
 def read_config(rxfilename: str | Path, folder: Path | None = None) -> list[ConfigLine]:

@@ -77,7 +77,7 @@ def _read_binary_indexes(reader: Reader, count: int) -> NDArray[np.int32]:
 
 def _peek_indexes(reader: Reader, count: int) -> tuple[bytes, tuple[range, ...]]:
     """The bytes of `count` indexes, and the offsets in them of the escapes, as runs."""
-    runs = []
+    runs: list[range] = []
     data, searched = b"", 0
     size = count  # if no more escapes turn up; each adds 15 bytes, which must be looked at in their turn
     while True:

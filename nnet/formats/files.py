@@ -15,16 +15,21 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any, BinaryIO, cast
+from typing import IO, TYPE_CHECKING, BinaryIO, cast
 
 from nnet.errors import FormatError
 from nnet.formats.kinds import describe
+from nnet.formats.quoting import name_lookalikes
 from nnet.formats.stream import Array, Reader, Writer, decode
 from nnet.limits import MAX_TEXT
 from nnet.overlap import writing_behind
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
 FileOrName = str | os.PathLike[str] | IO[bytes] | io.IOBase
 
+_SYNC_SIZE = 1 << 24  # bytes
 _SPECIFIER = re.compile(r"([a-z]{1,3},)*(ark|scp)(,[a-z]{1,3})*:")
 _DESCRIPTOR = re.compile(r"/dev/(std(out|err)|fd/\d+)|/proc/[^/]+/fd/\d+")
 
@@ -81,7 +86,8 @@ def reporting(name: str, action: str) -> Iterator[None]:
     try:
         yield
     except OSError as cause:
-        raise FormatError(f"{name}: cannot {action}: {cause.strerror or cause}") from None
+        spelt = name_lookalikes(name) if isinstance(cause, FileNotFoundError) else name
+        raise FormatError(f"{spelt}: cannot {action}: {cause.strerror or cause}") from None
 
 
 def _refuse_specifier(name: str | Path) -> None:
@@ -171,7 +177,7 @@ def _replaceable(name: str | Path) -> str | None:
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         if not stat.S_ISREG(mode):
             return None
-    path = os.fspath(name)
+    path = os.fspath(name)  # follow links one by one, as /dev/stdout may be a link to a regular file
     while not _DESCRIPTOR.fullmatch(os.path.abspath(path)):
         if not os.path.islink(path):
             return os.path.realpath(path)
@@ -183,19 +189,19 @@ class _Draft(io.FileIO):
     """A long file goes to the disk as it grows, so that the last fsync is short and it does not fill the cache."""
 
     on_growth: Callable[[], None]
-    _waiting = 0
+    _unsynced = 0
 
-    def write(self, data: Any) -> int:
+    def write(self, data: ReadableBuffer) -> int:
         written = super().write(data)
-        self._waiting += written
-        if self._waiting > 1 << 24:
-            self._waiting = 0
+        self._unsynced += written
+        if self._unsynced > _SYNC_SIZE:
+            self._unsynced = 0
             self.on_growth()
         return written
 
     def settle(self) -> None:
         os.fsync(self.fileno())
-        if hasattr(os, "posix_fadvise"):
+        if sys.platform == "linux":
             os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -203,16 +209,22 @@ def _draft_beside(target: str) -> str:
     return os.path.join(os.path.dirname(target), f".nnet-{os.urandom(8).hex()}.tmp")
 
 
+def _copy_mode_and_owner(source: str, destination: str) -> None:
+    with suppress(FileNotFoundError, PermissionError):
+        status = os.stat(source)
+        os.chmod(destination, stat.S_IMODE(status.st_mode))
+        os.chown(destination, status.st_uid, status.st_gid)
+
+
 @contextmanager
 def _replacing(target: str) -> Iterator[BinaryIO]:
     draft = _draft_beside(target)
     try:
-        with _closing(io.BufferedWriter(raw := _Draft(draft, "x"))) as file:
-            with suppress(FileNotFoundError, PermissionError):
-                old = os.stat(target)
-                os.chmod(draft, stat.S_IMODE(old.st_mode))
-                os.chown(draft, old.st_uid, old.st_gid)
-            with writing_behind(raw.settle) as raw.on_growth:
+        raw = _Draft(draft, "x")
+        with _closing(io.BufferedWriter(raw)) as file:
+            _copy_mode_and_owner(target, draft)
+            with writing_behind(raw.settle) as settle_behind:
+                raw.on_growth = settle_behind
                 yield file
                 file.flush()
             os.fsync(file.fileno())
@@ -262,13 +274,13 @@ def write_object(wxfilename: FileOrName, binary: bool) -> Iterator[Writer]:
         yield Writer.open(file, binary)
 
 
-def read_matrix(rxfilename: str | Path) -> Array:
+def read_matrix(rxfilename: FileOrName) -> Array:
     with read_object(rxfilename) as reader:
         _require_array(reader, "a matrix")
         return reader.read_matrix()
 
 
-def read_vector(rxfilename: str | Path) -> Array:
+def read_vector(rxfilename: FileOrName) -> Array:
     with read_object(rxfilename) as reader:
         _require_array(reader, "a vector")
         return reader.read_vector()

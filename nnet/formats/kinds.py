@@ -4,9 +4,28 @@ from __future__ import annotations
 
 import re
 
+from nnet.errors import FormatError
+
+HEAD_SIZE = 4096  # bytes that are enough to tell any table's kind
+
 _HEADER = rb"(?:\0B|\xef\xbb\xbf)?\s*"
 _MODEL = _HEADER + rb"(?:<TransitionModel>.*</TransitionModel>\s*)?"
 _KEY = rb"(?:\xef\xbb\xbf)?\s*[^\x00-\x20]+[ \t]+"
+
+_AUDIO_SUFFIX = r"\.(?i:wav|wave|flac|sph|wv[12]|mp3|ogg|opus|m4a|aac|aiff?|au)"
+_AUDIO_PROGRAM = r"(?:sox|ffmpeg|flac|sph2pipe|mpg123|lame|oggdec|opusdec|wav-reverberate|wav-copy)"
+_AUDIO_ARCHIVE = "an archive of wav files"
+_AUDIO_SCRIPT = "an scp file of audio"
+_AUDIO = [
+    (rb"(?:RIFF|RIFX|RF64).{4}WAVE", "a wav file"),
+    (rb"fLaC", "a FLAC file"),
+    (rb"OggS\0", "an Ogg file"),
+    (rb"ID3[\2-\4]|\xff[\xfb\xf3\xe3]", "an MP3 file"),
+    (rb"NIST_1A\n", "a NIST SPHERE file"),
+    (rb"FORM.{4}AIF[FC]", "an AIFF file"),
+    (rb".{4}ftypM4A", "an M4A file"),
+    (_KEY + rb"RIFF.{4}WAVE", _AUDIO_ARCHIVE),
+]
 
 # The first match wins.
 _KINDS = [
@@ -16,8 +35,7 @@ _KINDS = [
     (rb"\x28\xb5\x2f\xfd", "a zstd file"),
     (rb"PK\x03\x04", "a zip file"),
     (rb".{257}ustar", "a tar file"),
-    (rb"RIFF.{4}WAVE", "a wav file"),
-    (rb"fLaC", "a FLAC file"),
+    *_AUDIO,
     (rb"\x93NUMPY", "a numpy file"),
     (rb"\x89HDF", "an HDF5 file"),
     (rb"\x89PNG|\xff\xd8\xff", "a picture"),
@@ -48,10 +66,8 @@ _KINDS = [
     (_KEY + rb"(?:\0B)?<Nnet3DiscriminativeEg>", "an archive of discriminative egs"),
     (_KEY + rb"(?:\0B)?<NnetExample>", "an archive of nnet2 egs"),
     (_KEY + rb"(?:\0B)?\xd6\xfd\xb2\x7e", "an archive of FSTs or lattices"),
-    (_KEY + rb"RIFF", "an archive of wav files"),
     (_KEY + rb"(?:\0B|\[\s|rows=\d)", "an archive"),
     (_HEADER + rb"(?:#[^\n]*\n\s*)*+(?:--[\w-]+=|[\w-]+[ \t]+[\w-]+=)", "config text"),
-    (_KEY + rb"[^\n\0]+(?::\d+(?:\[[\d:,]+\])?|\||\.wav)[ \t\r]*(?:\n|\Z)", "an scp file"),
 ]
 
 
@@ -62,4 +78,45 @@ def describe(first_bytes: bytes) -> str | None:
     """
     if not first_bytes:
         return "an empty file"
-    return next((kind for pattern, kind in _KINDS if re.match(pattern, first_bytes, re.DOTALL)), None)
+    for pattern, kind in _KINDS:
+        if re.match(pattern, first_bytes, re.DOTALL):
+            return kind
+    if first_line := re.match(_KEY + rb"([^\n\0]+)(?:\n|\Z)", first_bytes):
+        location = first_line[1].strip().decode(errors="replace")
+        if is_location(location):
+            return _AUDIO_SCRIPT if names_audio(location) else "an scp file"
+    return None
+
+
+def is_archive(kind: str) -> bool:
+    """Whether a file that `describe` calls `kind` is an archive of values, as against audio."""
+    return kind.startswith("an archive") and kind != _AUDIO_ARCHIVE
+
+
+def is_audio(kind: str) -> bool:
+    return kind == _AUDIO_SCRIPT or any(kind == audio for _, audio in _AUDIO)
+
+
+def is_location(text: str) -> bool:
+    """Whether this looks like what follows a key in an scp file."""
+    return bool(re.search(rf".(?::\d+(?:\[[\d:,]+\])?|\||{_AUDIO_SUFFIX})$", text))
+
+
+def names_audio(location: str) -> bool:
+    """Whether this file or `command |` gives audio, to judge by its name alone."""
+    if not location.endswith("|"):
+        return bool(re.search(rf"{_AUDIO_SUFFIX}$", location))
+    last_command = location[:-1].rpartition("|")[2].strip()
+    return bool(re.match(rf"(?:\S*/)?(?:{_AUDIO_PROGRAM}\s|(?:cat|zcat|gunzip)\s.*{_AUDIO_SUFFIX}\b)", last_command))
+
+
+def table_error(name: str, kind: str, wanted: str) -> FormatError:
+    """The error for a file that `describe` calls `kind`, where a table of the form `wanted` should be."""
+    if is_audio(kind):
+        return audio_error(name, f"audio ({kind})")
+    return FormatError(f"{name}: this is {kind}, not {wanted}")
+
+
+def audio_error(name: str, audio: str = "audio") -> FormatError:
+    way_out = "nnet-features makes features from audio, and a model folder takes audio directly"
+    return FormatError(f"{name}: this is {audio}, not features; {way_out}")

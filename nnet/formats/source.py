@@ -7,7 +7,7 @@ import mmap
 import os
 import re
 import stat
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -16,6 +16,7 @@ from nnet.errors import FormatError
 from nnet.formats.kinds import describe
 from nnet.formats.quoting import shown
 
+HEADER = b"\0B"  # what Kaldi puts before a binary object
 BOM = b"\xef\xbb\xbf"
 _CHUNK = 1 << 16
 _MIN_MAPPED = 1 << 20  # bytes; a smaller array is not worth the open file that a mapping keeps
@@ -23,6 +24,7 @@ _PIPE_PIECE = 1 << 24  # the most that is allocated on a pipe's word alone
 
 
 def _size_of(file: BinaryIO) -> int | None:
+    """None for a stream, and for the files of /proc, which claim to be empty."""
     if isinstance(file, io.BytesIO):
         return len(file.getvalue())
     if not isinstance(file, io.BufferedReader | io.BufferedRandom):
@@ -42,7 +44,7 @@ class Source:
         self.binary = binary
         self.size = _size_of(file)  # None for a stream
         self.offset = 0 if self.size is None else file.tell()  # of the next byte to be consumed
-        self._file: Any = file
+        self._file = cast(io.BufferedReader, file)  # BinaryIO does not promise readinto
         self._read_some = getattr(file, "read1", file.read)  # an unbuffered file has no read1, and needs none
         self._ahead = bytearray()
         self._line = None if self.offset else 1  # known only while the file is read as text from its start
@@ -59,7 +61,7 @@ class Source:
         head = self.peek(1 << 22)  # enough to see past a transition model
         if not head.strip():
             return self.error(f"the file ends where {wanted} should be")
-        if kind := describe(b"\0B" * self.binary + head):
+        if kind := describe(HEADER + head if self.binary else head):
             return FormatError(f"{self.name}: this is {kind}, not {wanted}")
         return self.error(f"this is not {wanted}: found {shown(head.split(None, 1)[0])}")
 
@@ -115,9 +117,9 @@ class Source:
         self.offset, self._line = offset, None
 
     def give_back(self) -> None:
-        """Return what was read ahead to a regular file, so that others can read on from here."""
-        if self.size is not None:
-            self._file.seek(self.offset)
+        """Return what was read ahead to a file that can seek, so that others can read on from here."""
+        if self._ahead.strip() and self._file.seekable():
+            self._file.seek(-len(self._ahead), os.SEEK_CUR)
             self._ahead.clear()
 
     def require(self, count: int, what: str) -> None:
@@ -139,7 +141,7 @@ class Source:
         self.require(size, what)
         data = np.empty(size if self.size is not None else min(size, _PIPE_PIECE), np.uint8)
         self._read_into(data, what)
-        while (done := len(data)) < size:
+        while (done := len(data)) < size:  # on a pipe, the array grows only as the bytes really come
             data.resize(min(size, 2 * done), refcheck=False)
             self._read_into(data[done:], what)
         return data.view(dtype)
@@ -158,19 +160,23 @@ class Source:
         data.data[:done] = self._ahead[:done]
         self.advance(done)
         while done < len(data):
-            count = self._checked(self._file.readinto, data.data[done:])
+            try:
+                count = self._file.readinto(data.data[done:])
+            except OSError as cause:
+                raise self._unreadable(cause) from None
             if not count:
                 raise self.cut_short(what)
             done += count
             self.offset += count
 
     def _fill(self) -> bool:
-        chunk = self._checked(self._read_some, _CHUNK)
+        """Read some more ahead, and say whether there was any."""
+        try:
+            chunk = self._read_some(_CHUNK)
+        except OSError as cause:
+            raise self._unreadable(cause) from None
         self._ahead += chunk
         return bool(chunk)
 
-    def _checked(self, read: Any, argument: Any) -> Any:
-        try:
-            return read(argument)
-        except OSError as cause:
-            raise self.error(f"cannot read: {cause.strerror or cause}") from None
+    def _unreadable(self, cause: OSError) -> FormatError:
+        return self.error(f"cannot read: {cause.strerror or cause}")

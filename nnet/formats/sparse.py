@@ -12,9 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nnet.errors import FormatError
-from nnet.formats.stream import Array, Reader, Writer
+from nnet.formats.quoting import shown
+from nnet.formats.stream import Array, Reader, Writer, decode, is_number
 from nnet.limits import MAX_DIM, MAX_ELEMENTS
 
+_INT_SIZE, _PAIR_SIZE = 5, 10  # bytes in a binary integer, and in a pair of one and a float
 _MAX_REGULAR = 1 << 26  # bytes looked at in the hope that all rows are as long as the first
 
 
@@ -62,7 +64,7 @@ class SparseMatrix:
 
     def to_dense(self) -> NDArray[np.float32]:
         """Values that share a place are added."""
-        if len(self) * self.cols > MAX_ELEMENTS:
+        if len(self) * int(self.cols) > MAX_ELEMENTS:
             raise FormatError(f"a {len(self)} x {self.cols} matrix is too large (the limit is {MAX_ELEMENTS} values)")
         dense = np.zeros(self.shape, np.float32)
         with np.errstate(all="ignore"):
@@ -75,6 +77,7 @@ def _starts(counts: ArrayLike) -> NDArray[np.int64]:
 
 
 def _pair_type(float_size: int = 4) -> np.dtype:
+    """A binary (column, value) pair. As everywhere in the stream, each number follows a byte that gives its size."""
     return np.dtype([("int_size", "u1"), ("column", "<i4"), ("float_size", "u1"), ("value", f"<f{float_size}")])
 
 
@@ -96,14 +99,15 @@ def read_sparse(reader: Reader) -> SparseMatrix:
     if not reader.binary:
         return _read_sparse_text(reader)
     reader.expect("SM")
-    rows = reader.read_count("sparse rows", 13)
-    cols = int.from_bytes(reader.peek(8)[4:], "little", signed=True) if rows else 0
+    prefix_size = len(_row_prefix(0))
+    rows = reader.read_count("sparse rows", prefix_size + _INT_SIZE)
+    cols = int.from_bytes(reader.peek(prefix_size)[-4:], "little", signed=True) if rows else 0  # from the first row
     return _checked(reader, *_binary_rows(reader, rows, _row_prefix(cols)), cols)
 
 
 def read_posterior(reader: Reader) -> SparseMatrix:
     if reader.binary:
-        return _checked(reader, *_binary_rows(reader, reader.read_count("frames", 5), b""), None)
+        return _checked(reader, *_binary_rows(reader, reader.read_count("frames", _INT_SIZE), b""), None)
     line = reader.peek_line()
     posterior = _checked(reader, *_text_rows(reader, line), None)
     reader.advance(len(line))
@@ -133,13 +137,14 @@ def _binary_rows(reader: Reader, rows: int, prefix: bytes) -> tuple[Array, Array
 
 def _regular_rows(reader: Reader, rows: int, prefix: bytes) -> tuple[Array, Array] | None:
     """All rows at once, if they have the same number of pairs, as one-hot targets do."""
-    head = reader.peek(len(prefix) + 5) if rows else b""
+    head = reader.peek(len(prefix) + _INT_SIZE) if rows else b""
     count = int.from_bytes(head[-4:], "little")
-    size = rows * (len(head) + 10 * count)
+    size = rows * (len(head) + _PAIR_SIZE * count)
     if head[:-4] != prefix + b"\4" or size > _MAX_REGULAR or len(data := reader.peek(size)) < size:
         return None
     table = np.frombuffer(data, np.uint8).reshape(rows, -1)
-    if (table[:, : len(head)] != table[0, : len(head)]).any() or (table[:, len(head) + 5 :: 10] != 4).any():
+    heads, float_sizes = table[:, : len(head)], table[:, len(head) + _INT_SIZE :: _PAIR_SIZE]
+    if (heads != heads[0]).any() or (float_sizes != 4).any():
         return None
     reader.advance(size)
     return np.full(rows, count), table[:, len(head) :].ravel().view(_pair_type())
@@ -148,14 +153,16 @@ def _regular_rows(reader: Reader, rows: int, prefix: bytes) -> tuple[Array, Arra
 def _irregular_rows(reader: Reader, rows: int, prefix: bytes) -> tuple[list[int], Array]:
     counts, pieces, float_size = [], [], 0
     for row in range(rows):
-        head = reader.take(len(prefix) + 5, "a sparse row")
+        head = reader.take(len(prefix) + _INT_SIZE, "a sparse row")
         count = int.from_bytes(head[-4:], "little", signed=True)
         if head[:-4] != prefix + b"\4" or count < 0:
             raise reader.error(f"sparse row {row + 1} is damaged, or has another dimension than the first")
         if count:
-            float_size = float_size or (8 if reader.peek(6)[5:] == b"\x08" else 4)
-            reader.require(count * (6 + float_size), "a sparse row")
-            pieces.append(reader.take(count * (6 + float_size), "a sparse row"))
+            if not float_size:  # the first pair shows whether values are floats or doubles
+                float_size = 8 if reader.peek(_INT_SIZE + 1)[_INT_SIZE:] == b"\x08" else 4
+            size = count * (_INT_SIZE + 1 + float_size)
+            reader.require(size, "a sparse row")
+            pieces.append(reader.take(size, "a sparse row"))
         counts.append(count)
     return counts, np.frombuffer(b"".join(pieces), _pair_type(float_size or 4))
 
@@ -164,20 +171,26 @@ def _read_sparse_text(reader: Reader) -> SparseMatrix:
     if not (header := re.fullmatch("rows=([0-9]{1,9})", reader.peek_token())):
         raise reader.unexpected("rows=N")
     reader.token()
-    rows = missing = int(header[1])
+    rows = int(header[1])
+    if not rows:
+        return SparseMatrix.from_rows([], 0)
+    text = _take_text_rows(reader, rows)
+    dim = re.match(rb"\s*(dim=([0-9]{1,9}))\s", text)
+    if not dim or text.split().count(dim[1]) != rows:
+        raise reader.error("every row of a sparse matrix must start with the same dim=N")
+    return _checked(reader, *_text_rows(reader, text.replace(dim[1], b"")), int(dim[2]))
+
+
+def _take_text_rows(reader: Reader, rows: int) -> bytes:
+    """The text up to the closing bracket of the last row, on whichever line that is."""
     pieces = []
-    while missing:
+    while rows:
         if not (line := reader.peek_line()):
             raise reader.cut_short("a sparse matrix")
-        parts = line.split(b"]", missing)
-        missing -= len(parts) - 1
-        pieces.append(reader.take(len(line) - (0 if missing else len(parts[-1]))))
-    text = b"".join(pieces)
-    first = re.match(rb"\s*(dim=([0-9]{1,9}))\s", text)
-    if rows and (not first or text.split().count(first[1]) != rows):
-        raise reader.error("every row of a sparse matrix must start with the same dim=N")
-    rest = _text_rows(reader, text.replace(first[1], b"") if first else b"")
-    return _checked(reader, *rest, int(first[2]) if first else 0)
+        *closed, rest = line.split(b"]", rows)
+        rows -= len(closed)
+        pieces.append(reader.take(len(line) if rows else len(line) - len(rest)))
+    return b"".join(pieces)
 
 
 def _text_rows(reader: Reader, text: bytes) -> tuple[Array, Array, Array]:
@@ -190,8 +203,17 @@ def _text_rows(reader: Reader, text: bytes) -> tuple[Array, Array, Array]:
         if ends.sum() != text.count(b"]") or (columns != np.floor(columns)).any():
             raise ValueError
     except ValueError:
-        raise reader.error("expected rows of labels and weights, such as [ 3 0.5 7 0.5 ] [ 2 1 ]") from None
-    return _starts(np.diff(np.flatnonzero(ends), prepend=-1) - 1), columns[~ends], values[~ends]
+        raise _text_error(reader, text) from None
+    pairs_per_row = np.diff(np.flatnonzero(ends), prepend=-1) - 1
+    return _starts(pairs_per_row), columns[~ends], values[~ends]
+
+
+def _text_error(reader: Reader, text: bytes) -> FormatError:
+    expected = "expected rows of labels and weights, such as [ 3 0.5 7 0.5 ] [ 2 1 ]"
+    for word in re.findall(rb"[^\s\[\]]+", text):
+        if not is_number(decode(word)):
+            return reader.error(f"{expected}, found {shown(word)}")
+    return reader.error(expected)
 
 
 def write_sparse(writer: Writer, matrix: SparseMatrix) -> None:
@@ -214,8 +236,9 @@ def _write_binary_rows(writer: Writer, matrix: SparseMatrix, prefix: bytes) -> N
     writer.write_int(len(matrix))
     pairs = np.empty(len(matrix.values), _pair_type())
     pairs["int_size"], pairs["column"], pairs["float_size"], pairs["value"] = 4, matrix.columns, 4, matrix.values
-    data, starts = pairs.tobytes(), matrix.starts.tolist()
-    rows = (prefix + struct.pack("<bi", 4, end - at) + data[10 * at : 10 * end] for at, end in pairwise(starts))
+    data, rows = pairs.tobytes(), []
+    for start, end in pairwise(matrix.starts.tolist()):
+        rows.append(prefix + struct.pack("<bi", 4, end - start) + data[_PAIR_SIZE * start : _PAIR_SIZE * end])
     writer.file.write(b"".join(rows))
 
 

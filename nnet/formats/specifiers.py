@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnet.errors import ConfigError
+from nnet.formats.kinds import audio_error, names_audio
+from nnet.formats.quoting import name_lookalikes, shown
 
 _READ_OPTIONS = ("b", "t", "o", "no", "p", "np", "s", "ns", "cs", "ncs", "bg")
 _WRITE_OPTIONS = ("b", "t", "f", "nf", "p")
@@ -33,17 +35,26 @@ def _parse(text: str | Path, known: tuple[str, ...], forms: tuple[list[str], ...
     words = prefix.replace(",", " ").split()
     form = [word for word in words if word in ("ark", "scp")]
     if not colon or not form:
-        guess = f"{'scp' if text.endswith('.scp') else 'ark'}:{text or 'FILE'}"
-        raise ConfigError(f"'{text}' is not a table specifier, which starts with ark: or scp:, as in '{guess}'")
+        raise _not_a_specifier(text, reading=known is _READ_OPTIONS)
     if form not in forms:
-        raise ConfigError(f"{text}: expected {' or '.join(','.join(form) + ':' for form in forms)}")
+        prefixes = [",".join(allowed) + ":" for allowed in forms]
+        raise ConfigError(f"{text}: expected {' or '.join(prefixes)}")
     options: set[str] = set()
     for word in words:
         if word not in (*known, *form):
-            raise ConfigError(f"{text}: unknown option '{word}'; the options are {', '.join(known)}")
-        options = options - {_CANCELS.get(word)} | {word}
+            raise ConfigError(f"{text}: unknown option {shown(word)}; the options are {', '.join(known)}")
+        options.discard(_CANCELS.get(word, ""))
+        options.add(word)
     names = name.split(",", len(form) - 1)
     if len(names) < len(form) or not all(map(str.strip, names)):
         raise ConfigError(f"{text}: expected {','.join(word.upper() + '_FILE' for word in form)} after the colon")
     files = dict(zip(form, names))
     return Specifier(files.get("ark", ""), files.get("scp", ""), frozenset(options))
+
+
+def _not_a_specifier(text: str, reading: bool) -> ConfigError:
+    if reading and names_audio(text):
+        return ConfigError(str(audio_error(text)))
+    name = name_lookalikes(text)
+    guess = f"{'scp' if text.endswith('.scp') else 'ark'}:{name or 'FILE'}"
+    return ConfigError(f"'{name}' is not a table specifier, which starts with ark: or scp:, as in '{guess}'")

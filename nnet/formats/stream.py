@@ -14,17 +14,19 @@ from numpy.typing import ArrayLike, NDArray
 from nnet.errors import FormatError
 from nnet.formats import compressed
 from nnet.formats.quoting import shown
-from nnet.formats.source import BOM, Source
+from nnet.formats.source import BOM, HEADER, Source
 from nnet.limits import MAX_DIM, MAX_ELEMENTS, MAX_TEXT, MAX_TOKEN
 
 Array = NDArray[Any]
 
-HEADER = b"\0B"
 SIZED_INT = np.dtype([("size", "u1"), ("value", "<i4")])  # a binary int32: the byte 4, and the number
 
 _SPACE, _NOT_SPACE = re.compile(rb"\s"), re.compile(rb"\S")
 _LINE_END, _BRACKET = re.compile(rb"[\n\0]"), re.compile(rb"[\[\]\0]")
+_NUMBER = re.compile(r"[-+]?((\d++\.?\d*+|\.\d++)(e[-+]?\d++)?|inf|infinity|nan)", re.IGNORECASE | re.ASCII)
+_COPY_SIZE = 1 << 22  # bytes
 _FLOATS: dict[str, np.dtype] = {"F": np.dtype("<f4"), "D": np.dtype("<f8")}
+# What messages call the value that each token starts.
 _CONTENTS = {"FV": "a vector", "DV": "a vector", "SV": "a sparse vector", "SM": "a sparse matrix"}
 _CONTENTS |= dict.fromkeys(("FM", "DM", *compressed.TOKENS), "a matrix")
 
@@ -72,15 +74,20 @@ class Reader(Source):
             self.skip_prefix(BOM)
 
     def _next_token(self) -> tuple[int, bytes]:
+        """How far ahead it starts, and its bytes: none at the end of the file."""
         start = self.find(_NOT_SPACE, MAX_TEXT)
-        return start, self.peek(self.find(_SPACE, start + MAX_TOKEN + 1, start))[start:]
+        end = self.find(_SPACE, start + MAX_TOKEN + 1, start)
+        return start, self.peek(end)[start:]
+
+    def _ends_at(self, ahead: int) -> bool:
+        return len(self.peek(ahead + 1)) == ahead
 
     def skip_space(self) -> None:
         self.advance(self.find(_NOT_SPACE, MAX_TEXT))
 
     def at_end(self) -> bool:
-        start = self.find(_NOT_SPACE, MAX_TEXT)
-        return len(self.peek(start + 1)) == start
+        """Whether only white space is left."""
+        return self._ends_at(self.find(_NOT_SPACE, MAX_TEXT))
 
     def peek_token(self) -> str:
         return decode(self._next_token()[1])
@@ -92,7 +99,9 @@ class Reader(Source):
         if len(word) > MAX_TOKEN:
             raise self.error(f"expected {what}, found over {MAX_TOKEN} bytes without a space: {shown(word)}", start)
         end = start + len(word)
-        self.advance(end + (self.peek(end + 1)[end:] in (b" ", b"\t")))
+        if self.peek(end + 1)[end:] in (b" ", b"\t"):  # this belongs to the token; binary data may come next
+            end += 1
+        self.advance(end)
         return decode(word)
 
     def accept(self, token: str) -> bool:
@@ -113,7 +122,7 @@ class Reader(Source):
     def unexpected(self, wanted: str) -> FormatError:
         """The error for a next token that is not `wanted`."""
         start, word = self._next_token()
-        if not word or (len(self.peek(start + len(word) + 1)) == start + len(word) and self.binary):
+        if not word or (self.binary and self._ends_at(start + len(word))):
             return self.error(f"the file ends where {wanted} should be: it is truncated or damaged")
         return self.error(f"expected {wanted}, found {_CONTENTS.get(decode(word)) or shown(word)}", start)
 
@@ -152,7 +161,8 @@ class Reader(Source):
             return self.parse_float(encode(self.token("a number")))
         if (size := self.peek(1)) not in (b"\4", b"\x08"):
             raise self.unexpected("a number")
-        return struct.unpack("<xf" if size == b"\4" else "<xd", self.take(1 + size[0], "a number"))[0]
+        layout = "<xf" if size == b"\4" else "<xd"  # the size, then a float or a double
+        return struct.unpack(layout, self.take(struct.calcsize(layout), "a number"))[0]
 
     def read_bool(self) -> bool:
         if not self.binary:
@@ -162,7 +172,7 @@ class Reader(Source):
         return self.take(1) == b"T"
 
     def parse_float(self, word: bytes) -> float:
-        if not _is_number(decode(word)):
+        if not is_number(decode(word)):
             raise self.error(f"expected a number, found {shown(word)}")
         return float(word)
 
@@ -260,29 +270,32 @@ class Reader(Source):
 
     def _text_rows(self, what: str) -> Array:
         text = self._bracketed(what)
-        lines = text.replace(b";", b"\n").replace(b"\r", b"\n").decode("ascii", "replace").split("\n")
+        rows = text.replace(b";", b"\n").replace(b"\r", b"\n")
+        lines = rows.decode("ascii", "replace").split("\n")
         try:
             values = np.loadtxt(lines, comments=None, ndmin=2) if any(map(str.strip, lines)) else np.zeros((0, 0))
         except ValueError:
-            raise self._row_error(lines, what) from None
+            raise self._row_error(rows.split(b"\n"), what) from None
         self.advance(len(text) + 1)
         return values
 
-    def _row_error(self, lines: list[str], what: str) -> FormatError:
+    def _row_error(self, lines: list[bytes], what: str) -> FormatError:
+        """Find the fault that numpy met."""
         ahead = row = width = 0
         for line in lines:
             if words := line.split():
                 row, width = row + 1, width or len(words)
-                if bad := next((word for word in words if not _is_number(word)), None):
-                    return self.error(f"row {row} of {what}: {shown(bad)} is not a number", ahead)
+                for word in words:
+                    if not is_number(decode(word)):
+                        return self.error(f"row {row} of {what}: {shown(word)} is not a number", ahead)
                 if len(words) != width:
                     return self.error(f"row {row} of {what} has {len(words)} values, but row 1 has {width}", ahead)
             ahead += len(line) + 1
         return self.error(f"{what} is damaged")
 
 
-def _is_number(word: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?((\d++\.?\d*+|\.\d++)(e[-+]?\d++)?|inf|infinity|nan)", word, re.I | re.A))
+def is_number(word: str) -> bool:
+    return bool(_NUMBER.fullmatch(word))
 
 
 class Writer:
@@ -323,7 +336,8 @@ class Writer:
         self.file.write(struct.pack("<bd", 8, value) if self.binary else b"%.7g " % value)
 
     def write_bool(self, value: bool) -> None:
-        self.raw(("T" if value else "F") + ("" if self.binary else " "))
+        letter = "T" if value else "F"
+        self.raw(letter if self.binary else letter + " ")
 
     def write_ints(self, values: Iterable[int]) -> None:
         self._int_list(np.array(list(values), "<i4"), "%d ")
@@ -331,7 +345,7 @@ class Writer:
     def write_sized_ints(self, values: Array) -> None:
         """What `write_int` would write for each value."""
         if not self.binary:
-            self.raw("%d " * values.size % tuple(values.ravel().tolist()))
+            self.raw(_formatted("%d ", values.ravel()))
             return
         records = np.empty(values.shape, SIZED_INT)
         records["size"], records["value"] = 4, values
@@ -345,14 +359,14 @@ class Writer:
             self.write_int(len(values))
             self.file.write(values.tobytes())
         else:
-            self.raw(f"[ {item * len(values) % tuple(values.ravel().tolist())}]\n")
+            self.raw(f"[ {_formatted(item, values)}]\n")
 
     def write_vector(self, vector: ArrayLike) -> None:
         values = _floats(vector, 1)
         if self.binary:
             self._binary_array(values, "V")
         else:
-            self.raw(f" [ {'%.7g ' * len(values) % tuple(values.tolist())}]\n")
+            self.raw(f" [ {_formatted('%.7g ', values)}]\n")
 
     def write_matrix(self, matrix: ArrayLike, compress: bool = False) -> None:
         values = _floats(matrix, 2)
@@ -379,9 +393,15 @@ class Writer:
         for size in values.shape:
             self.write_int(size)
         # A contiguous array goes out from its own memory, and a strided one through a small copy.
-        step = max(1, (1 << 22) // max(1, values[:1].nbytes))
+        row_size = max(1, values[:1].nbytes)
+        step = max(1, _COPY_SIZE // row_size)
         for start in range(0, len(values), step):
             self.file.write(np.ascontiguousarray(values[start : start + step]).data.cast("B"))
+
+
+def _formatted(item: str, values: Array) -> str:
+    """The format `item` applied to each element or row, in one operation, which is much quicker than one for each."""
+    return (item * len(values)) % tuple(values.ravel().tolist())
 
 
 def _floats(array: ArrayLike, ndim: int) -> Array:
@@ -389,4 +409,5 @@ def _floats(array: ArrayLike, ndim: int) -> Array:
     if values.ndim != ndim or values.dtype.kind not in "fiub":
         wanted = "a vector" if ndim == 1 else "a matrix"
         raise FormatError(f"expected {wanted} of numbers, not an array of {values.dtype} with shape {values.shape}")
-    return values.astype(_FLOATS["D" if values.dtype.kind == "f" and values.itemsize >= 8 else "F"], copy=False)
+    is_double = values.dtype.kind == "f" and values.itemsize >= 8
+    return values.astype(_FLOATS["D" if is_double else "F"], copy=False)

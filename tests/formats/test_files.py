@@ -1,15 +1,28 @@
 import errno
+import gzip
+import io
 import os
 import resource
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
+import nnet
 from nnet.errors import FormatError
-from nnet.formats.files import check_writable, open_input, open_output, read_matrix, read_text, read_vector
+from nnet.formats.files import (
+    check_writable,
+    open_input,
+    open_output,
+    read_matrix,
+    read_object,
+    read_text,
+    read_vector,
+    write_object,
+)
 
 ROOT = Path(__file__).parents[2]
 
@@ -122,3 +135,53 @@ def test_a_failed_sync_part_way_through_a_long_file_keeps_the_old_one(monkeypatc
         write("long", bytes(1 << 25))
     assert Path("long").read_bytes() == b"before"
     assert set(os.listdir()) == files
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize(
+    "opener",
+    [
+        io.BytesIO,
+        tempfile.TemporaryFile,
+        tempfile.NamedTemporaryFile,
+        tempfile.SpooledTemporaryFile,
+        lambda: tempfile.TemporaryFile(buffering=0),  # noqa: SIM115
+    ],
+)
+def test_file_objects_are_used_from_where_they_stand_and_left_open(opener, binary):
+    with opener() as file:
+        file.write(b"before")
+        for number in 1, 2:
+            with write_object(file, binary) as writer:
+                writer.token("<Number>")
+                writer.write_int(number)
+        file.seek(len(b"before"))
+        for number in 1, 2:
+            with read_object(file) as reader:
+                reader.expect("<Number>")
+                assert reader.read_int() == number
+        assert file.read() == b""
+
+
+def test_a_model_passes_through_a_compressed_file_object(tmp_path):
+    network = nnet.Network.from_config("input name=input dim=3\noutput-layer name=output dim=2 param-stddev=1")
+    with gzip.open(tmp_path / "model.gz", "wb") as file:
+        network.write(file)
+    with gzip.open(tmp_path / "model.gz") as file:
+        assert nnet.read(file).compute([[1, 2, 3]]).tolist() == network.compute([[1, 2, 3]]).tolist()
+
+
+def test_unusable_file_objects_are_refused(tmp_path):
+    (tmp_path / "a").write_text("[ 1 ]")
+    with open(tmp_path / "a") as file, pytest.raises(FormatError, match="a: the file is open as text"):
+        read_matrix(file)
+    with (
+        open(tmp_path / "a", "rb") as file,
+        pytest.raises(FormatError, match="a: cannot write"),
+        write_object(file, True),
+    ):
+        pass
+    with pytest.raises(FormatError, match="a: the file is closed"):
+        read_matrix(file)
+    with pytest.raises(FormatError, match="a file name or a binary file object, not bytes"):
+        read_matrix(b"[ 1 ]")

@@ -12,6 +12,7 @@ from nnet.errors import FormatError
 from nnet.formats.fst import Fst, read_embedded_fst, read_fst, read_fst_symbols, write_embedded_fst, write_fst
 from nnet.formats.openfst import FstHeader, read_symbol_file, write_fst_header
 from nnet.formats.stream import Reader, Writer
+from nnet.formats.tables import TableWriter, read_table
 from nnet.formats.transitions import TransitionModel
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -107,6 +108,18 @@ def test_damage_is_named(old, new, message):
         read_fst(io.BytesIO(stored("vector").replace(old, new, 1)))
 
 
+@pytest.mark.parametrize("form", ["ark", "ark,t"])
+def test_tables_of_fsts_pass_through_kaldi(kaldi, form, tmp_path):
+    fsts = {"a": random_fst(5, 20), "b": random_fst(3, 4, seed=1)}
+    with TableWriter(f"{form}:{tmp_path}/ours") as table:
+        for key, fst in fsts.items():
+            table[key] = fst
+    kaldi("fstcopy", f"ark:{tmp_path}/ours", f"{form}:{tmp_path}/kaldis")
+    assert [(key, plain(fst)) for key, fst in read_table(tmp_path / "kaldis", "fst")] == [
+        (key, plain(fst)) for key, fst in fsts.items()
+    ]
+
+
 def test_a_lookahead_fst_gives_the_const_fst_inside_it():
     outer = io.BytesIO()
     write_fst_header(Writer(outer, True), FstHeader("olabel_lookahead", -1, 0, 0, 0))
@@ -136,7 +149,7 @@ def test_transition_ids_mean_what_they_mean_to_kaldi(kaldi, name, tmp_path):
     pdfs = kaldi("ali-to-pdf", path, "ark:-", "ark,t:-", input=alignment).stdout.split()[1:]
     assert model.ids.pdf[every_id].tolist() == list(map(int, pdfs))
 
-    (tmp_path / "phones").write_text("".join(f"{phone} {phone}\n" for phone in model.topology.entry_of))
+    (tmp_path / "phones").write_text("".join(f"{phone} {phone}\n" for phone in range(max(model.topology.entry_of) + 1)))
     expected = []
     for words in map(bytes.split, kaldi("show-transitions", tmp_path / "phones", path).stdout.splitlines()):
         if words[0] == b"Transition-state":

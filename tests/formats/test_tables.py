@@ -4,6 +4,7 @@ import random
 import re
 import subprocess
 import tracemalloc
+import wave
 from contextlib import suppress
 from pathlib import Path
 
@@ -174,8 +175,124 @@ def test_targets_are_recognised(read):
     assert read(DATA / "labels.ark", "auto") == {"a": [12], "b": [5], "c": [260]}
     assert read(archive(b"a \0B\4\0\0\0\0b \0B\4\1\0\0\0"), "auto") == {"a": [0], "b": [1]}
     assert read(archive("a 3\nb 0"), "auto") == {"a": [3], "b": [0]}
-    assert read(archive("a [ 2 1 ]\nb [ 1 0.5 ] \n"), "auto") == {"a": [[0, 0, 1]], "b": [[0, 0.5]]}
     assert read(archive("a [ 1 0 ]\nb [ 0 1 ]"), "auto") == {"a": [[1, 0]], "b": [[0, 1]]}
+
+
+@pytest.mark.parametrize("read", [load, load_by_key])
+@pytest.mark.parametrize(("gap", "ending"), [(" ", ""), (" ", " "), (" ", "\t \r"), ("  ", ""), ("\t", " ")])
+@pytest.mark.parametrize(
+    ("a", "b", "wanted"),
+    [
+        ("[ 1 0 ]", "[ 0 1 ]", {"a": [[1, 0]], "b": [[0, 1]]}),
+        ("[ 0 1 ]", "[ 1 0 ]", {"a": [[0, 1]], "b": [[1, 0]]}),
+        ("[ 0 1 0 0 ]", "[ 0 0 0 1 ]", {"a": [[0, 1, 0, 0]], "b": [[0, 0, 0, 1]]}),
+        ("[ 1 2 ]", "[ 3 4 ]", {"a": [[1, 2]], "b": [[3, 4]]}),
+        ("[ 0 1 ]", "[ 0.5 0.5 ]", {"a": [[0, 1]], "b": [[0.5, 0.5]]}),
+        ("[ 2 1 ]", "[ 0 1 ]", {"a": [[0, 0, 1]], "b": [[1]]}),
+        ("[ 1 0 ]", "[ 0 1 ] [ 0 1 ]", {"a": [[0, 0]], "b": [[1], [1]]}),
+        ("[ 1 0.5 ]", "[ 0 0.25 1 0.25 ]", {"a": [[0, 0.5]], "b": [[0.25, 0.25]]}),
+    ],
+)
+def test_white_space_does_not_decide_between_rows_and_frames(read, gap, ending, a, b, wanted):
+    assert read(archive(f"a{gap}{a}{ending}\nb{gap}{b}{ending}\n"), "auto") == wanted
+
+
+@pytest.mark.parametrize("read", [load, load_by_key])
+@pytest.mark.parametrize("ending", ["", " "])
+def test_the_user_is_asked_where_rows_and_frames_are_both_plausible(read, ending):
+    table = archive(f"a [ 2 1 ]{ending}\nb [ 1 0.5 ]{ending}\n")
+    with pytest.raises(FormatError, match=r"in: targets such as '\[ 2 1 \]' can be read as .*--targets-type=dense"):
+        read(table, "auto")
+    assert read(table, "dense") == {"a": [[2, 1]], "b": [[1, 0.5]]}
+    assert read(table, "posterior") == {"a": [[0, 0, 1]], "b": [[0, 0.5]]}
+
+
+def test_frames_are_in_question_only_if_they_fit_the_output_as_rows():
+    with RandomAccessTable(archive("a [ 0 1 ]\nb [ 2 1 ]\n"), "auto") as table:
+        assert (table.kind, table.shape("b"), table.rows("b")) == ("posterior", (1, 3), 1)
+        table.require_unambiguous(3)
+        with pytest.raises(FormatError, match="say which"):
+            table.require_unambiguous(2)
+    for text, kind in ("a [ 0 1 ]\nb [ 1 1 ] [ 1 1 ]", "auto"), ("a [ 0 1 ]", "posterior"):
+        with RandomAccessTable(archive(text), kind) as table:
+            table.require_unambiguous(2)
+
+
+@pytest.mark.parametrize("read", [load, load_by_key])
+def test_labels_may_be_names(read):
+    assert read(archive("a anna \r\nb 103-7\nc 話者"), "auto") == {"a": "anna", "b": "103-7", "c": "話者"}
+    for text in "a 1\nb 1O", "a 1O\nb 1":
+        with pytest.raises(FormatError, match=r"key 'b'.*--targets-type=names"):
+            read(archive(text), "auto")
+    with pytest.raises(FormatError, match="this is an scp file, not an archive"):
+        read(archive("a ali.ark:2"), "auto")
+
+
+@pytest.mark.parametrize("read", [load, load_by_key])
+@pytest.mark.parametrize("location", ["in", "in:0", "cat in |"])
+@pytest.mark.parametrize(
+    ("data", "kind"),
+    [*((stored(name), kind) for kind, name in FILES), (b"a 1 2\n", "auto"), (b"7 1 2\n8 3 4\n", "ints")],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_script_line_that_names_a_whole_archive(read, location, data, kind, monkeypatch):
+    monkeypatch.setenv("NNET_ALLOW_PIPES", "1")
+    archive(data)
+    Path("scp").write_text(f"u {location}\n")
+    with pytest.raises(FormatError, match=r"scp: line 1: key 'u': .*: this is an archive"):
+        read("scp:scp", kind)
+
+
+@pytest.mark.parametrize("read", [load, load_by_key])
+@pytest.mark.parametrize(
+    ("rspecifier", "text"),
+    [
+        *((f"{form}:list", "u a.wav") for form in ("ark", "scp")),
+        *((f"{form}:list", "u flac -c -d -s a.flac | sox - -t wav - |") for form in ("ark", "scp")),
+        ("scp:list", "u /elsewhere/a.FLAC"),
+        ("scp:list", "u recording"),
+        ("scp:list", "u wavs.ark:2"),
+        *((rspecifier, "") for rspecifier in ("a.wav", "ark:a.wav", "scp:a.wav", "ark:wavs.ark", "ark:cat a.wav |")),
+    ],
+)
+def test_audio_given_as_features(read, rspecifier, text):
+    with wave.open("a.wav", "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes(bytes(range(200)))
+    Path("recording").write_bytes(Path("a.wav").read_bytes())
+    Path("wavs.ark").write_bytes(b"u " + Path("a.wav").read_bytes())
+    Path("list").write_text(text + "\n")
+    with pytest.raises(NnetError, match=r"this is audio.*nnet-features makes features.*model folder"):
+        read(rspecifier)
+
+
+def test_a_command_that_makes_features_is_not_called_audio():
+    Path("scp").write_text("u sox a.wav -t wav - | my-features |\n")
+    with pytest.raises(FormatError, match="--allow-pipes"):
+        load("scp:scp")
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "name"),
+    [
+        ("u [ 1 \u22122 ]", "matrix", "MINUS SIGN"),
+        ("u [ 1\xa02 ]", "vector", "NO-BREAK SPACE"),
+        ("u\xa0[ 1 2 ]", "matrix", "NO-BREAK SPACE"),
+        ("u 1 \u20132", "ints", "EN DASH"),
+        ("u \u22121", "auto", "MINUS SIGN"),
+        ("u [ 1 1 ] [ \uff12 1 ]", "auto", "FULLWIDTH DIGIT TWO"),
+    ],
+)
+def test_lookalikes_are_named(text, kind, name):
+    with pytest.raises(FormatError, match=name):
+        load(archive(text), kind)
+
+
+def test_numpy_scalars_are_taken():
+    save("ark:out", [(np.str_("u"), [np.int64(3), np.int64(1)])], compress=np.True_)
+    assert load("ark:out", "ints", finite=np.True_, allow_pipes=np.False_) == {"u": [3, 1]}
+    with pytest.raises(FormatError, match="too large"):
+        SparseMatrix.one_hot(np.zeros(256), np.int32(1 << 24)).to_dense()
 
 
 def test_ambiguous_targets_are_settled_by_the_rest_or_refused():
