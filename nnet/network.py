@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from nnet.components import Component
 from nnet.devices import Device, get_device
 from nnet.errors import ConfigError, FormatError, located, options_of
-from nnet.formats.config import ConfigLine, parse_config
+from nnet.formats.config import ConfigLine
 from nnet.formats.files import FileOrName, input_name, read_object, write_object
 from nnet.graph import describe, model_file
 from nnet.graph.building import Config, Seed, config_lines, parse_graph, warn_of_orphans
@@ -77,10 +77,11 @@ class Network(RunnableGraph):
 
     def edit(self, edits: Config) -> None:
         """Apply Kaldi's edit directives. Semicolons separate them too."""
-        from nnet.graph.edits import apply_edits
+        from nnet.graph.edits import apply_edits, parse_edits, read_edits
 
-        lines = parse_config(edits.replace(";", "\n"), "edits") if isinstance(edits, str) else config_lines(edits)
-        apply_edits(self, lines)
+        if isinstance(edits, str):
+            edits = parse_edits(edits)
+        apply_edits(self, edits if isinstance(edits, list) else read_edits(edits))
 
     # Using one
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from nnet.cli.flags import Flags, boolean, to_input
 from nnet.cli.init import require_within_limits
-from nnet.components.families.normalization import BatchNormComponent
+from nnet.components import RunningStatistics
 from nnet.errors import located
 from nnet.formats.config import read_config
 from nnet.formats.files import input_name
@@ -44,7 +44,9 @@ def apply_scale(network: Network, args: Namespace) -> None:
 
 def apply_edits(network: Network, args: Namespace) -> None:
     if args.edits_config:
-        network.edit(read_config(args.edits_config))
+        from nnet.graph.edits import read_edits
+
+        network.edit(read_edits(args.edits_config))
     if args.edits:
         network.edit(args.edits)
 
@@ -57,5 +59,5 @@ def apply_test_mode(network: Network, args: Namespace) -> None:
         collapse(network)
     elif args.batchnorm_test_mode is not None:
         for component in network.components.values():
-            if isinstance(component, BatchNormComponent):
+            if isinstance(component, RunningStatistics):
                 component.test_mode = args.batchnorm_test_mode

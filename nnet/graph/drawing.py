@@ -10,7 +10,7 @@ import html
 import textwrap
 from collections import defaultdict
 
-from nnet.components.time_grid import TimeGridComponent
+from nnet.components.across_time import ReadsOffsets
 from nnet.graph.descriptor import Forward, Offset, Part, Source
 from nnet.graph.nodes import ComponentNode, DimRangeNode, InputNode, Node, OutputNode
 from nnet.graph.topology import Topology
@@ -52,7 +52,7 @@ def _step(node: ComponentNode, topology: Topology) -> str:
     """The component's type, and the frames that it reads if they are not just the present one."""
     component = topology.components[node.component]
     kind = component.type.removesuffix("Component").removeprefix("NaturalGradient")
-    offsets = list(component.offsets()) if isinstance(component, TimeGridComponent) else [0]
+    offsets = list(component.time_offsets) if isinstance(component, ReadsOffsets) else [0]
     return kind if offsets == [0] else f"{kind}({','.join(map(str, offsets))})"
 
 

@@ -11,12 +11,17 @@ from nnet.components import Component
 from nnet.devices import Device, get_device
 from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.config import ConfigLine
+from nnet.formats.files import FileOrName, write_object
 from nnet.formats.stream import Reader, Writer
 from nnet.graph.graph import AnyGraph, Graph
+from nnet.graph.model_check import are_valid_priors, check_network
 from nnet.graph.nodes import parse_nodes
+
+log = logging.getLogger("nnet")
 
 
 def read_network(reader: Reader, device: Device, kind: type[AnyGraph]) -> AnyGraph:
+    """Either kind of file, as a `kind`: Graph, or a subclass such as Network."""
     if reader.peek_token() != "<TransitionModel>":
         return _read_raw(reader, device, kind)
     from nnet.formats.transitions import TransitionModel
@@ -28,7 +33,7 @@ def read_network(reader: Reader, device: Device, kind: type[AnyGraph]) -> AnyGra
         reader.read_int()
     reader.expect("<Priors>")
     network.transitions, network.priors = transitions, reader.read_vector()
-    if not (np.isfinite(network.priors) & (network.priors >= 0)).all():
+    if not are_valid_priors(network.priors):
         raise reader.error("a prior is negative, NaN or infinite")
     return network
 
@@ -37,23 +42,29 @@ def _read_raw(reader: Reader, device: Device, kind: type[AnyGraph]) -> AnyGraph:
     if not reader.accept("<Nnet3>"):
         raise reader.kind_error("an nnet3 model")
     lines = _graph_lines(reader)
-    reader.expect("<NumComponents>")
-    components = {}
-    for _ in range(reader.read_count("the components")):
-        reader.expect("<ComponentName>")
-        if (name := reader.token("a component's name")) in components:
-            raise reader.error(f"there are two components named '{name}'")
-        try:
-            components[name] = Component.read(reader, device)
-        except FormatError as error:
-            raise FormatError(f"{error}, in component '{name}'") from None
+    components = _read_components(reader, device)
     reader.expect("</Nnet3>")
     try:
         with located(reader.name):
             parsed = (ConfigLine.parse(text, f"{reader.name}: graph line {n}") for n, text in enumerate(lines, 1))
             return kind(parse_nodes(parsed).values(), components, device)
-    except ConfigError as error:
+    except ConfigError as error:  # a bad graph in a model means a damaged file
         raise FormatError(str(error)) from None
+
+
+def _read_components(reader: Reader, device: Device) -> dict[str, Component]:
+    reader.expect("<NumComponents>")
+    components = {}
+    for _ in range(reader.read_count("the components")):
+        reader.expect("<ComponentName>")
+        name = reader.token("a component's name")
+        if name in components:
+            raise reader.error(f"there are two components named '{name}'")
+        try:
+            components[name] = Component.read(reader, device)
+        except FormatError as error:
+            raise FormatError(f"{error}, in component '{name}'") from None
+    return components
 
 
 def _graph_lines(reader: Reader) -> list[str]:
@@ -66,21 +77,55 @@ def _graph_lines(reader: Reader) -> list[str]:
     return [line for line in lines if line.strip()]
 
 
+def write_model(network: Graph, path: FileOrName, binary: bool = True, raw: bool = False) -> None:
+    """The output is not opened until the model is known to be sound: opening `| gzip > old.gz` loses old.gz."""
+    _check(network, raw)
+    with write_object(path, binary) as writer:
+        _write(network, writer, raw)
+
+
 def write_network(network: Graph, writer: Writer, raw: bool = False) -> None:
+    _check(network, raw)
+    _write(network, writer, raw)
+
+
+def _check(network: Graph, raw: bool) -> None:
+    """Refuse what could not be read back, and warn of an acoustic model that could not decode."""
+    with located("the model was not written"):
+        check_network(network)
+        if raw or network.transitions is None:
+            return
+        network.context()
+        if not are_valid_priors(_fitting_priors(network)):
+            raise ConfigError("a prior is negative, NaN or infinite")
+    outputs, pdfs = network.dim("output"), network.transitions.num_pdfs
+    if outputs != pdfs:
+        log.warning(
+            "the model has %d outputs, but its transition model has %d pdfs, so it cannot decode", outputs, pdfs
+        )
+    if len(network.priors) not in (0, outputs):
+        log.warning("dropping the priors, as the output's dimension is no longer %d", len(network.priors))
+
+
+def _fitting_priors(network: Graph) -> np.ndarray:
+    """Those of an earlier output, of another dimension, are left out."""
+    fit = len(network.priors) == network.dim("output")
+    return np.asarray(network.priors if fit else [], np.float32)
+
+
+def _write(network: Graph, writer: Writer, raw: bool) -> None:
     if raw or network.transitions is None:
         _write_raw(network, writer)
         return
-    context, priors = network.context(), network.priors
-    if len(priors) not in (0, network.dim("output")):
-        logging.getLogger("nnet").warning("dropping the priors, as the output's dimension is no longer %d", len(priors))
-        priors = priors[:0]
+    left, right = network.context()
     network.transitions.write(writer)
     _write_raw(network, writer)
-    for token, frames in zip(("<LeftContext>", "<RightContext>"), context):
-        writer.token(token)
-        writer.write_int(frames)
+    writer.token("<LeftContext>")
+    writer.write_int(left)
+    writer.token("<RightContext>")
+    writer.write_int(right)
     writer.token("<Priors>")
-    writer.write_vector(priors.astype(np.float32))
+    writer.write_vector(_fitting_priors(network))
 
 
 def _write_raw(network: Graph, writer: Writer) -> None:
@@ -99,7 +144,7 @@ def _write_raw(network: Graph, writer: Writer) -> None:
 
 def to_bytes(network: Graph) -> bytes:
     file = io.BytesIO()
-    write_network(network, Writer.open(file, True))
+    _write(network, Writer.open(file, binary=True), raw=False)
     return file.getvalue()
 
 
