@@ -1,0 +1,125 @@
+"""Kaldi's phonetic decision tree, which gives the pdf of an HMM state in a context of phones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from nnet.formats.files import read_object, write_object
+from nnet.formats.stream import Reader, Writer
+from nnet.formats.transitions import NO_PDF
+
+_PDF_CLASS = -1  # the key that asks about the pdf class; the others are places in the context
+_MAX_DEPTH = 400
+
+
+class _Split(NamedTuple):
+    key: int
+    values: frozenset[int]
+    yes: _Node
+    no: _Node
+
+
+class _Table(NamedTuple):
+    key: int
+    children: list[_Node]  # by the key's value
+
+
+_Node: TypeAlias = _Split | _Table | int  # a leaf is a pdf
+
+
+@dataclass(frozen=True)
+class Tree:
+    width: int  # phones in a context
+    centre: int  # the place in it of the phone itself
+    root: _Node
+
+    @classmethod
+    def of_biphones(cls, pdfs: Mapping[int, Sequence[Sequence[int]]]) -> Tree:
+        """From `pdfs[phone][left phone][pdf class]`."""
+        by_phone: list[_Node] = [NO_PDF] * (max(pdfs) + 1)
+        for phone, by_left in pdfs.items():
+            by_phone[phone] = _Table(0, [_Table(_PDF_CLASS, list(by_class)) for by_class in by_left])
+        return cls(2, 1, _Table(1, by_phone))
+
+    def pdf(self, context: Sequence[int], pdf_class: int) -> int:
+        """NO_PDF if the tree has no answer. Phone 0 stands for the edge of the utterance."""
+        node = self.root
+        while not isinstance(node, int):
+            value = pdf_class if node.key == _PDF_CLASS else context[node.key]
+            if isinstance(node, _Split):
+                node = node.yes if value in node.values else node.no
+            else:
+                node = node.children[value] if 0 <= value < len(node.children) else NO_PDF
+        return node
+
+
+def read_tree(rxfilename: str | Path) -> Tree:
+    with read_object(rxfilename) as reader:
+        if not reader.accept("ContextDependency"):
+            raise reader.kind_error("a tree")
+        width, centre = reader.read_int(), reader.read_int()
+        if not 0 <= centre < width:
+            raise reader.error(f"a context of {width} phones has no place {centre}")
+        reader.expect("ToPdf")
+        tree = Tree(width, centre, _read_node(reader, width, 0))
+        reader.expect("EndContextDependency")
+        return tree
+
+
+def _read_node(reader: Reader, width: int, depth: int) -> _Node:
+    if depth > _MAX_DEPTH:
+        raise reader.error(f"the tree is over {_MAX_DEPTH} questions deep")
+    if reader.accept("NULL"):
+        return NO_PDF
+    if reader.accept("CE"):
+        return reader.read_int()
+    is_split = reader.accept("SE")
+    if not is_split:
+        reader.expect("TE")
+    key = reader.read_int()
+    if not _PDF_CLASS <= key < width:
+        raise reader.error(f"the tree asks about place {key} in a context of {width} phones")
+    if is_split:
+        values = frozenset(reader.read_ints())
+        reader.expect("{")
+        split = _Split(key, values, _read_node(reader, width, depth + 1), _read_node(reader, width, depth + 1))
+        reader.expect("}")
+        return split
+    size = _read_unsigned(reader)
+    reader.expect("(")
+    table = _Table(key, [_read_node(reader, width, depth + 1) for _ in range(size)])
+    reader.expect(")")
+    return table
+
+
+def _read_unsigned(reader: Reader) -> int:
+    """In binary, the size byte of an unsigned integer is negative."""
+    if reader.binary and reader.skip_prefix(b"\xfc"):
+        return int.from_bytes(reader.take(4, "a table's size"), "little")
+    return reader.read_count("branches")
+
+
+def write_tree(wxfilename: str | Path, tree: Tree) -> None:
+    """As text."""
+    with write_object(wxfilename, binary=False) as writer:
+        writer.raw(f"ContextDependency {tree.width} {tree.centre} ToPdf ")
+        _write_node(writer, tree.root)
+        writer.raw("EndContextDependency\n")
+
+
+def _write_node(writer: Writer, node: _Node) -> None:
+    if isinstance(node, int):
+        writer.raw("NULL " if node == NO_PDF else f"CE {node} ")
+    elif isinstance(node, _Split):
+        writer.raw(f"SE {node.key} [ {' '.join(map(str, sorted(node.values)))} ]\n{{ ")
+        _write_node(writer, node.yes)
+        _write_node(writer, node.no)
+        writer.raw("}\n")
+    else:
+        writer.raw(f"TE {node.key} {len(node.children)} ( ")
+        for child in node.children:
+            _write_node(writer, child)
+        writer.raw(")\n")

@@ -1,0 +1,1 @@
+"""Fine-tuning a released chain model from audio and transcripts. See docs/finetuning.md."""
