@@ -1,16 +1,16 @@
 """The Free Spoken Digit Dataset: files named digit_speaker_index.wav, at 8 kHz."""
 
 import re
-import wave
 from pathlib import Path
 
 import numpy as np
 
 import nnet
-from nnet.errors import import_extra
+from nnet.speech import Features, MfccOptions
 
 CONTEXT = 8  # frames that the network of conf/digits.conf needs on each side of those that it pools
 MIN_FRAMES = 25
+FEATURES = Features(MfccOptions(sample_frequency=8000, dither=0, snip_edges=False, num_ceps=23, high_freq=3800))
 
 
 def find(folder: Path) -> list[Path]:
@@ -32,26 +32,11 @@ def index(key: str) -> int:
     return int(key.split("_")[2])
 
 
-def samples(path: Path) -> np.ndarray:
-    try:
-        with wave.open(str(path)) as file:
-            if file.getparams()[:3] != (1, 2, 8000) or file.getnframes() < 200:
-                raise wave.Error("expected at least 25 ms of 16-bit mono at 8 kHz")
-            return np.frombuffer(file.readframes(file.getnframes()), "<i2").astype(np.float32)
-    except (wave.Error, EOFError, ValueError) as cause:
-        raise nnet.FormatError(f"{path}: {cause or 'the file is cut short'}") from None
-
-
 def mfcc(path: Path) -> np.ndarray:
     """With the ends repeated, so that the pooling covers every frame."""
-    fbank = import_extra("kaldi_native_fbank", "audio")
-    options = fbank.MfccOptions()
-    options.frame_opts.samp_freq, options.frame_opts.dither, options.frame_opts.snip_edges = 8000, 0, False
-    options.num_ceps, options.mel_opts.num_bins, options.mel_opts.high_freq = 23, 23, 3800
-    extractor = fbank.OnlineMfcc(options)
-    extractor.accept_waveform(8000, samples(path).tolist())
-    extractor.input_finished()
-    frames = np.array([extractor.get_frame(number) for number in range(extractor.num_frames_ready)], np.float32)
+    frames = FEATURES.compute(path)
+    if not len(frames):
+        raise nnet.FormatError(f"{path}: there is no sound in it")
     return np.pad(frames, ((CONTEXT, CONTEXT), (0, 0)), "edge")
 
 
