@@ -26,11 +26,12 @@ def main(argv: list[str]) -> None:
     weights = args.weights or [1.0] * len(args.models_in)
     if len(weights) != len(args.models_in) or not sum(weights):
         raise ConfigError(f"--weights needs {len(args.models_in)} numbers, whose sum is not zero")
+    shares = [weight / sum(weights) for weight in weights]
     average = nnet.read(args.models_in[0])
-    average.scale(weights[0] / sum(weights))
-    for path, weight in zip(args.models_in[1:], weights[1:]):
+    average.scale(shares[0])
+    for path, share in zip(args.models_in[1:], shares[1:]):
         with located(input_name(path)):
-            average.add(weight / sum(weights), nnet.read(path))
+            average.add(share, nnet.read(path))
     average.write(args.raw_out, args.binary, raw=True)
     log = logging.getLogger("nnet")
     log.info("Averaged parameters of %d neural nets, and wrote to %s", len(weights), output_name(args.raw_out))

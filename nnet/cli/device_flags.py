@@ -31,8 +31,11 @@ def add_device_options(flags: Flags) -> None:
 def open_device(args: Namespace, turn: int = 0) -> Device:
     """The processes of one job take a machine's GPUs in turn, unless the flag gives a number."""
     device = _in_turn(args.device, turn) if args.device else _kaldi_choice(args.use_gpu, turn)
-    if args.num_threads and hasattr(device, "threads"):
-        device.threads = min(args.num_threads, os.cpu_count() or 1)  # they spin, so more would only wait
+    if args.num_threads:
+        from nnet.devices.cpu.device import CpuDevice
+
+        if isinstance(device, CpuDevice):
+            device.threads = min(args.num_threads, os.cpu_count() or 1)  # they spin, so more would only wait
     return device
 
 
