@@ -260,7 +260,7 @@ class CpuDevice(Device):
         b, host = transposed(b) if transpose_b else b, self.compiler.host
         assign(c, addend or 0.0, beta if addend else 1.0)
         shared = count * c.size * a.rows >= _SHARED_WORK * _PRODUCTS_PER_ELEMENT
-        tile = product_code.choose_tile(c.cols, host)
+        tile = transposed_code.choose_tile(*c.shape, host)
         high, wide = transposed_code.block_shape(*c.shape, tile, host.lanes, self.threads if shared else 1)
         layouts = _address(a), a.stride, a_step, _address(b), b.stride, b_step, _address(c), c.stride
         arguments = struct.pack(transposed_code.ARGUMENTS, *c.shape, high, wide, a.rows, count, *layouts, alpha)

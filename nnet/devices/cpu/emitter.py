@@ -143,6 +143,12 @@ class Emitter:
     def times(self, a: Operand, b: Operand) -> str:
         return self.let(f"mul nsw i64 {a}, {b}")
 
+    def quotient(self, a: Operand, b: Operand) -> str:
+        return self.let(f"udiv i64 {a}, {b}")
+
+    def remainder(self, a: Operand, b: Operand) -> str:
+        return self.let(f"urem i64 {a}, {b}")
+
     def less(self, a: Operand, b: Operand) -> str:
         return self.let(f"icmp slt i64 {a}, {b}")
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from nnet.devices.cpu.emitter import Emitter, Variable
+from nnet.integers import round_up
 
 if TYPE_CHECKING:
     from nnet.devices.cpu.compiler import Host
@@ -28,14 +29,20 @@ class Tile(NamedTuple):
     vectors: int
 
 
+_TILES = {  # by the number of registers
+    16: [Tile(6, 2), Tile(4, 3), Tile(8, 1)],
+    32: [Tile(8, 3), Tile(6, 4), Tile(12, 2), Tile(12, 1)],
+}
+
+
 @cache
 def choose_tile(cols: int, host: Host) -> Tile:
     """The first, in order of speed, that wastes next to nothing on padding."""
-    tiles = [Tile(8, 3), Tile(6, 4), Tile(12, 2), Tile(12, 1)] if host.registers == 32 else [Tile(6, 2), Tile(8, 1)]
+    tiles = _TILES[host.registers]
 
     def cost(tile: Tile) -> float:
         width = tile.vectors * host.lanes
-        return -(-cols // width) * width * (1.5 if tile.vectors == 1 else 1 + 0.03 * tiles.index(tile))
+        return round_up(cols, width) * (1.5 if tile.vectors == 1 else 1 + 0.03 * tiles.index(tile))
 
     return min(tiles, key=cost)
 

@@ -1,16 +1,19 @@
 """c += alpha * a^T b, as in a weight gradient, as LLVM IR.
 
-Both factors are long and are read once, so a thread takes a block of c and copies slices of both to its stack,
-row by row. The copies then stay in the cache, whatever the strides of the originals.
+Both factors are long and are read once, so a thread takes a block of c and goes down them a slice of rows at a time.
+It copies the slice of a to its stack, and that of b one panel at a time, so that they stay in the cache whatever the
+strides of the originals. What is to be copied next is prefetched while the tiles multiply.
 """
 
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from nnet.devices.cpu import product_code
 from nnet.devices.cpu.emitter import Emitter, Variable
 from nnet.devices.cpu.product_code import Tile
+from nnet.integers import ceil_div, round_up
 
 if TYPE_CHECKING:
     from nnet.devices.cpu.compiler import Host
@@ -18,92 +21,134 @@ if TYPE_CHECKING:
 # rows and cols of c, and of a block of it; depth, repeats; (address, stride, step per repeat) of a and b;
 # the address and stride of c; alpha
 ARGUMENTS = "14qd"
-MAX_ROWS, MAX_COLS = 192, 384  # of a block: multiples of every tile's
+MAX_ROWS, MAX_COLS = 192, 384  # of a block, before it is rounded up to whole tiles
 _SLICE = 128  # rows of a and b
-_A_STRIDE = MAX_ROWS + 16  # an odd number of cache lines, so that a column spreads over all the cache's sets
+_LINE = 16  # floats in a cache line
+_A_STRIDE = MAX_ROWS + _LINE  # an odd number of cache lines, so that a column spreads over all the cache's sets
+_UNROLL = 4  # rows of the slice for each prefetch, so this many tiles fetch a panel between them
+
+
+def choose_tile(rows: int, cols: int, host: Host) -> Tile:
+    """A row less than usual, where that saves padding: ranks of 20 and 80 are common."""
+    tile = product_code.choose_tile(cols, host)
+    if round_up(rows, tile.rows - 1) * 1.03 < round_up(rows, tile.rows):
+        return Tile(tile.rows - 1, tile.vectors)
+    return tile
 
 
 def block_shape(rows: int, cols: int, tile: Tile, lanes: int, threads: int) -> tuple[int, int]:
     """Blocks of even size, as large as they can be while each thread gets as many."""
-    down, across = -(-rows // tile.rows), -(-cols // (tile.vectors * lanes))
-    high, wide = -(-rows // MAX_ROWS), -(-cols // MAX_COLS)
+    down, across = ceil_div(rows, tile.rows), ceil_div(cols, tile.vectors * lanes)
+    high, wide = ceil_div(rows, MAX_ROWS), ceil_div(cols, MAX_COLS)
     while high * wide % threads and high * wide < min(4 * threads, down * across):
         if wide < across and (cols / wide > rows / high or high == down):
             wide += 1
         else:
             high += 1
-    return -(-down // high) * tile.rows, -(-across // wide) * tile.vectors * lanes
+    return ceil_div(down, high) * tile.rows, ceil_div(across, wide) * tile.vectors * lanes
 
 
 def transposed_source(tile: Tile, host: Host) -> str:
-    return _Writer(tile, host).write()
+    return _TransposedWriter(tile, host).write()
 
 
-class _Writer:
+class _Column(NamedTuple):
+    """An address, and the distance to the same place in the next row."""
+
+    top: str
+    stride: str
+
+
+class _TransposedWriter:
     def __init__(self, tile: Tile, host: Host) -> None:
         e = self.e = Emitter(host)
         self.tile, self.width = tile, tile.vectors * e.lanes
         self.rows, self.cols, self.high, self.wide, self.depth, self.repeats = (e.argument() for _ in range(6))
         self.a, self.b = ((e.argument("ptr"), e.argument(), e.argument()) for _ in range(2))
         self.c, self.c_stride, self.alpha = e.argument("ptr"), e.argument(), e.argument("double")
-        self.a_copy, self.panels = e.scratch(_SLICE * _A_STRIDE), e.scratch(_SLICE * MAX_COLS)
+        self.a_copy, self.panel = e.scratch(_SLICE * _A_STRIDE), e.scratch(_SLICE * self.width)
 
     def write(self) -> str:
         e = self.e
-        across = e.let(f"udiv i64 {e.add(self.cols, e.subtract(self.wide, 1))}, {self.wide}")
+        across = e.quotient(e.add(self.cols, e.subtract(self.wide, 1)), self.wide)
         with e.loop("%begin", "%end") as block:
-            top = e.times(e.let(f"udiv i64 {block}, {across}"), self.high)
-            left = e.times(e.let(f"urem i64 {block}, {across}"), self.wide)
+            top, left = e.times(e.quotient(block, across), self.high), e.times(e.remainder(block, across), self.wide)
             rows, cols = e.least(self.high, e.subtract(self.rows, top)), e.least(self.wide, e.subtract(self.cols, left))
             corner = e.at(e.row(self.c, top, self.c_stride), left)
             with e.loop(0, self.repeats) as turn, e.loop(0, self.depth, _SLICE) as first:
-                depth = e.least(_SLICE, e.subtract(self.depth, first))
-                with e.loop(0, depth) as k:
-                    self.copy_row(self.source(self.a, turn, e.add(first, k), top), rows, k)
-                    self.pack_row(self.source(self.b, turn, e.add(first, k), left), cols, k)
-                with e.loop(0, cols, self.width) as col, e.loop(0, rows, self.tile.rows) as row:
-                    sums = self.multiply(e.at(self.a_copy, row), e.row(self.panels, col, _SLICE), depth)
-                    place = e.at(e.row(corner, row, self.c_stride), col)
-                    add = partial(self.add_to, place, sums, e.subtract(rows, row))
-                    e.vectors(self.tile.vectors, e.subtract(cols, col), add)
+                a, b = self.slice_of(self.a, turn, first, top), self.slice_of(self.b, turn, first, left)
+                self.add_slice(corner, rows, cols, a, b, e.least(_SLICE, e.subtract(self.depth, first)))
         return e.source()
 
-    def source(self, matrix: tuple[str, str, str], turn: str, row: str, col: str) -> tuple[str, str]:
-        """A row, and the one that will be copied a little later."""
+    def slice_of(self, matrix: tuple[str, str, str], turn: str, row: str, col: str) -> _Column:
         base, stride, step = matrix
-        here = self.e.at(self.e.row(self.e.row(base, turn, step), row, stride), col)
-        return here, self.e.row(here, 8, stride)
+        return _Column(self.e.at(self.e.row(self.e.row(base, turn, step), row, stride), col), stride)
 
-    def copy_row(self, source: tuple[str, str], count: str, k: str) -> None:
+    def add_slice(self, corner: str, rows: str, cols: str, a: _Column, b: _Column, depth: str) -> None:
         e = self.e
-        target = e.row(self.a_copy, k, _A_STRIDE)
+        self.copy_slice(a, rows, depth)
+        next_a, next_b = e.row(a.top, _SLICE, a.stride), e.row(b.top, _SLICE, b.stride)
+        shares_of_a = e.variable("i64", 0)
+        with e.loop(0, cols, self.width) as col:
+            e.vectors(self.tile.vectors, e.subtract(cols, col), partial(self.copy_panel, b, col, depth))
+            following = e.add(col, self.width)
+            next_panel = e.select(e.less(following, cols), e.at(b.top, following), next_b, "ptr")
+            with e.loop(0, rows, self.tile.rows) as row:
+                ahead = self.to_prefetch(
+                    row, rows, _Column(next_a, a.stride), _Column(next_panel, b.stride), shares_of_a
+                )
+                sums = self.multiply(e.at(self.a_copy, row), depth, ahead)
+                place = e.at(e.row(corner, row, self.c_stride), col)
+                add = partial(self.add_to, place, sums, e.subtract(rows, row))
+                e.vectors(self.tile.vectors, e.subtract(cols, col), add)
 
-        def copy(column: str, mask: str | None) -> None:
-            e.prefetch(e.at(source[1], column), locality=2)
-            e.store(e.at(target, column), e.load(e.at(source[0], column), mask))
-
-        e.sweep(count, copy)
-
-    def pack_row(self, source: tuple[str, str], count: str, k: str) -> None:
+    def to_prefetch(self, row: str, rows: str, a: _Column, b: _Column, shares_of_a: Variable) -> _Column:
+        """A panel's first tiles fetch the next panel of b. The others work through a, a panel's width at a time."""
         e = self.e
-        with e.loop(0, count, self.width) as col:
-            target = e.row(e.row(self.panels, col, _SLICE), k, self.width)
-            for offset in range(0, self.width, e.lanes):
-                column = e.add(col, offset)
-                e.prefetch(e.at(source[1], column), locality=2)
-                e.store(e.at(target, offset), e.load(e.at(source[0], column), e.mask(e.subtract(count, column))))
+        tile_number, share = e.quotient(row, self.tile.rows), e.get(shares_of_a)
+        fetches_b = e.less(tile_number, _UNROLL)
+        e.set(shares_of_a, e.select(fetches_b, share, e.add(share, 1)))
+        a_column = e.least(e.times(e.quotient(share, _UNROLL), self.width), e.subtract(rows, self.width))
+        top = e.select(fetches_b, b.top, e.at(a.top, a_column), "ptr")
+        stride = e.select(fetches_b, b.stride, a.stride)
+        part = e.select(fetches_b, tile_number, e.remainder(share, _UNROLL))
+        return _Column(e.row(top, e.times(part, _SLICE // _UNROLL), stride), stride)
 
-    def multiply(self, a: str, panel: str, depth: str) -> list[list[Variable]]:
+    def copy_slice(self, a: _Column, count: str, depth: str) -> None:
+        e = self.e
+        with e.loop(0, depth) as k:
+            source, target = e.row(a.top, k, a.stride), e.row(self.a_copy, k, _A_STRIDE)
+            e.sweep(count, lambda column, mask: e.store(e.at(target, column), e.load(e.at(source, column), mask)))
+
+    def copy_panel(self, b: _Column, col: str, depth: str, masks: list[str | None]) -> None:
+        e = self.e
+        with e.loop(0, depth) as k:
+            source, target = e.row(e.at(b.top, col), k, b.stride), e.row(self.panel, k, self.width)
+            for offset, mask in zip(range(0, self.width, e.lanes), masks):
+                e.store(e.at(target, offset), e.load(e.at(source, offset), mask))
+
+    def multiply(self, a: str, depth: str, ahead: _Column) -> list[list[Variable]]:
         e, tile = self.e, self.tile
         sums = [[e.variable(e.floats, "zeroinitializer") for _ in range(tile.vectors)] for _ in range(tile.rows)]
-        with e.loop(0, depth) as k:
-            line, values = e.row(panel, k, self.width), e.row(a, k, _A_STRIDE)
-            vectors = [e.load(e.at(line, vector * e.lanes)) for vector in range(tile.vectors)]
-            for number, row_sums in enumerate(sums):
-                value = e.broadcast(e.at(values, number))
-                for vector, total in zip(vectors, row_sums):
-                    e.set(total, e.multiply_add(value, vector, e.get(total)))
+        whole, coming = e.subtract(depth, e.remainder(depth, _UNROLL)), e.variable("ptr", ahead.top)
+        with e.loop(0, whole, _UNROLL) as k:
+            for end in range(self.width, 0, -_LINE):  # the ends of lines, as a row may not start on one
+                e.prefetch(e.at(e.get(coming), end - 1), locality=2)
+            e.set(coming, e.at(e.get(coming), ahead.stride))
+            values, line = e.row(a, k, _A_STRIDE), e.row(self.panel, k, self.width)
+            for step in range(_UNROLL):
+                self.add_row(sums, e.at(values, step * _A_STRIDE), e.at(line, step * self.width))
+        with e.loop(whole, depth) as k:
+            self.add_row(sums, e.row(a, k, _A_STRIDE), e.row(self.panel, k, self.width))
         return sums
+
+    def add_row(self, sums: list[list[Variable]], values: str, line: str) -> None:
+        e = self.e
+        vectors = [e.load(e.at(line, offset)) for offset in range(0, self.width, e.lanes)]
+        for number, row_sums in enumerate(sums):
+            value = e.broadcast(e.at(values, number))
+            for vector, total in zip(vectors, row_sums):
+                e.set(total, e.multiply_add(value, vector, e.get(total)))
 
     def add_to(self, corner: str, sums: list[list[Variable]], rows: str, masks: list[str | None]) -> None:
         """Past the end of the block, the sums are of whatever the stack held, and are dropped."""
