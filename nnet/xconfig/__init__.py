@@ -6,8 +6,10 @@ from collections.abc import Mapping
 
 from nnet.errors import ConfigError, located, suggest
 from nnet.formats.config import ConfigLine
+from nnet.formats.quoting import name_lookalikes
 from nnet.xconfig import context, convolution, dense, fixed, gru, lstm, single  # noqa: F401 (they register layers)
-from nnet.xconfig.layer import LAYER_TYPES, Layer
+from nnet.xconfig.any_component import COMPONENT_LAYER, component_layer_type
+from nnet.xconfig.layer import LAYER_TYPES, Layer, LayerType
 from nnet.xconfig.scope import Scope
 
 __all__ = ["expand", "is_xconfig"]
@@ -27,16 +29,29 @@ def expand(lines: list[ConfigLine], existing: Mapping[str, int] | None = None) -
     layers = []
     for line in lines:
         with located(line.place):
-            layers.append(_build(line, scope))
+            try:
+                layers.append(_build(line, scope))
+            except ConfigError as error:
+                raise ConfigError(name_lookalikes(str(error))) from None
     return [line for layer in layers for line in layer.config_lines(scope.read)]
 
 
-def _build(line: ConfigLine, scope: Scope) -> Layer:
+def _type_of(line: ConfigLine) -> LayerType:
     if line.first in _PLAIN:
-        raise ConfigError(f"a plain config line ({line.first}) cannot stand among xconfig layers")
+        raise ConfigError(
+            f"a plain config line ({line.first}) cannot stand among xconfig layers; "
+            f"to use a component of any type, write '{COMPONENT_LAYER} name=NAME type=TYPE'"
+        )
+    if line.first == COMPONENT_LAYER:
+        return component_layer_type(line)
     if line.first not in LAYER_TYPES:
-        raise ConfigError(f"unknown layer type '{line.first[:80]}'{suggest(line.first, LAYER_TYPES)}")
-    build, defaults = LAYER_TYPES[line.first]
+        hint = suggest(line.first, [*LAYER_TYPES, COMPONENT_LAYER])
+        raise ConfigError(f"unknown layer type '{line.first[:80]}'{hint}")
+    return LAYER_TYPES[line.first]
+
+
+def _build(line: ConfigLine, scope: Scope) -> Layer:
+    build, defaults = _type_of(line)
     layer = Layer(line, defaults)
     if "input" in defaults:
         layer.input = scope.resolve(layer["input"])

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from itertools import accumulate, pairwise
+from itertools import pairwise
+
+import numpy as np
 
 from nnet import limits
 from nnet.formats.config import to_ints
-from nnet.limits import MAX_INLINE
 from nnet.xconfig.dense import activation
-from nnet.xconfig.layer import Layer, layer, unset
+from nnet.xconfig.layer import Defaults, Layer, layer_type, unset
 from nnet.xconfig.parts import Settings, Signal, Step, keep, resize, total
 
-_TRAINING = {
+_TRAINING: Defaults = {
     "max-change": 0.75,
     **unset("param-stddev bias-stddev l2-regularize use-natural-gradient rank-in rank-out alpha-in alpha-out"),
     **unset("num-minibatches-history"),
 }
-_BLOCK = {
+_BLOCK: Defaults = {
     "height": -1,
     "num-filters": -1,
     "num-bottleneck-filters": -1,
@@ -28,58 +29,75 @@ _BLOCK = {
 }
 
 
-def _input_filters(x: Layer, key: str) -> int:
-    filters, rest = divmod(x.input.dim, x.positive(key))
-    x.require(not rest, f"the input's dimension, {x.input.dim}, is not a multiple of {key}={x[key]}")
+def _input_filters(layer: Layer, key: str) -> int:
+    """How many filters the input has, if the option `key` is its height."""
+    filters, rest = divmod(layer.input.dim, layer.positive(key))
+    layer.require(not rest, f"the input's dimension, {layer.input.dim}, is not a multiple of {key}={layer[key]}")
     return filters
 
 
-def _convolve(x: Layer, source: Signal, height_in: int, height: int, filters: int, *settings: Settings) -> Step:
+def _convolve(layer: Layer, source: Signal, height_in: int, height: int, filters: int, *settings: Settings) -> Step:
     shape = {"height-in": height_in, "height-out": height}
     shape |= {"num-filters-in": source.dim // height_in, "num-filters-out": filters}
-    training = x.pick(" ".join(_TRAINING) + " learning-rate-factor")
+    training = layer.pick(*_TRAINING, "learning-rate-factor")
     return Step("TimeHeightConvolutionComponent", source, height * filters, (shape, *settings, training))
 
 
-def _per_filter(x: Layer, word: str, source: Signal, height: int, *settings: Settings) -> Step:
+def _per_filter(layer: Layer, word: str, source: Signal, height: int, *settings: Settings) -> Step:
     """An activation whose statistics and parameters are shared by all heights."""
-    return activation(x, word, source, {"block-dim": source.dim // height}, *settings)
+    return activation(layer, word, source, {"block-dim": source.dim // height}, *settings)
 
 
-def _given_kernel(x: Layer) -> Settings:
+def _given_kernel(layer: Layer) -> Settings:
     keys = "height-offsets time-offsets required-time-offsets"
     for key in ("height-offsets", "time-offsets"):
-        x.require(bool(x[key]), f"{x.line.first} needs {key}=")
-    for key in x.pick(keys):
-        x.require(all(a < b for a, b in pairwise(x.line.take(key, to_ints))), f"{key} must be in increasing order")
-    span = x.positive("height-out") * x.positive("height-subsample-out")
-    most, least = x["height-in"], x["height-in"] - len(to_ints(x["height-offsets"]))
-    x.require(least <= span <= most, f"height-out * height-subsample-out is {span}, but must be from {least} to {most}")
-    return x.pick(f"height-subsample-out {keys}")
+        layer.require(bool(layer[key]), f"{layer.line.first} needs {key}=")
+    for key in layer.pick(keys):
+        layer.require(
+            all(a < b for a, b in pairwise(layer.line.take(key, to_ints))), f"{key} must be in increasing order"
+        )
+    span = layer.positive("height-out") * layer.positive("height-subsample-out")
+    most, least = layer["height-in"], layer["height-in"] - len(to_ints(layer["height-offsets"]))
+    layer.require(
+        least <= span <= most, f"height-out * height-subsample-out is {span}, but must be from {least} to {most}"
+    )
+    return layer.pick(f"height-subsample-out {keys}")
 
 
-@layer(
+@layer_type(
     "conv-layer conv-relu-layer conv-renorm-layer conv-relu-renorm-layer conv-relu-dropout-layer "
     "conv-relu-batchnorm-layer conv-relu-batchnorm-so-layer conv-relu-batchnorm-dropout-layer relu-conv-layer "
     "relu-conv-renorm-layer relu-batchnorm-conv-layer batchnorm-conv-layer batchnorm-conv-relu-layer "
     "relu-noconv-layer relu-batchnorm-noconv-layer",
-    {"height-in": -1, "height-out": -1, "height-subsample-out": 1, "num-filters-out": -1}
-    | {**unset("height-offsets time-offsets required-time-offsets"), "target-rms": 1.0, "dropout-proportion": 0.5}
-    | {"self-repair-scale": 2e-5, "self-repair-lower-threshold": 0.05, **_TRAINING, "learning-rate-factor": ""},
+    {
+        "height-in": -1,
+        "height-out": -1,
+        "height-subsample-out": 1,
+        "num-filters-out": -1,
+        **unset("height-offsets time-offsets required-time-offsets"),
+        "target-rms": 1.0,
+        "dropout-proportion": 0.5,
+        "self-repair-scale": 2e-5,
+        "self-repair-lower-threshold": 0.05,
+        **_TRAINING,
+        "learning-rate-factor": "",
+    },
 )
-def convolution(x: Layer) -> Signal:
+def convolution(layer: Layer) -> Signal:
     """The steps that the keyword names, around a convolution over time and height."""
-    _input_filters(x, "height-in")
-    x.positive("target-rms")
-    signal, height = x.input, x["height-in"]
-    for word in x.words:
+    _input_filters(layer, "height-in")
+    layer.positive("target-rms")
+    signal, height = layer.input, layer["height-in"]
+    for word in layer.words:
         if word == "conv":
-            step = _convolve(x, signal, height, x["height-out"], x.positive("num-filters-out"), _given_kernel(x))
-            signal, height = x.add(word, step), x["height-out"]
+            step = _convolve(
+                layer, signal, height, layer["height-out"], layer.positive("num-filters-out"), _given_kernel(layer)
+            )
+            signal, height = layer.add(word, step), layer["height-out"]
         elif word in ("renorm", "dropout"):
-            signal = x.add(word, activation(x, word, signal))
+            signal = layer.add(word, activation(layer, word, signal))
         elif word != "noconv":
-            signal = x.add(word, _per_filter(x, word, signal, height))
+            signal = layer.add(word, _per_filter(layer, word, signal, height))
     return signal
 
 
@@ -89,87 +107,104 @@ def _kernel(height_period: int, time_period: int) -> Settings:
     return {key: f"{-period},0,{period}" if period else "0" for key, period in periods.items()}
 
 
-def _stages(x: Layer, filters: int, height_period: int, first_period: int) -> list[tuple[int, Settings]]:
+def _stages(layer: Layer, filters: int, height_period: int, first_period: int) -> list[tuple[int, Settings]]:
     """The filters and kernel of each convolution in a block: two 3 by 3, or one between two 1 by 1."""
-    full = _kernel(height_period, x.between("time-period", 1, limits.MAX_CONTEXT))
-    narrow = x["num-bottleneck-filters"]
+    full = _kernel(height_period, layer.between("time-period", 1, limits.MAX_CONTEXT))
+    narrow = layer["num-bottleneck-filters"]
     if narrow > 0:
         stages = [(narrow, _kernel(0, 0)), (narrow, full), (filters, _kernel(0, 0))]
     else:
         stages = [(filters, _kernel(height_period, first_period)), (filters, full)]
-    padding = {"required-time-offsets": 0} if x["allow-zero-padding"] else {}
+    padding = {"required-time-offsets": 0} if layer["allow-zero-padding"] else {}
     return [(count, {**kernel, **padding}) for count, kernel in stages]
 
 
-def _relu(x: Layer, n: int, source: Signal, height: int) -> Signal:
-    threshold = {"self-repair-lower-threshold": x[f"self-repair-lower-threshold{n}"]}
-    return x.add(f"relu{n}", _per_filter(x, "relu", source, height, threshold))
+def _relu(layer: Layer, n: int, source: Signal, height: int) -> Signal:
+    threshold = {"self-repair-lower-threshold": layer[f"self-repair-lower-threshold{n}"]}
+    return layer.add(f"relu{n}", _per_filter(layer, "relu", source, height, threshold))
 
 
-@layer("res-block", {**_BLOCK, "height-period": 1, "bypass-source": "noop"})
-def residual_block(x: Layer) -> Signal:
+@layer_type("res-block", {**_BLOCK, "height-period": 1, "bypass-source": "noop"})
+def residual_block(layer: Layer) -> Signal:
     """(ReLU, batch norm, convolution) twice or thrice, plus `bypass-source`: `noop`, `input`, `relu` or `batchnorm`."""
-    filters, height, signal = _input_filters(x, "height"), x["height"], x.input
-    x.require(x["num-filters"] in (-1, filters), f"num-filters={x['num-filters']}, but the input has {filters}")
-    bypass = x.choice("bypass-source", "noop input relu batchnorm")
-    for n, (count, kernel) in enumerate(_stages(x, filters, x.positive("height-period"), x["time-period"]), 1):
-        signal = x.add(f"batchnorm{n}", _per_filter(x, "batchnorm", _relu(x, n, signal, height), height))
-        signal = x.add(f"conv{n}", _convolve(x, signal, height, height, count, kernel))
+    filters, height, signal = _input_filters(layer, "height"), layer["height"], layer.input
+    layer.require(
+        layer["num-filters"] in (-1, filters), f"num-filters={layer['num-filters']}, but the input has {filters}"
+    )
+    bypass = layer.choice("bypass-source", "noop input relu batchnorm")
+    for n, (count, kernel) in enumerate(
+        _stages(layer, filters, layer.positive("height-period"), layer["time-period"]), 1
+    ):
+        signal = _relu(layer, n, signal, height)
+        signal = layer.add(f"batchnorm{n}", _per_filter(layer, "batchnorm", signal, height))
+        signal = layer.add(f"conv{n}", _convolve(layer, signal, height, height, count, kernel))
     if bypass == "noop":
-        return x.add("noop", keep("NoOpComponent", total(x.input, signal)))
-    return total(signal, x.input if bypass == "input" else x.own(f"{bypass}1", signal.dim))
+        return layer.add("noop", keep("NoOpComponent", total(layer.input, signal)))
+    if bypass == "input":
+        return total(signal, layer.input)
+    return total(signal, layer.own(f"{bypass}1", signal.dim))  # the first ReLU or batch norm
 
 
-def _block_heights(x: Layer) -> tuple[int, int]:
-    keys = ("height", "height") if x["height-in"] == x["height-out"] == -1 else ("height-in", "height-out")
-    _input_filters(x, keys[0])
-    height_in, height = map(x.positive, keys)
+def _block_heights(layer: Layer) -> tuple[int, int]:
+    """Of the input and the output. `height` gives both."""
+    if layer["height-in"] == layer["height-out"] == -1:
+        _input_filters(layer, "height")
+        return layer["height"], layer["height"]
+    _input_filters(layer, "height-in")
+    height_in, height = layer["height-in"], layer.positive("height-out")
     if height != height_in:
-        x.require(abs(height - height_in / 2) <= 1, f"height-out={height} must be height-in, or about half of it")
-        even = x["num-bottleneck-filters"] > 0 or x["time-period"] % 2 == 0
-        x.require(even, "time-period must be even where the height is halved")
+        layer.require(abs(height - height_in / 2) <= 1, f"height-out={height} must be height-in, or about half of it")
+        even = layer["num-bottleneck-filters"] > 0 or layer["time-period"] % 2 == 0
+        layer.require(even, "time-period must be even where the height is halved")
     return height_in, height
 
 
-@layer("res2-block", {**_BLOCK, "height-in": -1, "height-out": -1})
-def residual_block_2(x: Layer) -> Signal:
+@layer_type("res2-block", {**_BLOCK, "height-in": -1, "height-out": -1})
+def residual_block_2(layer: Layer) -> Signal:
     """(Convolution, batch norm, scale and offset, ReLU) twice or thrice, with a bypass. It can halve the height."""
-    (height_in, height), filters, signal = _block_heights(x), x.positive("num-filters"), x.input
+    height_in, height = _block_heights(layer)
+    filters, signal = layer.positive("num-filters"), layer.input
     stride = 1 if height == height_in else 2
-    reshapes = stride > 1 or x.input.dim != height * filters
-    stages = _stages(x, filters, 1, x["time-period"] // stride)
+    reshapes = stride > 1 or layer.input.dim != height * filters
+    stages = _stages(layer, filters, 1, layer["time-period"] // stride)
     for n, (count, kernel) in enumerate(stages, 1):
-        subsample = {"height-subsample-out": stride if n == 1 else 1}
-        signal = x.add(
-            f"conv{n}", _convolve(x, signal, height_in if n == 1 else height, height, count, kernel, subsample)
-        )
-        signal = x.add(f"batchnorm{n}", _per_filter(x, "batchnorm", signal, height))
-        signal = x.add(f"scaleoffset{n}", _per_filter(x, "so", signal, height))
+        stage_height, stage_stride = (height_in, stride) if n == 1 else (height, 1)  # only the first subsamples
+        subsample = {"height-subsample-out": stage_stride}
+        signal = layer.add(f"conv{n}", _convolve(layer, signal, stage_height, height, count, kernel, subsample))
+        signal = layer.add(f"batchnorm{n}", _per_filter(layer, "batchnorm", signal, height))
+        signal = layer.add(f"scaleoffset{n}", _per_filter(layer, "so", signal, height))
         if n == len(stages):
-            signal = total(signal, x.own("conv_bypass", signal.dim) if reshapes else x.input)
-        signal = _relu(x, n, signal, height)
+            signal = total(signal, layer.own("conv_bypass", signal.dim) if reshapes else layer.input)
+        signal = _relu(layer, n, signal, height)
     if reshapes:
         subsample = {"height-subsample-out": stride}
-        x.add("conv_bypass", _convolve(x, x.input, height_in, height, filters, _kernel(0, 0), subsample))
+        layer.add("conv_bypass", _convolve(layer, layer.input, height_in, height, filters, _kernel(0, 0), subsample))
     return signal
 
 
-@layer("channel-average-layer", {"dim": -1})
-def channel_average(x: Layer) -> Signal:
+@layer_type("channel-average-layer", {"dim": -1})
+def channel_average(layer: Layer) -> Signal:
     """Averages the input's columns down to `dim`."""
-    scale = 1 / _input_filters(x, "dim")
-    return x.add("", resize("SumBlockComponent", x.input, x["dim"], {"scale": scale}))
+    scale = 1 / _input_filters(layer, "dim")
+    return layer.add("", resize("SumBlockComponent", layer.input, layer["dim"], {"scale": scale}))
 
 
-@layer("combine-feature-maps-layer", {"height": -1, "num-filters1": -1, "num-filters2": -1, "num-filters3": 0})
-def combine_feature_maps(x: Layer) -> Signal:
+@layer_type("combine-feature-maps-layer", {"height": -1, "num-filters1": -1, "num-filters2": -1, "num-filters3": 0})
+def combine_feature_maps(layer: Layer) -> Signal:
     """Interleaves two or three appended images of the same height into one."""
-    counts = x.positive("num-filters1"), x.positive("num-filters2"), x.between("num-filters3", 0, limits.MAX_DIM)
-    height, dim = x.positive("height"), x.input.dim
-    x.require(
+    counts = (
+        layer.positive("num-filters1"),
+        layer.positive("num-filters2"),
+        layer.between("num-filters3", 0, limits.MAX_DIM),
+    )
+    height, dim = layer.positive("height"), layer.input.dim
+    layer.require(
         dim == height * sum(counts), f"height times the filters is {height * sum(counts)}, but the input has {dim}"
     )
-    x.require(dim <= MAX_INLINE, f"the input's dimension, {dim}, is past this layer's limit of {MAX_INLINE}")
-    images = list(zip(accumulate(counts, initial=0), counts))
-    columns = (before * height + h * count + f for h in range(height) for before, count in images for f in range(count))
-    return x.add("", Step("PermuteComponent", x.input, dim, ({"column-map": ",".join(map(str, columns))},)))
+    layer.require(
+        dim <= limits.MAX_INLINE, f"the input's dimension, {dim}, is past this layer's limit of {limits.MAX_INLINE}"
+    )
+    # Each image's columns as [height, filters]. Side by side, they are the output's.
+    images = np.split(np.arange(dim), height * np.cumsum(counts[:-1]))
+    columns = np.hstack([image.reshape(height, count) for image, count in zip(images, counts)]).ravel().tolist()
+    return layer.add("", Step("PermuteComponent", layer.input, dim, ({"column-map": ",".join(map(str, columns))},)))

@@ -9,72 +9,76 @@ import numpy as np
 
 from nnet.formats.files import is_input_command, split_offset
 from nnet.limits import MAX_INLINE
-from nnet.xconfig.layer import Layer, layer
+from nnet.xconfig.layer import Layer, layer_type
 from nnet.xconfig.parts import Signal, Step, append, batchnorm, keep, offset, resize, scaled, total
 
 
-def _inline(x: Layer, weights: np.ndarray) -> Step:
+def _inline(layer: Layer, weights: np.ndarray) -> Step:
     """A fixed transform with no bias, written into its config line."""
     rows = " ; ".join(" ".join(f"{value:.9g}" for value in row) + " 0" for row in weights.tolist())
-    return Step("FixedAffineComponent", x.input, len(weights), ({"matrix": f"[ {rows} ]"},))
+    return Step("FixedAffineComponent", layer.input, len(weights), ({"matrix": f"[ {rows} ]"},))
 
 
-def _is_missing(x: Layer, file: str) -> bool:
+def _is_missing(layer: Layer, file: str) -> bool:
     if file == "-" or file.startswith("[") or is_input_command(file):
         return False
-    return not os.path.exists(split_offset(os.path.join(x.line.folder or "", file))[0])
+    path, _ = split_offset(os.path.join(layer.line.folder or "", file))
+    return not os.path.exists(path)
 
 
-@layer("fixed-affine-layer", {"dim": -1, "affine-transform-file": "", "delay": 0, "write-init-config": True})
-def fixed_affine(x: Layer) -> Signal:
+@layer_type("fixed-affine-layer", {"dim": -1, "affine-transform-file": "", "delay": 0, "write-init-config": True})
+def fixed_affine(layer: Layer) -> Signal:
     """A transform read from a file, usually LDA. See "Transform files" for a file that does not exist yet."""
-    dim, file = x.width(), x["affine-transform-file"]
-    x.require(bool(file), "fixed-affine-layer needs affine-transform-file=")
-    if not _is_missing(x, file):
-        return x.add("", Step("FixedAffineComponent", x.input, dim, ({"matrix": file},)))
-    identity = dim == x.input.dim and dim * dim <= MAX_INLINE
+    dim, file = layer.width(), layer["affine-transform-file"]
+    layer.require(bool(file), "fixed-affine-layer needs affine-transform-file=")
+    if not _is_missing(layer, file):
+        return layer.add("", Step("FixedAffineComponent", layer.input, dim, ({"matrix": file},)))
+    identity = dim == layer.input.dim and dim * dim <= MAX_INLINE
     message = "%s: '%s' does not exist, so the layer '%s' gets %s matrix, which training will not change"
-    logging.getLogger("nnet").warning(message, x.line.place, file, x.name, "an identity" if identity else "a random")
-    return x.add("", _inline(x, np.eye(dim)) if identity else resize("FixedAffineComponent", x.input, dim))
+    logging.getLogger("nnet").warning(
+        message, layer.line.place, file, layer.name, "an identity" if identity else "a random"
+    )
+    return layer.add("", _inline(layer, np.eye(dim)) if identity else resize("FixedAffineComponent", layer.input, dim))
 
 
-@layer("idct-layer", {"dim": -1, "cepstral-lifter": 22.0, "affine-transform-file": "", "include-in-init": False})
-def idct(x: Layer) -> Signal:
+@layer_type("idct-layer", {"dim": -1, "cepstral-lifter": 22.0, "affine-transform-file": "", "include-in-init": False})
+def idct(layer: Layer) -> Signal:
     """Turns MFCCs back into log filterbank energies. The matrix is computed, and no file is read or written."""
-    bins, lifter = x.width(), x["cepstral-lifter"]
-    x.require(bins * x.input.dim <= MAX_INLINE, f"the matrix has more elements than the limit of {MAX_INLINE}")
-    k = np.arange(x.input.dim)
-    weights = np.sqrt(np.where(k, 2, 1) / bins) * np.cos(np.pi / bins * np.outer(np.arange(bins) + 0.5, k))
+    bins, lifter = layer.width(), layer["cepstral-lifter"]
+    layer.require(bins * layer.input.dim <= MAX_INLINE, f"the matrix has more elements than the limit of {MAX_INLINE}")
+    k = np.arange(layer.input.dim)  # the number of each cepstral coefficient
+    weights = np.sqrt(np.where(k == 0, 1, 2) / bins) * np.cos(np.pi / bins * np.outer(np.arange(bins) + 0.5, k))
     if lifter:
         with np.errstate(all="ignore"):
             weights /= 1 + lifter / 2 * np.sin(np.pi * k / lifter)
-        x.require(bool(np.isfinite(weights).all()), f"cepstral-lifter={lifter} cannot be undone")
-    return x.add("", _inline(x, weights))
+        layer.require(bool(np.isfinite(weights).all()), f"cepstral-lifter={lifter} cannot be undone")
+    return layer.add("", _inline(layer, weights))
 
 
-@layer("delta-layer", {})
-def delta(x: Layer) -> Signal:
+@layer_type("delta-layer", {})
+def delta(layer: Layer) -> Signal:
     """Appends first and second differences to one node, then batch norm."""
     # Kaldi allows a node only one scale in a Sum, so the negative terms read copies. All are named after the input.
-    source = x.input
-    copy1, copy2 = (x.columns_named(f"{source.text}_copy{n}", source, 0, source.dim) for n in (1, 2))
+    source = layer.input
+    copy1, copy2 = (layer.columns_named(f"{source.text}_copy{n}", source, 0, source.dim) for n in (1, 2))
     first = total(offset(scaled(-1, copy1), -1), offset(source, 1))
     second = total(offset(source, -2), offset(source, 2), scaled(-2, copy2))
-    return x.add("", batchnorm(x.add_named(f"{source.text}_2", keep("NoOpComponent", append(source, first, second)))))
+    appended = layer.add_named(f"{source.text}_2", keep("NoOpComponent", append(source, first, second)))
+    return layer.add("", batchnorm(appended))
 
 
-@layer(
+@layer_type(
     "spec-augment-layer",
     {"freq-max-proportion": 0.5, "time-zeroed-proportion": 0.2, "time-mask-max-frames": 20, "include-in-init": False},
 )
-def spec_augment(x: Layer) -> Signal:
+def spec_augment(layer: Layer) -> Signal:
     """Zeroes random bands of frequency and of time during training."""
     for key in ("freq-max-proportion", "time-zeroed-proportion"):
-        x.require(0 < x[key] < 1, f"{key}={x[key]} must be above 0 and below 1")
-    bands = {"specaugment-max-proportion": x["freq-max-proportion"]}
+        layer.require(0 < layer[key] < 1, f"{key}={layer[key]} must be above 0 and below 1")
+    bands = {"specaugment-max-proportion": layer["freq-max-proportion"]}
     spans = {
-        "zeroed-proportion": x["time-zeroed-proportion"],
-        "time-mask-max-frames": x.positive("time-mask-max-frames"),
+        "zeroed-proportion": layer["time-zeroed-proportion"],
+        "time-mask-max-frames": layer.positive("time-mask-max-frames"),
     }
-    signal = x.add("freq-mask", keep("GeneralDropoutComponent", x.input, bands))
-    return x.add("time-mask", keep("SpecAugmentTimeMaskComponent", signal, spans))
+    signal = layer.add("freq-mask", keep("GeneralDropoutComponent", layer.input, bands))
+    return layer.add("time-mask", keep("SpecAugmentTimeMaskComponent", signal, spans))

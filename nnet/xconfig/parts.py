@@ -9,6 +9,8 @@ Settings = Mapping[str, object]
 
 
 class Signal(NamedTuple):
+    """A descriptor, and the number of its columns."""
+
     text: str
     dim: int
 
@@ -16,9 +18,9 @@ class Signal(NamedTuple):
 class Step(NamedTuple):
     """A component that has no name yet. Where groups of settings share a key the first wins, as in a config line."""
 
-    kind: str
+    kind: str  # the component's type
     source: Signal
-    dim: int
+    dim: int  # of its output
     settings: tuple[Settings, ...]
 
 
@@ -44,6 +46,7 @@ def keep(kind: str, source: Signal, *settings: Settings) -> Step:
 
 
 def resize(kind: str, source: Signal, dim: int, *settings: Settings) -> Step:
+    """A component with the keys input-dim and output-dim."""
     return Step(kind, source, dim, ({"input-dim": source.dim, "output-dim": dim}, *settings))
 
 

@@ -17,19 +17,25 @@ _FRAMES = re.compile(r"[-+]?[0-9]{1,18}")
 _LAYERS_BACK = re.compile(r"\[-([0-9]{1,18})\]")
 
 
+def _without_inner_spaces(text: str) -> str:
+    """Make one word of `[ -2 ] @ 3`."""
+    single_spaced = " ".join(text.split())
+    return re.sub(r" ?@ ?|\[ | \]", lambda match: match[0].strip(), single_spaced)
+
+
 class Scope:
     """The layers so far, and the nodes of the model that they build upon."""
 
     def __init__(self, existing: Mapping[str, int], names: set[str]) -> None:
         self.names = names  # of every layer in the file
-        self.existing = set(existing)
+        self.existing = set(existing)  # the nodes of the model that is built upon
         self.dims = dict(existing)  # of every node
-        self.outputs: dict[str, Signal | None] = {}  # by layer
-        self.order: list[str] = []
-        self.made: set[str] = set()
-        self.read: set[str] = set()
+        self.outputs: dict[str, Signal | None] = {}  # by layer, in the order of the file
+        self.made: set[str] = set()  # the nodes that layers have added
+        self.read: set[str] = set()  # the nodes that layers have named in `input=`
 
     def declare(self, name: str, dim: int) -> None:
+        """Take note of a node of the model that is built upon."""
         if self.dims.setdefault(name, dim) != dim:
             raise ConfigError(f"the node '{name}' has dimension {self.dims[name]}, not {dim}")
         self.existing.add(name)
@@ -43,14 +49,12 @@ class Scope:
             message = "%s: as in Kaldi, later layers that read '%s' get the existing node of that name, not this layer"
             logging.getLogger("nnet").warning(message, layer.line.place, layer.name)
         self.outputs[layer.name] = output
-        self.order.append(layer.name)
         self.made.update(layer.dims)
         self.dims.update(layer.dims)
 
     def resolve(self, text: str) -> Signal:
         """An `input=` as a descriptor over nodes."""
-        tight = re.sub(r" ?@ ?|\[ | \]", lambda match: match[0].strip(), " ".join(text.split()))
-        descriptor = parse_descriptor(tight, self._word)
+        descriptor = parse_descriptor(_without_inner_spaces(text), self._word)
         self.read.update(descriptor.nodes)
         dim = descriptor.dim(self.dims.__getitem__)
         if dim > limits.MAX_DIM:
@@ -59,13 +63,14 @@ class Scope:
 
     def _word(self, word: str) -> Descriptor:
         """`layer`, `layer.node` or `[-2]`, with an optional `@frames`; or frames alone, for the previous layer."""
-        name, at, frames = ("[-1]", "@", word) if _FRAMES.fullmatch(word) else word.partition("@")
+        name, at, frames = (f"[-1]@{word}" if _FRAMES.fullmatch(word) else word).partition("@")
         if at and not _FRAMES.fullmatch(frames):
             raise ConfigError(f"expected an integer after the @ of '{word[:80]}'")
         if back := _LAYERS_BACK.match(name):
-            if not 1 <= int(back[1]) <= len(self.order):
-                raise ConfigError(f"'{word[:80]}' needs an earlier layer, and there are {len(self.order)} so far")
-            name = self.order[-int(back[1])] + name[back.end() :]
+            layers, steps = list(self.outputs), int(back[1])
+            if not 1 <= steps <= len(layers):
+                raise ConfigError(f"'{word[:80]}' needs an earlier layer, and there are {len(layers)} so far")
+            name = layers[-steps] + name[back.end() :]
         return parse_descriptor(offset(self._lookup(name), int(frames or 0)).text)
 
     def _lookup(self, name: str) -> Signal:

@@ -1,0 +1,47 @@
+"""`component-layer`: one component of any type, such as a user's own, with that type's config keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nnet.components import Component
+from nnet.formats.config import ConfigLine
+from nnet.xconfig.layer import INPUT, Layer, LayerType
+from nnet.xconfig.parts import Signal, Step
+
+COMPONENT_LAYER = "component-layer"
+
+_INPUT_DIM_KEYS = ("input-dim", "dim")
+
+
+def component_layer_type(line: ConfigLine) -> LayerType:
+    """Its options are whatever the line gives, since only the component knows which it takes."""
+    given = [key for key in line.values if key != "name"]
+    return LayerType(_add_component, {"type": "", **dict.fromkeys(given, ""), **INPUT})
+
+
+@dataclass
+class _SelfFillingLine(ConfigLine):
+    """Gives the input's dimension to a component that takes it by a key that the line lacks."""
+
+    input_dim: int = 0
+
+    def take(self, key: str, convert: Callable[[str], Any], *default: Any) -> Any:  # type: ignore[override]
+        if key in _INPUT_DIM_KEYS:
+            self.values.setdefault(key, str(self.input_dim))
+        return super().take(key, convert, *default)
+
+
+def _add_component(layer: Layer) -> Signal:
+    """The component is made once here, to learn which key takes its input's dimension, and that of its output."""
+    layer.require(bool(layer["type"]), f"{COMPONENT_LAYER} needs type=")
+    settings = {key: value for key, value in layer.options.items() if key != "input"}
+    line = _SelfFillingLine("component", settings, folder=layer.line.folder, input_dim=layer.input.dim)
+    component = Component.from_config(line, rng=0)
+    layer.require(
+        component.input_dim == layer.input.dim,
+        f"this {component.type} takes {component.input_dim} columns, but the input has {layer.input.dim}",
+    )
+    return layer.add("", Step(component.type, layer.input, component.output_dim, (line.values,)))
