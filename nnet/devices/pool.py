@@ -9,14 +9,10 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
+from nnet.integers import round_up, round_up_coarsely
+
 _capacity = itemgetter(0)
 _SLACK = 1 << 20  # elements that may always lie idle
-
-
-def _rounded(size: int) -> int:
-    """Sizes within a sixteenth share a capacity."""
-    grain = max(16, 1 << max(size.bit_length() - 5, 0))
-    return max(-(-size // grain), 1) * grain
 
 
 class Pool:
@@ -30,19 +26,25 @@ class Pool:
         self.allocations = 0
 
     def take(self, size: int) -> tuple[int, Any]:
+        """The capacity and the storage of a block. Append both to `returned` when it is done with."""
         with self.lock:
             while self.returned:
-                block = self.returned.popleft()
-                self._in_use -= block[0]
-                self._free.insert(bisect_left(self._free, block[0], key=_capacity), block)  # warmest first
-            place = bisect_left(self._free, size, key=_capacity)
-            capacity = _rounded(size)
-            waste = size // 2 if self._has_room(capacity) else 3 * size  # or varying sizes evict each other for ever
-            fits = place < len(self._free) and self._free[place][0] <= size + waste + 64
-            block = self._free.pop(place) if fits else self._new(capacity)
-            self._in_use += block[0]
-            self._peak = max(self._peak, self._in_use)
-            return block
+                self._reclaim(*self.returned.popleft())
+            return self._lend(size)
+
+    def _reclaim(self, capacity: int, storage: Any) -> None:
+        self._in_use -= capacity
+        self._free.insert(bisect_left(self._free, capacity, key=_capacity), (capacity, storage))  # warmest first
+
+    def _lend(self, size: int) -> tuple[int, Any]:
+        place = bisect_left(self._free, size, key=_capacity)
+        capacity = round_up_coarsely(round_up(max(size, 1), 16))
+        waste = size // 2 if self._has_room(capacity) else 3 * size  # or varying sizes evict each other for ever
+        fits = place < len(self._free) and self._free[place][0] <= size + waste + 64
+        block = self._free.pop(place) if fits else self._new(capacity)
+        self._in_use += block[0]
+        self._peak = max(self._peak, self._in_use)
+        return block
 
     def _has_room(self, size: int) -> bool:
         return self._held + size <= max(self._peak, self._in_use + size) * 5 // 4 + _SLACK

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 from nnet.devices.cpu import arc_code, gather_code, product_code, transposed_code
 from nnet.devices.cpu.chain import MIN_UNITS, Access, Chain
 from nnet.devices.cpu.kernel_code import kernel_source
+from nnet.devices.cpu.memory import HostPool
 from nnet.devices.cpu.team import Team, default_threads, task
 from nnet.devices.device import ArcSums, Buffer, Device, Matrix, Product
 from nnet.devices.guard import Guard
@@ -22,7 +22,6 @@ from nnet.devices.kernels.trace import SCALAR, Trace
 from nnet.devices.operations import assign, transposed
 from nnet.devices.reference import host_view, shared_view
 from nnet.devices.selection import Selection
-from nnet.errors import DeviceError
 from nnet.integers import ceil_div
 
 if TYPE_CHECKING:
@@ -31,25 +30,11 @@ if TYPE_CHECKING:
 _GRAIN, _BLOCK = 24, 96  # rows in a block: a multiple of every tile's, and at most this many
 _SHARED_WORK = 30_000  # elements of a kernel, below which helpers only get in the way
 _PRODUCTS_PER_ELEMENT = 16  # multiply-adds that take as long as one element of a kernel
-_MAPPED = 1 << 18  # elements of a block that gets pages of its own
-
-
-class _Storage(NamedTuple):
-    array: np.ndarray
-    address: int
 
 
 class _Packed(NamedTuple):
     panels: Matrix  # one row each
     tile: product_code.Tile
-
-
-def _mapped(size: int) -> np.ndarray:
-    """Memory that goes back to the system when it is freed, where malloc's would leave a hole."""
-    memory = mmap.mmap(-1, 4 * size, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.float32)
 
 
 def _address(matrix: Matrix) -> int:
@@ -85,6 +70,7 @@ class CpuDevice(Device):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
+        self.pool = HostPool()
         self.threads = default_threads()
         self.guard, self._chain = Guard(name, (RuntimeError,)), Chain()  # from LLVM, or a thread that cannot start
         for lock in (self.pool.lock, self.guard.lock):  # a fork waits for other threads, which the child will not have
@@ -109,14 +95,6 @@ class CpuDevice(Device):
         if key not in self._functions:
             self._functions[key] = self.compiler.build(write_source(*settings, self.compiler.host))
         return self._functions[key]
-
-    def allocate(self, size: int) -> _Storage:
-        try:
-            array = _mapped(size) if size >= _MAPPED else np.empty(size + 16, np.float32)
-        except (MemoryError, OSError):
-            raise DeviceError(f"cpu: out of memory, with {4 * size / 2**20:.0f} MiB more needed") from None
-        skip = -array.ctypes.data % 64 // 4  # to the start of a cache line
-        return _Storage(array[skip:], array.ctypes.data + 4 * skip)
 
     def upload(self, matrix: Matrix, array: np.ndarray) -> None:
         with self.guard:
