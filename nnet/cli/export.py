@@ -21,11 +21,12 @@ def main(argv: list[str]) -> None:
     flags.option("frame-subsampling-factor", 1, "compute one output frame in this many", at_least(1))
     flags.option("node", "output", "the node to output, which may be any inner one")
     flags.option("embedding", None, "one output for the utterance (default: if the network pools over it)", boolean)
+    flags.option("streaming", False, "write one chunk's step, with its state as an input and an output")
     args = flags.parse(argv)
 
     check_writable(args.onnx_out)
     network = nnet.read(args.model)
-    options = {key: getattr(args, key) for key in ("frame_subsampling_factor", "node", "embedding")}
+    options = {key: getattr(args, key) for key in ("frame_subsampling_factor", "node", "embedding", "streaming")}
     with located(input_name(args.model)):
         nnet.export_onnx(network, args.onnx_out, **options)
     logging.getLogger("nnet").info("Wrote %s", output_name(args.onnx_out))

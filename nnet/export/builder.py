@@ -12,22 +12,24 @@ import numpy as np
 
 from nnet.errors import import_extra
 
-Tensor: TypeAlias = Any
+Tensor: TypeAlias = Any  # the name of a value in the graph, or a number, list or array
+Proto: TypeAlias = Any  # one of the optional package onnx's messages
 
 OPSET, IR_VERSION = 17, 8
-FLOAT, DOUBLE = 1, 11  # ONNX's numbers for these types
+FLOAT, INT64, BOOL, DOUBLE = 1, 7, 9, 11  # ONNX's numbers for these types
 
 
 class Builder:
     def __init__(self) -> None:
         self.onnx = import_extra("onnx", "onnx")
-        self.nodes: list[Any] = []
-        self.constants: dict[str, Any] = {}
+        self.nodes: list[Proto] = []
+        self.constants: dict[str, Proto] = {}
         self.label = ""  # goes into the names of new tensors
         self._numbers = count()
         self._made: dict[str, list[str]] = {}
 
     def name(self) -> str:
+        """For a new tensor."""
         return f"{self.label.encode(errors='replace').decode()}/{next(self._numbers)}"
 
     def tensor(self, value: Tensor) -> str:
@@ -43,11 +45,13 @@ class Builder:
     def __call__(self, op: str, *inputs: Tensor, **attributes: Any) -> str:
         """The same operation on the same tensors is written once."""
         names = list(map(self.tensor, inputs))
-        if (key := repr((op, names, attributes))) not in self._made:
+        key = repr((op, names, attributes))
+        if key not in self._made:
             self._made[key] = self.several(op, names, [self.name()], **attributes)
         return self._made[key][0]
 
     def several(self, op: str, inputs: list[Tensor], outputs: list[str], **attributes: Any) -> list[str]:
+        """An operation whose outputs have these names."""
         self.nodes.append(self.onnx.helper.make_node(op, list(map(self.tensor, inputs)), outputs, **attributes))
         return outputs
 
@@ -60,11 +64,14 @@ class Builder:
     def summed(self, tensors: list[Tensor]) -> Tensor:
         return tensors[0] if len(tensors) == 1 else self("Add", tensors[0], self.summed(tensors[1:]))
 
-    def typed(self, name: str, shape: list[Any] | None = None, kind: int = FLOAT) -> Any:
+    def clipped(self, tensor: Tensor, low: Tensor, high: Tensor) -> str:
+        return self("Min", self("Max", tensor, low), high)
+
+    def typed(self, name: str, shape: list[int | str | None], kind: int = FLOAT) -> Proto:
         return self.onnx.helper.make_tensor_value_info(name, kind, shape)
 
     @contextmanager
-    def subgraph(self) -> Iterator[list[Any]]:
+    def subgraph(self) -> Iterator[list[Proto]]:
         """The nodes written inside. They may use the tensors written before."""
         outer = self.nodes, self._made
         self.nodes, self._made = [], dict(self._made)

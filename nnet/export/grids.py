@@ -36,7 +36,7 @@ class Grid(NamedTuple):
         return self._replace(first=self.first + offset, end=self.end + offset)
 
     def keys(self, last: int) -> Keys:
-        return frames(self.first, self.end + last * (not self.fixed) + 1, self.step)
+        return frames(self.first, (self.end if self.fixed else last + self.end) + 1, self.step)
 
 
 def gives_embedding(topology: Topology) -> bool:
@@ -52,28 +52,41 @@ def gives_embedding(topology: Topology) -> bool:
 
 
 class Grids:
-    """`of[node]` is a node's grid, and `least` is the smallest `last`."""
+    """`of[node]` is a node's grid, `least` is the smallest `last`, and the plans repeat every `period` frames."""
 
     def __init__(self, network: Network, subsampling: int, embedding: bool) -> None:
-        self._network, self._subsampling, self._embedding = network, subsampling, embedding
-        self._context, topology = network.context(), network.topology
+        self._network = network
+        self._subsampling = subsampling
+        self._embedding = embedding
+        self.context = network.context()
+        topology = network.topology
         self.least = self._shortest_input() - 1 if embedding else 0
-        step, period = 1 if embedding else subsampling, _period(topology, subsampling)
-        far = step * (_UTTERANCE + sum(self._context))
-        lasts = [self.least + start + extra for start in (0, far) for extra in range(0, period + 3 * step, step)]
+        self.period = _period(topology, subsampling)
+        lasts = self._sample_lasts()
         plans = {last: Plan(topology, *self._request(last)) for last in lasts}
         self.stages = plans[lasts[-1]].stages
-        names = {name for stage in topology.stages(["output"]) for name in stage.names}
-        needed = {name: {last: plan.used_keys(name) for last, plan in plans.items()} for name in names}
-        self.of = {name: _fitted(name, keys) for name, keys in needed.items() if any(map(len, keys.values()))}
-        if missing := set(self.of) - {name for stage in self.stages for name in stage.names} - set(network.input_dims):
+        self.of: dict[str, Grid] = {}
+        for stage in topology.stages(["output"]):
+            for name in stage.names:
+                needed = {last: plan.used_keys(name) for last, plan in plans.items()}
+                if any(len(keys) for keys in needed.values()):
+                    self.of[name] = _fitted(name, needed)
+        always_used = {name for stage in self.stages for name in stage.names} | set(network.input_dims)
+        if missing := set(self.of) - always_used:
             raise ConfigError(f"node '{min(missing)}' cannot be exported: it is used only in short utterances")
-        self.of |= {"ivector": Grid(0, 1, 0, True)} if "ivector" in self.of else {}
+        if "ivector" in self.of:
+            self.of["ivector"] = Grid(0, 1, 0, fixed=True)
         for last in lasts:
             self._check(Computable(topology, *self._request(last)), last)
 
+    def _sample_lasts(self) -> list[int]:
+        """A period's worth of the shortest utterances, and of some so long that their ends do not meet."""
+        step = 1 if self._embedding else self._subsampling
+        far = step * (_UTTERANCE + sum(self.context))
+        return [self.least + start + extra for start in (0, far) for extra in range(0, self.period + 3 * step, step)]
+
     def _request(self, last: int) -> tuple[dict[str, Keys], dict[str, Keys]]:
-        left, right = (0, 0) if self._embedding else self._context
+        left, right = (0, 0) if self._embedding else self.context
         inputs = {
             name: frames(-left, last + right + 1) if name == "input" else frames(0, 1)
             for name in self._network.input_dims
@@ -103,7 +116,7 @@ def _fitted(name: str, needed: dict[int, Keys]) -> Grid:
     times = time_of(every)
     first, step = int(times.min()), int(np.gcd.reduce(times - times.min())) or 1
     if len({keys.tobytes() for keys in needed.values()}) == 1:
-        return Grid(first, step, int(times.max()), True)
+        return Grid(first, step, int(times.max()), fixed=True)
     return Grid(first, step, max(int(time_of(keys[-1])) - last for last, keys in needed.items() if len(keys)))
 
 

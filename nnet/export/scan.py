@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from nnet.components.families.affine import LinearMap
+from nnet.components.protocols import LinearMap
 from nnet.devices import Spliced
 from nnet.errors import ConfigError
-from nnet.export.builder import Builder, Tensor
-from nnet.export.components import Components
+from nnet.export.builder import Builder, Proto, Tensor
+from nnet.export.components import ComponentWriter
 from nnet.export.grids import Grid
 from nnet.export.symbolic import ROWS
-from nnet.export.timeline import Timeline
+from nnet.export.timeline import Summand, Timeline
 from nnet.graph.topology import Topology, stages_of
 
+_Past: TypeAlias = tuple[str, int]  # a node, and how many steps ago
 
-class _Inner(NamedTuple):
-    """A term that reads a node of the recurrence, `offset` steps away."""
+
+class _Feedback(NamedTuple):
+    """A summand that reads a node of the recurrence, `offset` steps away."""
 
     node: str
     scale: float
@@ -27,120 +29,144 @@ class _Inner(NamedTuple):
     used: str | None
 
 
-class _Block(NamedTuple):
+class _Columns(NamedTuple):
+    """One part of a node's input."""
+
     start: int
     width: int
-    outer: str | None  # the sum of the terms from outside, as the body knows it
-    inner: list[_Inner]
+    outside: str | None  # the sum of what comes from outside the recurrence
+    feedback: list[_Feedback]
 
 
 class Scan:
     def __init__(
-        self, graph: Builder, topology: Topology, timeline: Timeline, components: Components, names: list[str]
+        self, graph: Builder, topology: Topology, timeline: Timeline, writer: ComponentWriter, names: list[str]
     ) -> None:
-        self._graph, self._topology, self._timeline = graph, topology, timeline
-        self._components, self._names = components, names
-        if across := [name for name in names if name in topology.across_frames]:
-            raise ConfigError(f"'{across[0]}' works across frames inside a recurrence")
-        grids = [timeline.defined[name] for name in names]
-        if len({grid.fixed for grid in grids}) > 1:
-            raise ConfigError("the nodes of its recurrence do not end together")
-        first = min(grid.first for grid in grids)
-        step = math.gcd(*(number for grid in grids for number in (grid.step, grid.first - first)))
-        self._grid = Grid(first, step, max(grid.end for grid in grids), grids[0].fixed)
-        self._scanned: dict[str, Any] = {}  # for each tensor that is scanned, the body's input
-        self._blocks = {name: self._blocks_of(name) for name in names}
-        self._lifted = {name: self._lift(name) for name in names}
+        self._graph = graph
+        self._topology = topology
+        self._timeline = timeline
+        self._writer = writer
+        self._names = names
+        for name in names:
+            if name in topology.across_frames:
+                raise ConfigError(f"'{name}' works across frames inside a recurrence")
+        self._grid = common_grid([timeline.grids[name] for name in names])
+        self._scanned: dict[str, Proto] = {}  # for each tensor that is scanned, the body's input
+        self._inputs = {name: self._input_of(name) for name in names}
+        self._precomputed = {name: self._precompute(name) for name in names}
 
     def _scan(self, tensor: Tensor, width: int) -> str:
+        """The name by which the body knows one frame of this tensor."""
         if tensor not in self._scanned:
             self._scanned[tensor] = self._graph.typed(self._graph.name(), [None, width])
         return self._scanned[tensor].name
 
-    def _blocks_of(self, name: str) -> list[_Block]:
-        timeline, times, blocks, start = self._timeline, self._timeline.times(self._grid), [], 0
+    def _origin(self, node: str) -> str:
+        return self._topology.origin[node][0]
+
+    def _input_of(self, name: str) -> list[_Columns]:
+        times, parts, start = self._timeline.times(self._grid), [], 0
         for part in self._topology.parts(name):
-            width, outer, inner = part.dim(self._topology.dim), [], []
-            for term in timeline.resolve(part, times, False)[1]:
-                if not term.node or self._topology.origin[term.node][0] not in self._names:
-                    outer.append(term)
-                elif term.times.grid is None or (delay := term.times.grid.first - self._grid.first) % self._grid.step:
-                    raise ConfigError(f"'{name}' looks back by a distance that is not fixed")
+            width, outside, feedback = part.dim(self._topology.dim), [], []
+            for summand in self._timeline.resolve(part, times, optional=False).summands:
+                if summand.node and self._origin(summand.node) in self._names:
+                    feedback.append(self._feedback(name, summand.node, summand))
                 else:
-                    mask = term.used and self._scan(timeline.masked(np.ones((1, 1, 1)), term.used), 1)
-                    inner.append(_Inner(term.node, term.scale, delay // self._grid.step, mask))
-            blocks.append(
-                _Block(start, width, timeline.total(outer, times, width) if outer or not inner else None, inner)
-            )
+                    outside.append(summand)
+            total = self._timeline.total(outside, times, width) if outside or not feedback else None
+            parts.append(_Columns(start, width, total, feedback))
             start += width
-        return blocks
+        return parts
 
-    def _lift(self, name: str) -> str | None:
-        """The products that do not depend on the recurrence are done before it."""
-        component, components, blocks, lifted = self._components.of(name), self._components, self._blocks[name], None
-        if type(component).propagate is LinearMap.propagate and not all(block.inner for block in blocks):
-            parts = [(block.start, components.rows(block.outer, block.width)) for block in blocks if not block.inner]
-            components.count_rows(self._grid)
-            rows = components.apply(component, Spliced(ROWS, component.input_dim, parts))  # type: ignore[arg-type]
-            lifted = self._scan(components.frames(rows, component.output_dim), component.output_dim)
-            blocks = [block for block in blocks if block.inner]
-        self._blocks[name] = [
-            block._replace(outer=block.outer and self._scan(block.outer, block.width)) for block in blocks
+    def _feedback(self, reader: str, node: str, summand: Summand) -> _Feedback:
+        grid = summand.times.grid
+        if grid is None or (grid.first - self._grid.first) % self._grid.step:
+            raise ConfigError(f"'{reader}' looks back by a distance that is not fixed")
+        mask = summand.used and self._scan(self._timeline.masked(np.ones((1, 1, 1)), summand.used), 1)
+        return _Feedback(node, summand.scale, (grid.first - self._grid.first) // self._grid.step, mask)
+
+    def _precompute(self, name: str) -> str | None:
+        """The products that do not depend on the recurrence are done before it, for all frames at once."""
+        writer, component, parts = self._writer, self._writer.component_of(name), self._inputs[name]
+        precomputed = None
+        if isinstance(component, LinearMap) and component.is_plain and not all(part.feedback for part in parts):
+            blocks = [(part.start, writer.to_rows(part.outside, part.width)) for part in parts if not part.feedback]
+            writer.count_rows(self._grid)
+            rows = writer.propagate(component, Spliced(ROWS, component.input_dim, blocks))
+            precomputed = self._scan(writer.to_frames(rows, component.output_dim), component.output_dim)
+            parts = [part for part in parts if part.feedback]
+        self._inputs[name] = [
+            part._replace(outside=part.outside and self._scan(part.outside, part.width)) for part in parts
         ]
-        return lifted
+        return precomputed
 
-    def _terms(self, name: str) -> list[tuple[str, int]]:
-        return [
-            (self._topology.origin[term.node][0], term.offset) for block in self._blocks[name] for term in block.inner
-        ]
+    def _reads(self, name: str) -> list[tuple[str, int]]:
+        """(node, offset) of what it reads inside the recurrence."""
+        return [(self._origin(each.node), each.offset) for part in self._inputs[name] for each in part.feedback]
 
-    def write(self, wanted: list[str]) -> dict[str, tuple[str, Grid]]:
-        graph, dim = self._graph, self._topology.dim
-        reads = [read for name in self._names for read in self._terms(name)]
+    def write(self, wanted: list[str]) -> None:
+        """Write the Scan, and give the timeline these of its nodes."""
+        graph = self._graph
+        reads = [read for name in self._names for read in self._reads(name)]
         backwards = any(offset > 0 for _, offset in reads)
         if backwards and any(offset < 0 for _, offset in reads):
             raise ConfigError("its recurrence looks both forwards and backwards")
-        depths = {
-            name: max((abs(offset) for source, offset in reads if source == name), default=0) for name in self._names
-        }
-        values = {(name, back): graph.name() for name in self._names for back in range(1, depths[name] + 1)}
-        states = list(values)
-        inputs = [graph.typed(values[state], [None, dim(state[0])]) for state in states]
-        with graph.subgraph() as nodes:
-            now = {name: [source for source, offset in self._terms(name) if not offset] for name in self._names}
-            for name in (stage.names[0] for stage in stages_of(now, self._names)):
-                values[name, 0] = self._step(name, values)
-            results = [(name, back - 1) for name, back in states] + [(name, 0) for name in wanted]
-            outputs = [
-                graph.typed(graph.several("Identity", [values[r]], [graph.name()])[0], [None, dim(r[0])])
-                for r in results
-            ]
-        body = graph.onnx.helper.make_graph(nodes, graph.name(), inputs + list(self._scanned.values()), outputs)
-        zeros = [graph("Expand", 0.0, graph("Concat", self._timeline.batch, [dim(name)], axis=0)) for name, _ in states]
-        directions = {
-            "scan_input_directions": [int(backwards)] * len(self._scanned),
-            "scan_output_directions": [int(backwards)] * len(wanted),
-        }
-        names = [graph.name() for _ in results]
-        graph.several(
-            "Scan", [*zeros, *self._scanned], names, body=body, num_scan_inputs=len(self._scanned), **directions
+        states = sorted({(name, ago) for name, offset in reads for ago in range(1, abs(offset) + 1)})
+        body = self._body(states, wanted)
+        initial = [self._timeline.recurrent_state(self._topology.dim(name)) for name, _ in states]
+        outputs = graph.several(
+            "Scan",
+            [*initial, *self._scanned],
+            [graph.name() for _ in [*states, *wanted]],
+            body=body,
+            num_scan_inputs=len(self._scanned),
+            scan_input_directions=[int(backwards)] * len(self._scanned),
+            scan_output_directions=[int(backwards)] * len(wanted),
         )
-        return {name: (tensor, self._grid) for name, tensor in zip(wanted, names[len(states) :])}
+        self._timeline.keep_recurrent_states(outputs[: len(states)], backwards)
+        for name, tensor in zip(wanted, outputs[len(states) :]):
+            self._timeline.hold(name, tensor, self._grid)
 
-    def _step(self, name: str, values: dict[tuple[str, int], str]) -> str:
-        graph, device, component, blocks = self._graph, self._components.device, self._components.of(name), []
-        for block in self._blocks[name]:
-            terms = [block.outer] if block.outer else []
-            for node, scale, offset, used in block.inner:
-                value = graph.scaled(
-                    self._timeline.columns(values[self._topology.origin[node][0], abs(offset)], node), scale
-                )
-                terms.append(graph("Where", graph("Greater", used, 0.0), value, 0.0) if used else value)
-            blocks.append((block.start, device.holding(graph.summed(terms), block.width)))
+    def _body(self, states: list[_Past], wanted: list[str]) -> Proto:
+        """One step: from the states and a frame of each scanned tensor, to the next states and the wanted nodes."""
+        graph, dim = self._graph, self._topology.dim
+        values = {state: graph.name() for state in states}
+        inputs = [graph.typed(values[name, ago], [None, dim(name)]) for name, ago in states]
+        same_step = {name: [source for source, offset in self._reads(name) if not offset] for name in self._names}
+        outputs = []
+        with graph.subgraph() as nodes:
+            for stage in stages_of(same_step, self._names):
+                values[stage.names[0], 0] = self._step(stage.names[0], values)
+            for name, ago in [(name, ago - 1) for name, ago in states] + [(name, 0) for name in wanted]:
+                (copy,) = graph.several("Identity", [values[name, ago]], [graph.name()])
+                outputs.append(graph.typed(copy, [None, dim(name)]))
+        return graph.onnx.helper.make_graph(nodes, graph.name(), inputs + list(self._scanned.values()), outputs)
+
+    def _step(self, name: str, values: dict[_Past, str]) -> str:
+        device, component = self._writer.device, self._writer.component_of(name)
+        blocks = [(part.start, device.holding(self._sum(part, values), part.width)) for part in self._inputs[name]]
         device.rows = self._timeline.batch
-        if lifted := self._lifted[name]:
-            y = device.holding(lifted, component.output_dim)
+        precomputed = self._precomputed[name]
+        if precomputed and isinstance(component, LinearMap):
+            y = device.holding(precomputed, component.output_dim)
             Spliced(ROWS, component.input_dim, blocks).project(y, component.linear_params, plus=y)
             return device.value(y)
-        x = graph.joined([device.value(block) for _, block in blocks], 1)
-        return self._components.apply(component, device.holding(x, component.input_dim))
+        x = self._graph.joined([device.value(block) for _, block in blocks], 1)
+        return self._writer.apply(component, [device.holding(x, component.input_dim)])
+
+    def _sum(self, part: _Columns, values: dict[_Past, str]) -> Tensor:
+        graph = self._graph
+        terms = [part.outside] if part.outside else []
+        for node, scale, offset, used in part.feedback:
+            value = graph.scaled(self._timeline.columns(values[self._origin(node), abs(offset)], node), scale)
+            terms.append(graph("Where", graph("Greater", used, 0.0), value, 0.0) if used else value)
+        return graph.summed(terms)
+
+
+def common_grid(grids: list[Grid]) -> Grid:
+    """The smallest that holds those of all the nodes of a recurrence."""
+    if len({grid.fixed for grid in grids}) > 1:
+        raise ConfigError("the nodes of its recurrence do not end together")
+    first = min(grid.first for grid in grids)
+    step = math.gcd(*(grid.step for grid in grids), *(grid.first - first for grid in grids))
+    return Grid(first, step, max(grid.end for grid in grids), grids[0].fixed)

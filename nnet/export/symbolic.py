@@ -19,7 +19,7 @@ _OPS |= {"sqrt": "Sqrt", "floor": "Floor", "exp": "Exp", "log": "Log", "tanh": "
 _COMPARISONS = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal"}
 
 
-class _Columns(Buffer):
+class _Pieces(Buffer):
     """Rows of `stride` columns, held as (start, width, tensor) pieces. A numpy piece is the same in every row."""
 
     def __init__(self, device: SymbolicDevice, stride: int) -> None:
@@ -39,7 +39,7 @@ class SymbolicDevice(ReferenceDevice):
         self.graph, self.rows = graph, ""
 
     def empty(self, rows: int, cols: int) -> Matrix:
-        return super().empty(rows, cols) if rows < ROWS else Matrix(_Columns(self, cols), 0, rows, cols, cols)
+        return super().empty(rows, cols) if rows < ROWS else Matrix(_Pieces(self, cols), 0, rows, cols, cols)
 
     def holding(self, tensor: Tensor, cols: int) -> Matrix:
         self.write(matrix := self.empty(ROWS, cols), tensor)
@@ -50,7 +50,7 @@ class SymbolicDevice(ReferenceDevice):
         return self._full(self._columns(matrix), self.read(matrix), matrix.cols)
 
     def read(self, matrix: Matrix) -> Tensor:
-        if not isinstance(matrix.buffer, _Columns):
+        if not isinstance(matrix.buffer, _Pieces):
             return matrix.numpy()
         columns = self._columns(matrix)
         pieces = self._cut(columns, matrix.offset, matrix.offset + matrix.cols)
@@ -59,13 +59,13 @@ class SymbolicDevice(ReferenceDevice):
         return self.graph.joined([self._full(columns, tensor, width) for _, width, tensor in pieces], 1)
 
     def write(self, matrix: Matrix, tensor: Tensor) -> None:
-        if not isinstance(matrix.buffer, _Columns):
+        if not isinstance(matrix.buffer, _Pieces):
             raise ConfigError("it combines rows of its input")
         columns, end = self._columns(matrix), matrix.offset + matrix.cols
         before, after = self._cut(columns, 0, matrix.offset), self._cut(columns, end, columns.stride)
         columns.pieces = [*before, (matrix.offset, matrix.cols, tensor), *after]
 
-    def _columns(self, matrix: Matrix) -> _Columns:
+    def _columns(self, matrix: Matrix) -> _Pieces:
         """The buffer, in rows as long as this view's."""
         columns: Any = matrix.buffer
         if matrix.rows % ROWS or matrix.offset + matrix.cols > matrix.stride:
@@ -79,7 +79,7 @@ class SymbolicDevice(ReferenceDevice):
             columns.stride, columns.pieces = matrix.stride, [(0, matrix.stride, whole)]
         return columns
 
-    def _cut(self, columns: _Columns, first: int, end: int) -> list[tuple[int, int, Tensor]]:
+    def _cut(self, columns: _Pieces, first: int, end: int) -> list[tuple[int, int, Tensor]]:
         pieces = []
         for start, width, tensor in columns.pieces:
             low, high = max(first - start, 0), min(end - start, width)
@@ -90,7 +90,7 @@ class SymbolicDevice(ReferenceDevice):
                 pieces.append((start + low, high - low, tensor))
         return pieces
 
-    def _full(self, columns: _Columns, tensor: Tensor, width: int) -> str:
+    def _full(self, columns: _Pieces, tensor: Tensor, width: int) -> str:
         if isinstance(tensor, str):
             return tensor
         rows = self.graph("Div", self.graph("Mul", self.rows, columns.width), columns.stride)
@@ -112,36 +112,42 @@ class SymbolicDevice(ReferenceDevice):
         targets = [operands[result.operand] for result in trace.results]
         if any(result.summed for result in trace.results):
             raise ConfigError("its kernel sums over rows")
-        if not any(isinstance(load, str) for load in loads.values()):  # then one row stands for all
-            known = [
-                self.matrix(loads[n]) if n in loads and isinstance(o, Matrix) else o for n, o in enumerate(operands)
-            ]
-            for result, target in zip(trace.results, targets):
-                known[result.operand] = known[result.operand] if result.operand in loads else self.empty(1, target.cols)
-            _Kernel(self.graph, trace, loads, cols).require_exportable()
-            super().launch(trace, known, 1, cols)
-            values = [known[result.operand].numpy() for result in trace.results]
+        kernel = _KernelWriter(self.graph, trace, loads, cols)
+        if any(isinstance(load, str) for load in loads.values()):
+            values: list[Tensor] = [kernel.result(each.value, t.cols) for each, t in zip(trace.results, targets)]
         else:
-            kernel = _Kernel(self.graph, trace, loads, cols)
-            values = [kernel.result(result.value, target.cols) for result, target in zip(trace.results, targets)]
+            kernel.require_exportable()
+            values = self._launch_on_one_row(trace, operands, loads, cols)
         for target, value in zip(targets, values):
             self.write(target, value)
 
+    def _launch_on_one_row(
+        self, trace: Trace, operands: list[Any], loads: dict[int, Tensor], cols: int
+    ) -> list[Tensor]:
+        """Where a kernel reads only what is known already, one row stands for all."""
+        known = list(operands)
+        for number, operand in enumerate(operands):
+            if isinstance(operand, Matrix):
+                known[number] = self.matrix(loads[number]) if number in loads else self.empty(1, operand.cols)
+        super().launch(trace, known, 1, cols)
+        return [known[result.operand].numpy() for result in trace.results]
+
     def multiply(self, product: Product) -> None:
-        if not any(isinstance(matrix.buffer, _Columns) for matrix in product[:3]):
+        if not any(isinstance(matrix.buffer, _Pieces) for matrix in product[:3]):
             super().multiply(product)
             return
-        if product.transpose_a or isinstance(product.b.buffer, _Columns):
+        if product.transpose_a or isinstance(product.b.buffer, _Pieces):
             raise ConfigError("it multiplies rows of its input by one another")
         for part in product.unrolled():
             weights = part.alpha * (part.b.numpy().T if part.transpose_b else part.b.numpy())
-            terms = [self.graph("MatMul", self.value(part.a), weights)]
+            result = self.graph("MatMul", self.value(part.a), weights)
             addend = self.read(part.addend) if part.addend else np.zeros(1)
-            terms += [self.graph.scaled(addend, part.beta)] if isinstance(addend, str) or addend.any() else []
-            self.write(part.c, self.graph.summed(terms))
+            if isinstance(addend, str) or addend.any():
+                result = self.graph("Add", result, self.graph.scaled(addend, part.beta))
+            self.write(part.c, result)
 
     def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
-        if not isinstance(source.buffer, _Columns):
+        if not isinstance(source.buffer, _Pieces):
             _require_known(out)
             super().gather(out, source, selection, axis, scale, add)
             return
@@ -156,11 +162,11 @@ class SymbolicDevice(ReferenceDevice):
 
 
 def _require_known(matrix: Matrix) -> None:
-    if isinstance(matrix.buffer, _Columns):
+    if isinstance(matrix.buffer, _Pieces):
         raise ConfigError("it passes its rows through numpy")
 
 
-class _Kernel:
+class _KernelWriter:
     """A trace as ONNX operators."""
 
     def __init__(self, graph: Builder, trace: Trace, loads: dict[int, Tensor], cols: int) -> None:
@@ -199,36 +205,35 @@ class _Kernel:
 
     def _written(self, step: Instruction) -> Tensor:
         graph, op, args = self._graph, step.op, step.args
-        if op in ("constant", "load", "column"):
-            return (
-                step.constant
-                if op == "constant"
-                else self._loads[step.constant]
-                if op == "load"
-                else np.arange(self._cols, dtype=float)[None]
-            )
+        if op == "constant":
+            return step.constant
+        if op == "load":
+            return self._loads[step.constant]
+        if op == "column":
+            return np.arange(self._cols, dtype=float)[None]
         if op == "multiply" and self._is(args[1], 1):
             return self._value(args[0])
         if op == "divide" and (argument := self._sigmoid_of(step)) is not None:
             return graph("Sigmoid", self._value(argument))
         if op == "where":
-            test = self._code[args[0]]
-            if test.op == "less" and test.args == (args[2], args[1]):
-                return (
-                    graph("Relu", self._value(args[2]))
-                    if self._is(args[1], 0)
-                    else graph("Max", *map(self._value, args[1:]))
-                )
-            return graph("Where", graph("Not", graph("Equal", self._value(args[0]), 0.0)), *map(self._value, args[1:]))
+            return self._choice(*args)
         values = list(map(self._value, args))
         if op in ("row_sum", "row_max"):
             row = values[0] if self._code[args[0]].varies else graph("Mul", values[0], np.ones((1, self._cols)))
             return graph("ReduceSum", row, [1]) if op == "row_sum" else graph("ReduceMax", row, axes=[1])
-        return (
-            graph("Cast", graph(_COMPARISONS[op], *values), to=FLOAT)
-            if op in _COMPARISONS
-            else graph(_OPS[op], *values)
-        )
+        if op in _COMPARISONS:
+            return graph("Cast", graph(_COMPARISONS[op], *values), to=FLOAT)
+        return graph(_OPS[op], *values)
+
+    def _choice(self, condition: int, if_true: int, if_false: int) -> str:
+        """where(a < b, b, a) is a maximum, for which runtimes have faster operators."""
+        graph, test = self._graph, self._code[condition]
+        if test.op != "less" or test.args != (if_false, if_true):
+            is_true = graph("Not", graph("Equal", self._value(condition), 0.0))
+            return graph("Where", is_true, self._value(if_true), self._value(if_false))
+        if self._is(if_true, 0):
+            return graph("Relu", self._value(if_false))
+        return graph("Max", self._value(if_true), self._value(if_false))
 
     def _sigmoid_of(self, step: Instruction) -> int | None:
         """x, if this is 1 / (1 + exp(-x))."""

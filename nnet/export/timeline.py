@@ -1,9 +1,12 @@
-"""Descriptors as ONNX. A node's tensor is [frames, batch, dim], over the frames of its grid."""
+"""Descriptors as ONNX. A node's tensor is [frames, batch, dim], over the frames of its grid.
+
+A mask is a boolean vector over frames. None stands for one that is true everywhere, and costs no operator.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +16,8 @@ from nnet.export.grids import Grid
 from nnet.graph import descriptor as d
 from nnet.graph.topology import Topology
 
+FrameMask: TypeAlias = str | None
+
 
 class Times(NamedTuple):
     """The frames to read: a vector, and the same as a grid for as long as only offsets have moved them."""
@@ -21,27 +26,78 @@ class Times(NamedTuple):
     grid: Grid | None
 
 
-class Term(NamedTuple):
-    """`scale` times a node at some times, or just `scale`, where `used` is true. A mask of None is always true."""
+class Summand(NamedTuple):
+    """`scale` times a node at some times, or just `scale`, where `used` is true."""
 
     node: str | None
     scale: float
     times: Times
-    used: str | None
+    used: FrameMask
+
+
+class Resolved(NamedTuple):
+    """Where a part of a descriptor exists, and what it is the sum of."""
+
+    exists: FrameMask
+    summands: list[Summand]
+
+
+class Held(NamedTuple):
+    """A node's values, and their frames."""
+
+    tensor: str
+    grid: Grid
 
 
 class Timeline:
+    """The nodes of a whole utterance. `last` is the tensor that the grids end by, and it is at least `least`."""
+
     def __init__(self, graph: Builder, topology: Topology, grids: Mapping[str, Grid], last: str, least: int) -> None:
-        self._graph, self._topology, self._last, self._least = graph, topology, last, least
-        self.defined = grids  # where each node exists
-        self.held: dict[str, tuple[str, Grid]] = {}  # each node's tensor, and its frames, which may be more
+        self._graph = graph
+        self._topology = topology
+        self._last = last
+        self._least = least
+        self.grids = grids  # where each node is computed
+        self.held: dict[str, Held] = {}
         self.batch = graph("Shape", "input", end=1)
+
+    # What a stream does differently
+
+    def hold(self, name: str, tensor: str, grid: Grid) -> None:
+        self.held[name] = Held(tensor, grid)
+
+    def exists(self, name: str, times: Times) -> FrameMask:
+        grid = self.grids[name]
+        return None if self._covers(grid, times.grid) else self.is_on(grid, times.vector, self._end(grid))
+
+    def recurrent_state(self, dim: int) -> str:
+        """What a recurrence starts from."""
+        return self._graph("Expand", 0.0, self._graph("Concat", self.batch, [dim], axis=0))
+
+    def keep_recurrent_states(self, tensors: list[str], backwards: bool) -> None:
+        """Take what a recurrence ends with, in the order in which it asked for its states."""
+
+    # Grids
 
     def _end(self, grid: Grid) -> Tensor:
         return grid.end if grid.fixed else self._graph("Add", self._last, grid.end)
 
     def _may_be_empty(self, grid: Grid) -> bool:
         return not grid.fixed and self._least + grid.end < grid.first
+
+    def _covers(self, grid: Grid, wanted: Grid | None) -> bool:
+        """Whether the wanted frames are among the grid's, whatever the utterance's length."""
+        if wanted is None or wanted.fixed != grid.fixed or self._may_be_empty(wanted):
+            return False
+        aligned = (wanted.first - grid.first) % grid.step == wanted.step % grid.step == 0
+        return aligned and grid.first <= wanted.first and wanted.end <= grid.end
+
+    def is_on(self, grid: Grid, t: str, end: Tensor) -> FrameMask:
+        graph = self._graph
+        inside = graph("And", graph("GreaterOrEqual", t, grid.first), graph("LessOrEqual", t, end))
+        if grid.step == 1:
+            return inside
+        return graph("And", inside, graph("Equal", graph("Mod", t, grid.step), grid.first % grid.step))
 
     def times(self, grid: Grid) -> Times:
         """A grid always holds its first frame, so that no tensor is empty."""
@@ -54,90 +110,89 @@ class Timeline:
     def shifted(self, times: Times, offset: int) -> Times:
         return Times(self._graph("Add", times.vector, offset), times.grid and times.grid.shifted(offset))
 
-    def both(self, first: str | None, second: str | None) -> str | None:
-        return self._graph("And", first, second) if first and second else first or second
+    # Descriptors
 
-    def resolve(self, part: d.Part, times: Times, optional: bool) -> tuple[str | None, list[Term]]:
+    def _both(self, first: FrameMask, second: FrameMask) -> FrameMask:
+        if first and second and first != second:
+            return self._graph("And", first, second)
+        return first or second
+
+    def _only_where(self, mask: FrameMask, summands: list[Summand]) -> list[Summand]:
+        return [summand._replace(used=self._both(summand.used, mask)) for summand in summands]
+
+    def resolve(self, part: d.Part, times: Times, optional: bool) -> Resolved:
         """As `Part.resolve`. Only what is `optional` is tested: the rest exists wherever it matters."""
-        graph = self._graph
         if isinstance(part, d.Const):
-            return None, [Term(None, part.value, times, None)]
+            return Resolved(None, [Summand(None, part.value, times, None)])
         if isinstance(part, d.Source):
-            if (grid := self.defined.get(self._topology.origin[part.node][0])) is None:
-                return graph("Less", times.vector, times.vector), []
-            ok = self._is_on(grid, times) if optional else None
-            return ok, [Term(part.node, part.scale, times, ok)]
+            return self._resolve_source(part, times, optional)
         if isinstance(part, d.IndexMap):
             return self.resolve(part.child, self._moved(part, times), optional)
         if isinstance(part, d.IfDefined):
-            return None, self.resolve(part.children[0], times, True)[1]
+            return Resolved(None, self.resolve(part.children[0], times, optional=True).summands)
         if isinstance(part, d.Switch):
-            return self._switched(part, times, optional)
-        first_ok, first = self.resolve(part.children[0], times, optional or isinstance(part, d.Failover))
-        second_ok, second = self.resolve(part.children[1], times, optional)
-        if isinstance(part, d.Sum):
-            return (ok := self.both(first_ok, second_ok)), self.only(first + second, ok)
-        if first_ok is None:
-            return None, first
-        return second_ok and graph("Or", first_ok, second_ok), first + self.only(second, graph("Not", first_ok))
+            return self._resolve_switch(part, times, optional)
+        if isinstance(part, d.Failover):
+            return self._resolve_failover(part, times, optional)
+        first, second = (self.resolve(child, times, optional) for child in part.children)
+        exists = self._both(first.exists, second.exists)
+        return Resolved(exists, self._only_where(exists, first.summands + second.summands))
 
-    def only(self, terms: list[Term], mask: str | None) -> list[Term]:
-        return [term._replace(used=self.both(term.used, mask) if term.used != mask else mask) for term in terms]
+    def _resolve_source(self, part: d.Source, times: Times, optional: bool) -> Resolved:
+        origin, _ = self._topology.origin[part.node]
+        if origin not in self.grids:
+            nowhere = self._graph("Less", times.vector, times.vector)
+            return Resolved(nowhere, [])
+        exists = self.exists(origin, times) if optional else None
+        return Resolved(exists, [Summand(part.node, part.scale, times, exists)])
 
-    def _switched(self, part: d.Switch, times: Times, optional: bool) -> tuple[str | None, list[Term]]:
-        graph, ok, terms = self._graph, "", list[Term]()
+    def _resolve_failover(self, part: d.Failover, times: Times, optional: bool) -> Resolved:
+        first = self.resolve(part.children[0], times, optional=True)
+        if first.exists is None:
+            return first
+        second = self.resolve(part.children[1], times, optional)
+        exists = second.exists and self._graph("Or", first.exists, second.exists)
+        return Resolved(exists, first.summands + self._only_where(self._graph("Not", first.exists), second.summands))
+
+    def _resolve_switch(self, part: d.Switch, times: Times, optional: bool) -> Resolved:
+        graph = self._graph
+        exists: FrameMask = None
+        summands = []
         for number, child in enumerate(part.children):
             chosen = graph("Equal", graph("Mod", times.vector, len(part.children)), number)
-            child_ok, child_terms = self.resolve(child, times, optional)
-            found = self.both(chosen, child_ok) or chosen
-            ok, terms = graph("Or", ok, found) if ok else found, terms + self.only(child_terms, chosen)
-        return ok if optional else None, terms
+            resolved = self.resolve(child, times, optional)
+            found = self._both(chosen, resolved.exists)
+            exists = graph("Or", exists, found) if exists else found
+            summands += self._only_where(chosen, resolved.summands)
+        return Resolved(exists if optional else None, summands)
 
     def _moved(self, part: d.IndexMap, times: Times) -> Times:
         """Every x is 0 here, so a map of x that matters has been refused already."""
-        graph = self._graph
+        graph, t = self._graph, times.vector
         if isinstance(part, d.Offset) and not part.x:
             return self.shifted(times, part.t)
         if isinstance(part, d.Round):
-            return (
-                times
-                if part.period == 1
-                else Times(graph("Sub", times.vector, graph("Mod", times.vector, part.period)), None)
-            )
+            return times if part.period == 1 else Times(graph("Sub", t, graph("Mod", t, part.period)), None)
         if isinstance(part, d.ReplaceIndex) and part.variable == "t":
-            return Times(graph("Add", graph("Mul", times.vector, 0), part.value), None)
+            return Times(graph("Add", graph("Mul", t, 0), part.value), None)
         if isinstance(part, d.ReplaceIndex) and not part.value:
             return times
         raise ConfigError("it uses the index x")
 
-    def _covers(self, grid: Grid, wanted: Grid | None) -> bool:
-        if wanted is None or wanted.fixed != grid.fixed or self._may_be_empty(wanted):
-            return False
-        aligned = (wanted.first - grid.first) % grid.step == wanted.step % grid.step == 0
-        return aligned and grid.first <= wanted.first and wanted.end <= grid.end
-
-    def _is_on(self, grid: Grid, times: Times) -> str | None:
-        if self._covers(grid, times.grid):
-            return None
-        graph, t = self._graph, times.vector
-        inside = graph("And", graph("GreaterOrEqual", t, grid.first), graph("LessOrEqual", t, self._end(grid)))
-        return self.both(
-            inside, graph("Equal", graph("Mod", t, grid.step), grid.first % grid.step) if grid.step > 1 else None
-        )
+    # Values
 
     def columns(self, tensor: Tensor, node: str) -> Tensor:
         """From the tensor of a node's origin, those of the node."""
         origin, start = self._topology.origin[node]
-        return (
-            tensor
-            if origin == node
-            else self._graph("Slice", tensor, [start], [start + self._topology.dim(node)], [-1])
-        )
+        if origin == node:
+            return tensor
+        return self._graph("Slice", tensor, [start], [start + self._topology.dim(node)], [-1])
 
     def _frames(self, node: str, times: Times) -> Tensor:
         """A frame that the node lacks is given as the nearest that it has."""
-        graph, (tensor, grid) = self._graph, self.held[self._topology.origin[node][0]]
-        tensor = self.columns(tensor, node)
+        graph = self._graph
+        origin, _ = self._topology.origin[node]
+        tensor, grid = self.columns(self.held[origin].tensor, node), self.held[origin].grid
         if times.grid == grid:
             return tensor
         if times.grid and self._covers(grid, times.grid):
@@ -145,33 +200,33 @@ class Timeline:
             end = graph("Add", graph("Mul", graph("Shape", times.vector), step), start)
             return graph("Slice", tensor, [start], end, [0], [step])
         places = graph("Div", graph("Sub", times.vector, grid.first), grid.step)
-        return graph(
-            "Gather", tensor, graph("Min", graph("Max", places, 0), graph("Sub", self.length(grid), 1)), axis=0
-        )
+        return graph("Gather", tensor, graph.clipped(places, 0, graph("Sub", self.length(grid), 1)), axis=0)
 
-    def masked(self, tensor: Tensor, used: str | None) -> Tensor:
+    def masked(self, tensor: Tensor, used: FrameMask) -> Tensor:
         return self._graph("Where", self._graph("Unsqueeze", used, [1, 2]), tensor, 0.0) if used else tensor
 
-    def total(self, terms: list[Term], times: Times, width: int) -> Tensor:
+    def total(self, summands: list[Summand], times: Times, width: int) -> Tensor:
         graph, tensors = self._graph, []
-        for term in terms or [Term(None, 0.0, times, None)]:
-            if term.node:
-                tensor = graph.scaled(self._frames(term.node, term.times), term.scale)
+        for summand in summands or [Summand(None, 0.0, times, None)]:
+            if summand.node:
+                tensor = graph.scaled(self._frames(summand.node, summand.times), summand.scale)
             else:
                 shape = graph("Concat", graph("Shape", times.vector), self.batch, [width], axis=0)
-                tensor = graph("Expand", np.float32(term.scale), shape)
-            tensors.append(self.masked(tensor, term.used))
+                tensor = graph("Expand", np.float32(summand.scale), shape)
+            tensors.append(self.masked(tensor, summand.used))
         return graph.summed(tensors)
 
-    def read(self, name: str, times: Times, optional: bool = False) -> tuple[Tensor, str | None]:
+    def read(self, name: str, times: Times, optional: bool = False) -> tuple[Tensor, FrameMask]:
         """A node's input, and where it exists. Elsewhere it is zero, plus any constant, as the planner pads it."""
         parts = self._topology.parts(name)
-        resolved, ok = [self.resolve(part, times, optional) for part in parts], None
-        for part_ok, _ in resolved:
-            ok = self.both(ok, part_ok) if optional else None
+        resolved = [self.resolve(part, times, optional) for part in parts]
+        exists: FrameMask = None
+        if optional:
+            for each in resolved:
+                exists = self._both(exists, each.exists)
         blocks = []
-        for part, (_, terms) in zip(parts, resolved):
-            constants = [term._replace(used=None) if ok else term for term in terms if not term.node]
-            terms = self.only([term for term in terms if term.node], ok) + constants
-            blocks.append(self.total(terms, times, part.dim(self._topology.dim)))
-        return self._graph.joined(blocks, 2), ok
+        for part, (_, summands) in zip(parts, resolved):
+            nodes = self._only_where(exists, [each for each in summands if each.node])
+            constants = [each._replace(used=None) if exists else each for each in summands if not each.node]
+            blocks.append(self.total(nodes + constants, times, part.dim(self._topology.dim)))
+        return self._graph.joined(blocks, 2), exists
