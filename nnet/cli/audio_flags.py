@@ -13,7 +13,7 @@ from nnet.speech.audio import Recording
 from nnet.speech.extractor import IvectorOptions
 from nnet.speech.feature_options import FEATURE_TYPES, FbankOptions, FeatureOptions, MfccOptions
 from nnet.speech.layouts import FileOptions
-from nnet.speech.options import Options, flag_name
+from nnet.speech.options import FlagSet, flag_name
 from nnet.speech.recordings import find_recordings
 
 AUDIO_HELP = "a sound file, a folder of them, a Kaldi data folder, or a table such as scp:wav.scp"
@@ -21,7 +21,7 @@ FEATURE_KINDS = (MfccOptions, FbankOptions)
 FOLDER_KINDS = (*FEATURE_KINDS, IvectorOptions, FileOptions)
 
 
-def add_options(flags: Flags, title: str, *kinds: type[Options]) -> None:
+def add_options(flags: Flags, title: str, *kinds: type[FlagSet]) -> None:
     """A flag for each field of these classes. Of fields with one name, the first is shown."""
     added = set()
     with flags.group(title):
@@ -33,11 +33,11 @@ def add_options(flags: Flags, title: str, *kinds: type[Options]) -> None:
                     added.add(entry.name)
 
 
-def ignore_options(flags: Flags, kind: type[Options]) -> None:
+def ignore_options(flags: Flags, kind: type[FlagSet]) -> None:
     flags.ignore(*(name.replace("_", "-") for name in kind.IGNORED))
 
 
-def given_options(args: Namespace, *kinds: type[Options]) -> dict[str, Any]:
+def given_options(args: Namespace, *kinds: type[FlagSet]) -> dict[str, Any]:
     """Those of these classes' flags that were set, which alone override a file."""
     names = (name for kind in kinds for name in kind.names())
     return {name: getattr(args, name) for name in names if name.replace("_", "-") in args.given}

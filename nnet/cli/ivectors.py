@@ -38,7 +38,7 @@ def main(argv: list[str]) -> None:
     args = _flags().parse(argv)
     options = IvectorOptions(**audio_flags.given_options(args, IvectorOptions))
     extractor = IvectorExtractor(_files(args), options)
-    utterances = [(words[0], key) for _, words in word_lines(args.spk2utt) for key in words[1:]]
+    utterances = [(line, key) for line, words in word_lines(args.spk2utt) for key in words[1:]]
     with ExitStack() as stack:
         table = stack.enter_context(RandomAccessTable(args.feats, "matrix", allow_pipes=args.allow_pipes))
         weights_table = None
@@ -47,10 +47,10 @@ def main(argv: list[str]) -> None:
             stack.enter_context(weights_table)
         writer = stack.enter_context(TableWriter(args.output, "matrix", args.allow_pipes))
         outcomes = stack.enter_context(Outcomes(args.spk2utt))
-        speaker_name, speaker, has_warned = None, Speaker(), False
-        for name, key in outcomes.counted(utterances):
-            if name != speaker_name:
-                speaker_name, speaker = name, Speaker()
+        speaker_line, speaker, has_warned = None, Speaker(), False
+        for line, key in outcomes.counted(utterances):
+            if line != speaker_line:
+                speaker_line, speaker = line, Speaker()
             try:
                 feats = _features(table, key)
                 weights = None if weights_table is None else _weights(weights_table, key, len(feats), args)

@@ -13,14 +13,14 @@ import numpy as np
 from nnet.errors import ConfigError, FormatError
 from nnet.formats.config import to_ints
 from nnet.formats.files import read_matrix
-from nnet.speech.options import Options, option
+from nnet.speech.options import FlagSet, option
 
 _VARIANCE_FLOOR = 1e-20
 _BLOCK = 1 << 13  # frames
 
 
 @dataclass(frozen=True)
-class OnlineCmvnOptions(Options):
+class OnlineCmvnOptions(FlagSet):
     cmn_window: int = option(600, "normalise by this many of the latest frames", 1)
     speaker_frames: int = option(600, "until there are so many, add up to this many of the speaker's earlier ones", 0)
     global_frames: int = option(200, "and then up to this many of the global statistics", 0)

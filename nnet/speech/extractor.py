@@ -13,12 +13,12 @@ from nnet.errors import ConfigError, FormatError
 from nnet.formats.files import read_matrix
 from nnet.speech.cmvn import OnlineCmvn, OnlineCmvnOptions
 from nnet.speech.ivector_files import DiagonalGmm, Projections
-from nnet.speech.options import Options, option
+from nnet.speech.options import FlagSet, option
 
 
 @dataclass(frozen=True)
-class IvectorOptions(Options):
-    IGNORED = Options.IGNORED | {"use_most_recent_ivector"}  # as ivector-extract-online2 ignores it
+class IvectorOptions(FlagSet):
+    IGNORED = FlagSet.IGNORED | {"use_most_recent_ivector"}  # as ivector-extract-online2 ignores it
 
     ivector_period: int = option(10, "frames between i-vectors", 1)
     num_gselect: int = option(5, "the most Gaussians that share a frame", 1)
@@ -31,7 +31,7 @@ class IvectorOptions(Options):
 
 
 @dataclass(frozen=True)
-class SpliceOptions(Options):
+class SpliceOptions(FlagSet):
     left_context: int = option(4, "frames before each that the LDA reads", 0, 1000)
     right_context: int = option(4, "frames after it", 0, 1000)
 

@@ -8,17 +8,17 @@ import numpy as np
 
 from nnet.errors import ConfigError
 from nnet.speech.audio import MAX_RATE, MIN_RATE, checked_rate
-from nnet.speech.options import Options, option
+from nnet.speech.options import FlagSet, option
 
 WINDOWS = ("povey", "hamming", "hanning", "sine", "blackman", "rectangular")
 _MAX_WINDOW = 1 << 16  # samples
 
 
 @dataclass(frozen=True)
-class FeatureOptions(Options):
+class FeatureOptions(FlagSet):
     """What MFCC and filterbank features share."""
 
-    IGNORED = Options.IGNORED | {"debug_mel", "max_feature_vectors"}
+    IGNORED = FlagSet.IGNORED | {"debug_mel", "max_feature_vectors"}
 
     sample_frequency: float = option(16000.0, "the sample rate, in Hz, at which features are made", MIN_RATE, MAX_RATE)
     allow_downsample: bool = option(False, "resample audio of a higher rate")

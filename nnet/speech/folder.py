@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -199,11 +200,11 @@ def with_speakers(
     remaining = Counter((utt2spk or {}).values())
     speakers: dict[str, Speaker] = defaultdict(Speaker)
     for utterance in utterances:
-        if utt2spk is None:
+        if utt2spk is None or utterance.key not in utt2spk:
+            if utt2spk is not None:
+                logging.getLogger("nnet").warning("utt2spk lacks '%s', so it is a speaker of its own", utterance.key)
             yield utterance, None
             continue
-        if utterance.key not in utt2spk:
-            raise ConfigError(f"utt2spk has no speaker for '{utterance.key}'")
         name = utt2spk[utterance.key]
         yield utterance, speakers[name]
         remaining[name] -= 1

@@ -11,7 +11,7 @@ from nnet.errors import ConfigError, FormatError
 from nnet.formats.files import read_text
 from nnet.speech.extractor import ExtractorFiles
 from nnet.speech.feature_options import FEATURE_TYPES
-from nnet.speech.options import ConfValue, Options, flag_name, option, read_conf
+from nnet.speech.options import ConfValue, FlagSet, flag_name, option, read_conf
 
 _GRAPH_FILES = (
     "HCLG.fst",
@@ -30,7 +30,7 @@ _NO_PITCH = "this model needs pitch features, which nnet does not compute"
 
 
 @dataclass(frozen=True)
-class FileOptions(Options):
+class FileOptions(FlagSet):
     """Files to use in place of a folder's own."""
 
     mfcc_config: str = option("", "a file of MFCC options, in place of the folder's")

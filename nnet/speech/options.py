@@ -5,19 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from nnet.errors import ConfigError, located, suggest
 from nnet.formats.config import to_bool, to_float, to_int
 from nnet.formats.files import read_text
+from nnet.scalars import convert_fields
 
 T = TypeVar("T")
 
 
 def option(default: T, help: str, low: float = -math.inf, high: float = math.inf) -> T:
-    """A field of `Options`. A number must be from `low` to `high`."""
+    """A field of `FlagSet`. A number must be from `low` to `high`."""
     return field(default=default, metadata={"help": help, "low": low, "high": high})
 
 
@@ -56,20 +56,20 @@ def read_conf(path: str | Path) -> dict[str, ConfValue]:
 
 
 @dataclass(frozen=True)
-class Options:
+class FlagSet:
     """A dataclass of `option` fields, which are checked when it is made."""
 
     IGNORED = frozenset({"print_args", "verbose"})  # flags of Kaldi's that a file may hold, and that change nothing
 
     def __post_init__(self) -> None:
-        accepted: dict[type, Any] = {bool: bool, int: Integral, float: Real, str: str}
+        convert_fields(self)
         for entry in fields(self):
-            value, kind = getattr(self, entry.name), type(entry.default)
-            flag, low, high = flag_name(entry.name), entry.metadata["low"], entry.metadata["high"]
-            if not isinstance(value, accepted[kind]):
-                raise ConfigError(f"{flag} must be of type {kind.__name__}, not {value!r}")
-            if kind in (int, float) and not (math.isfinite(value) and low <= value <= high):
-                raise ConfigError(f"{flag} must be finite and from {low:g} to {high:g}, not {value}")
+            value, low, high = getattr(self, entry.name), entry.metadata["low"], entry.metadata["high"]
+            if isinstance(entry.default, str):
+                if not isinstance(value, str):
+                    raise ConfigError(f"{flag_name(entry.name)} must be a string, not {value!r}")
+            elif not (math.isfinite(value) and low <= value <= high):
+                raise ConfigError(f"{flag_name(entry.name)} must be {_range(low, high)}, not {value:g}")
 
     @classmethod
     def names(cls) -> list[str]:
@@ -93,3 +93,9 @@ class Options:
                 raise ConfigError(f"{value.place}: unknown option {flag_name(name)}{hint}")
         values.update({name: value for name, value in (overrides or {}).items() if name in kinds})
         return cls(**values)
+
+
+def _range(low: float, high: float) -> str:
+    if high < math.inf:
+        return f"from {low:g} to {high:g}"
+    return f"at least {low:g}" if low > -math.inf else "finite"

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnet.speech.options import Options, option
+from nnet.speech.options import FlagSet, option
 
 
 @dataclass(frozen=True)
-class VadOptions(Options):
+class VadOptions(FlagSet):
     vad_energy_threshold: float = option(5.0, "a frame is loud if its log energy is over this, plus the next")
     vad_energy_mean_scale: float = option(0.5, "times the utterance's mean log energy", 0)
     vad_frames_context: int = option(0, "a frame is judged with this many on each side", 0)

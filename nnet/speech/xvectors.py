@@ -13,12 +13,12 @@ from nnet.formats.files import read_matrix, read_vector
 from nnet.network import Network
 from nnet.speech.cmvn import subtract_sliding_mean
 from nnet.speech.extractor import require_sizes
-from nnet.speech.options import Options, option
+from nnet.speech.options import FlagSet, option
 from nnet.speech.vad import VadOptions, voiced_frames
 
 
 @dataclass(frozen=True)
-class XvectorOptions(Options):
+class XvectorOptions(FlagSet):
     cmn_window: int = option(300, "subtract the mean of this many frames around each; 0 for none", 0)
     vad: bool = option(True, "use only the frames that are loud enough to be speech")
     chunk_size: int = option(10_000, "average the embeddings of chunks of this many frames; -1 is the whole", -1)

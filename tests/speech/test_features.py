@@ -92,5 +92,5 @@ def test_warps_by_speaker_and_durations(work, cli):
 
 
 def test_options_are_checked_in_python_too():
-    with pytest.raises(nnet.ConfigError, match="--num-ceps must be of type int"):
+    with pytest.raises(nnet.ConfigError, match="num-ceps must be a whole number"):
         MfccOptions(num_ceps="13")
