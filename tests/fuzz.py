@@ -12,6 +12,7 @@ import traceback
 import zipfile
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parent))
 
@@ -19,10 +20,12 @@ from programs import kaldi_jobs as jobs
 
 import nnet
 from nnet.cli import run
+from nnet.formats.fst import read_fst
 from nnet.training import checkpoint
 
 SECONDS = 30
 NUMBERS = [b"0", b"-1", b"1", b"2", b"3", b"1000", b"1e30", b"nan", b"inf", b"2147483647", b"-2147483648", b"9" * 30]
+RAW_NUMBERS = [0, -1, 1, 2, 7, 1000, 2**31 - 1, -(2**31)]
 WORDS = [b"(", b")", b",", b"[", b"]", b"=", b"'", b"\n", b" ", b"\0", b"\xff", b"#", b"Offset(", b"IfDefined(", b"<"]
 
 
@@ -31,7 +34,7 @@ def mutated(data, rng):
         at, span = rng.randrange(len(data) + 1), rng.choice([1, 1, 4, 30])
         numbers = list(re.finditer(rb"(?<=[ =(,])-?\d[\d.]*|(?<=\x04)....", data, re.S))
         words = list(re.finditer(rb"[A-Za-z][\w.-]+", data))
-        match rng.randrange(9):
+        match rng.randrange(10):
             case 0:
                 data = data[:at]
             case 1:
@@ -47,8 +50,10 @@ def mutated(data, rng):
                 lines = data.split(b"\n")
                 lines[rng.randrange(len(lines))] = rng.choice(lines)
                 data = b"\n".join(lines)
+            case 6:  # in an FST, no size byte shows where a number is
+                data = data[:at] + rng.choice(RAW_NUMBERS).to_bytes(4, "little", signed=True) + data[at + 4 :]
             case _ if numbers:
-                old, binary = rng.choice(numbers), rng.choice([0, -1, 1, 2, 7, 1000, 2**31 - 1, -(2**31)])
+                old, binary = rng.choice(numbers), rng.choice(RAW_NUMBERS)
                 new = binary.to_bytes(4, "little", signed=True) if data[old.start() - 1] == 4 else rng.choice(NUMBERS)
                 data = data[: old.start()] + new + data[old.end() :]
     return data
@@ -61,6 +66,30 @@ def with_a_changed_value(value, rng):
         value[key] = with_a_changed_value(value[key], rng)
         return value
     return mutated(value, rng) if isinstance(value, bytes) else rng.choice([None, -1, 0, 2**40, 1e300, "x", [], {}])
+
+
+class Job(NamedTuple):
+    weight: int  # how often it is drawn
+    command: str  # which reads the file `case`
+    sources: list  # the files that `case` is a mutation of
+
+
+def samples(pattern):
+    return sorted(Path("formats").glob(pattern))
+
+
+def run_job(command):
+    """A program, or one of the library's readers."""
+    match command:
+        case ["read-fst"]:
+            with contextlib.suppress(nnet.NnetError):
+                fst = read_fst("case")
+                assert len(fst.source) == len(fst.final[fst.nextstate]) == len(fst.weight)
+        case ["read-table", kind]:
+            with contextlib.suppress(nnet.NnetError):
+                list(nnet.read_table("ark:case", kind))
+        case _:
+            run(command)
 
 
 class Fuzzer:
@@ -79,24 +108,33 @@ class Fuzzer:
         jobs.write_egs(Path("layers.raw"))
         configs, xconfigs = (sorted(jobs.DATA.glob(pattern)) for pattern in ("networks/*.config", "xconfig/*.xconfig"))
         shutil.copytree(jobs.DATA / "xconfig", ".", dirs_exist_ok=True)
-        self.kinds = [
-            ("compute case ark:short.ark ark:out", models),
-            ("info case", [f"{model}.txt" for model in models] + models),
-            ("init case out", configs),
-            ("init case out", xconfigs),
-            ("compute layers.raw ark:case ark:out", ["short.ark", "feats.ark", *sorted(Path("formats").glob("*.ark"))]),
-            ("compute layers.raw scp:case ark:out", ["feats.scp"]),
-            ("compute-prob layers.raw ark:case", ["layers.egs", *sorted(Path("formats").glob("*.egs*"))]),
-            ("copy --edits-config=case layers.raw out", ["edits.txt"]),
-            ("train released/toy.conf --targets=ark:case --num-epochs=1 --restart --out=new", ["released/labels.ark"]),
-            ("train released/toy.conf --out=released", ["released/checkpoint.msgpack"]),
+        Path("rows.ark").write_text("a [ 1 0.5 2 0.5 ] \nb [ 0 1 ]\nc [ 3 1 ]\n")
+        Path("names.ark").write_text("a anna\nb bo\n")
+        Path("any.xconfig").write_text(
+            "input name=input dim=4\ncomponent-layer name=a type=PnormComponent output-dim=2"
+        )
+        train = "train released/toy.conf"
+        self.jobs = [
+            Job(20, "compute case ark:short.ark ark:out", models),
+            Job(20, "info case", [f"{model}.txt" for model in models] + models),
+            Job(20, "init case out", configs),
+            Job(8, "init case out", [*xconfigs, "any.xconfig"]),
+            Job(12, "compute layers.raw ark:case ark:out", ["short.ark", "feats.ark", *samples("*.ark")]),
+            Job(5, "compute layers.raw scp:case ark:out", ["feats.scp"]),
+            Job(10, "compute-prob layers.raw ark:case", ["layers.egs", *samples("*.egs*")]),
+            Job(2, "copy --edits-config=case layers.raw out", ["edits.txt"]),
+            Job(1, f"{train} --targets=ark:case --num-epochs=1 --restart --out=new", ["released/labels.ark"]),
+            Job(2, f"{train} --out=released", ["released/checkpoint.msgpack"]),
+            Job(8, "read-fst", samples("chain/*.fst")),
+            Job(10, "read-table chain", samples("chain/*.cegs*")),
+            Job(4, "read-table auto", ["rows.ark", "names.ark"]),
         ]
         self.checkpoint = Path("released/checkpoint.msgpack").read_bytes()
 
     def prepare(self, seed):
         """Writes one case, and returns the command that reads it."""
         rng = Random(seed)
-        job, sources = rng.choices(self.kinds, [20, 20, 20, 8, 12, 5, 10, 2, 1, 2])[0]
+        _, job, sources = rng.choices(self.jobs, [job.weight for job in self.jobs])[0]
         if job.endswith("released"):
             (path := Path(sources[0])).write_bytes(self.checkpoint)
             checkpoint.save(path, changed(path, rng))
@@ -111,7 +149,7 @@ class Fuzzer:
         signal.alarm(SECONDS)
         try:
             with contextlib.redirect_stderr(log), contextlib.redirect_stdout(io.StringIO()):
-                run(command)
+                run_job(command)
         except Exception:
             return f"seed {seed}: {' '.join(command)}: {traceback.format_exc(-3)}"
         finally:

@@ -18,6 +18,7 @@ _FIRSTS, _WIDTHS = np.array([0, 64, 192]), np.array([64, 128, 63])
 _PIECE = np.searchsorted(_FIRSTS[1:], np.arange(256))
 _STEPS = (np.arange(256) - _FIRSTS[_PIECE]).astype(np.float32)
 _STEP_SIZE = 1 / _WIDTHS[_PIECE]
+_MIN_ROWS_FOR_TABLE = 64  # from here on, it is less work to decode all 256 bytes for each column, and look values up
 
 
 def data_size(token: str, rows: int, cols: int) -> int:
@@ -43,13 +44,22 @@ def _quantiles(minimum: float, span: float, marks: NDArray[np.uint16]) -> NDArra
 
 def _by_quantiles(quantiles: NDArray[np.float32], codes: NDArray[np.uint8]) -> NDArray[np.float32]:
     rows, cols = codes.shape
-    if rows > 256:  # cheaper to decode each byte once per column, and look the values up
-        table = _by_quantiles(quantiles, np.broadcast_to(np.arange(256, dtype=np.uint8)[:, None], (256, cols)))
-        return table.T.take(np.add(codes, 256 * np.arange(cols), order="C"))
+    if rows >= _MIN_ROWS_FOR_TABLE:
+        return _value_of_each_byte(quantiles).take(np.add(codes, 256 * np.arange(cols), order="C"))
     places = np.ascontiguousarray(codes, np.intp)
     lower = _PIECE.take(places) + 4 * np.arange(cols)
     low, high = quantiles.take(lower), quantiles.take(lower + 1)
     return (low + (high - low) * _STEPS.take(places) * _STEP_SIZE.take(places)).astype(np.float32)
+
+
+def _value_of_each_byte(quantiles: NDArray[np.float32]) -> NDArray[np.float32]:
+    """[columns, 256]. Only the last piece needs doubles to give Kaldi's bits: the others' widths are powers of two."""
+    low, rise = quantiles[:, :3, None], np.diff(quantiles)[:, :, None]
+    table = np.empty((len(quantiles), 256), np.float32)
+    table[:, :65] = low[:, 0] + rise[:, 0] * (_STEPS[:65] / 64)
+    table[:, 65:193] = low[:, 1] + rise[:, 1] * (_STEPS[65:193] / 128)
+    table[:, 193:] = low[:, 2] + rise[:, 2] * _STEPS[193:] * _STEP_SIZE[193:]
+    return table
 
 
 def compress(matrix: NDArray[np.float32]) -> tuple[str, bytes]:

@@ -91,6 +91,8 @@ def read_symbol_file(rxfilename: FileOrName) -> Symbols:
         elif line.strip():
             place = f"{input_name(rxfilename)}: line {number}"
             raise FormatError(f"{place}: expected a symbol and its number, found {shown(line)}")
+    if not symbols:
+        raise FormatError(f"{input_name(rxfilename)}: the table of symbols is empty")
     return symbols
 
 

@@ -1,6 +1,8 @@
 import io
+import os
 import re
 import struct
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,6 +36,15 @@ def first_value(name):
 
 def parse(data):
     return read_chain_example(Reader.from_bytes(data))
+
+
+def test_the_stored_files_are_kaldis(kaldi, tmp_path):
+    environment = os.environ | {"KALDI_BIN": os.environ["KALDI_BIN"].split(":")[0]}
+    subprocess.run(
+        ["bash", DATA.parent / "make_chain.sh"], cwd=tmp_path, env=environment, check=True, capture_output=True
+    )
+    assert sorted(os.listdir(tmp_path)) == sorted(os.listdir(DATA))
+    assert [name for name in SAMPLES if (tmp_path / name).read_bytes() != (DATA / name).read_bytes()] == []
 
 
 @pytest.mark.parametrize("name", SAMPLES)

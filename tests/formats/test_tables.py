@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnet.errors import ConfigError, FormatError, NnetError
+from nnet.formats.compressed import decompress
 from nnet.formats.egs import NnetIo, read_example, write_example
 from nnet.formats.sparse import SparseMatrix
 from nnet.formats.stream import Reader, Writer
@@ -101,6 +102,17 @@ def test_binary_copies(kind, name):
 @pytest.mark.parametrize("method", [1, 2, 3, 5])
 def test_decompression_gives_kaldis_bits(method):
     assert copied(f"compressed{method}.ark", "matrix") == stored(f"expanded{method}.ark")
+
+
+@given(st.integers(0, 1000), st.floats(-1e6, 1e6, width=32), st.floats(2**-20, 2**20, width=32))
+def test_a_long_matrix_decompresses_to_the_bits_of_its_short_parts(seed, minimum, span):
+    marks = np.sort(np.random.default_rng(seed).integers(1 << 16, size=4)).astype("<u2").view(np.uint8)
+    codes = np.arange(256, dtype=np.uint8)
+
+    def decompressed(part):
+        return decompress("CM", minimum, span, len(part), 1, np.concatenate([marks, part]))
+
+    assert np.array_equal(decompressed(codes), np.concatenate([decompressed(part) for part in np.split(codes, 16)]))
 
 
 def test_compression_gives_kaldis_bytes():
