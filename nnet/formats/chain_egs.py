@@ -29,7 +29,7 @@ class Supervision:
     label_dim: int  # the number of pdfs
     fsts: tuple[Fst, ...]
     e2e: bool = False
-    alignment_pdfs: NDArray[np.int32] | None = None  # the best path, in unconstrained egs that are not merged
+    alignment_pdfs: NDArray[np.int32] | None = None  # a random path, in unconstrained egs that are not merged
 
 
 @dataclass(frozen=True, eq=False)

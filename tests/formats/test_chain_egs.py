@@ -44,7 +44,8 @@ def test_the_stored_files_are_kaldis(kaldi, tmp_path):
         ["bash", DATA.parent / "make_chain.sh"], cwd=tmp_path, env=environment, check=True, capture_output=True
     )
     assert sorted(os.listdir(tmp_path)) == sorted(os.listdir(DATA))
-    assert [name for name in SAMPLES if (tmp_path / name).read_bytes() != (DATA / name).read_bytes()] == []
+    for name in set(SAMPLES) - {"unconstrained.cegs"}:  # whose alignment Kaldi draws at random, with no seed
+        assert (tmp_path / name).read_bytes() == (DATA / name).read_bytes(), name
 
 
 @pytest.mark.parametrize("name", SAMPLES)
