@@ -15,7 +15,7 @@ from nnet.components import Component
 from nnet.devices import Device, get_device
 from nnet.errors import ConfigError, FormatError, located, options_of
 from nnet.formats.config import ConfigLine
-from nnet.formats.files import FileOrName, input_name, read_object, write_object
+from nnet.formats.files import FileOrName, input_name, read_object
 from nnet.graph import describe, model_file
 from nnet.graph.building import Config, Seed, config_lines, parse_graph, warn_of_orphans
 from nnet.graph.nodes import Node, OutputNode
@@ -91,8 +91,7 @@ class Network(RunnableGraph):
 
     def write(self, path: FileOrName, binary: bool = True, raw: bool = False) -> None:
         """In Kaldi's format: a .mdl if it has transitions, unless `raw`. A failure leaves the old file as it was."""
-        with write_object(path, binary) as writer:
-            model_file.write_network(self, writer, raw)
+        model_file.write_model(self, path, binary, raw)
 
     def compute(
         self, feats: ArrayLike, ivector: ArrayLike | None = None, **options: Unpack[ComputeKeywords]

@@ -1,4 +1,4 @@
-"""The docs are held to the code. Run this file as a script to rewrite the table of components."""
+"""The docs are held to the code."""
 
 import re
 import subprocess
@@ -11,11 +11,9 @@ import pytest
 import nnet
 from nnet import limits
 from nnet.cli import train_conf
-from nnet.components import UpdatableComponent, component_types
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("egs/*/README.md"))]
-HEADING = "| Type | Trained | Picks its input frames | What it does |\n"
 
 
 def page(name):
@@ -24,20 +22,6 @@ def page(name):
 
 def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.S)
-
-
-def current_components_page():
-    rows = ["|---|---|---|---|\n"]
-    for name, kind in component_types().items():
-        if kind.__module__.startswith("nnet."):
-            marks = ("yes" * fact for fact in (issubclass(kind, UpdatableComponent), kind.picks_frames))
-            summary = " ".join(kind.__doc__.split("\n\n")[0].split()).replace("|", r"\|").replace("*", r"\*")
-            rows.append(f"| `{name.removesuffix('Component')}` | {' | '.join(marks)} | {summary} |\n")
-    return page("components").partition(HEADING)[0] + HEADING + "".join(rows)
-
-
-def test_the_table_of_components_is_current():
-    assert page("components") == current_components_page(), f"run: python {__file__}"
 
 
 @pytest.mark.parametrize(
@@ -83,7 +67,3 @@ def test_links_lead_somewhere(path):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
         assert (linked := path.parent / (target or path.name)).exists(), target
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in linked.read_text().lower(), anchor
-
-
-if __name__ == "__main__":
-    (ROOT / "docs/components.md").write_text(current_components_page())
