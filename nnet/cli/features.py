@@ -21,7 +21,7 @@ from nnet.errors import ConfigError, FormatError
 from nnet.formats.tables import TableWriter
 from nnet.speech.audio import Recording, Sound
 from nnet.speech.feature_options import FEATURE_TYPES, FeatureOptions
-from nnet.speech.features import Features, stacked
+from nnet.speech.features import Features
 from nnet.speech.options import ConfValue
 from nnet.speech.recordings import read_utt2spk, word_lines
 
@@ -96,7 +96,7 @@ def _compute(features: Features, recording: Recording, args: Namespace) -> tuple
             yield block
 
     with recording.open() as sound:
-        feats = stacked(features.blocks(Sound(sound.rate, counted(sound.blocks)), recording.key), features.options.dim)
+        feats = features.of_sound(Sound(sound.rate, counted(sound.blocks)), recording.key)
         seconds = num_samples / sound.rate
         if seconds < args.min_duration:
             raise ConfigError(f"it lasts {seconds:g} s, which is under --min-duration")

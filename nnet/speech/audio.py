@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import os
 import re
 import shutil
 import tempfile
@@ -100,7 +101,7 @@ class Spool:
         latest = self._latest
         if latest is None or latest[0] != location:
             latest = self._latest = location, self._copy(location)
-        return open(latest[1].name, "rb")
+        return open(latest[1].name, "rb", buffering=0)
 
     @staticmethod
     def _copy(location: str | Path) -> IO[bytes]:
@@ -124,6 +125,10 @@ def read_riff(file: IO[bytes]) -> bytes:
 
 
 class _Decoder(soundfile.SoundFile):
+    def __init__(self, file: IO[bytes]) -> None:
+        """Given a descriptor, which it closes, libsndfile reads without calling back into Python."""
+        super().__init__(file if isinstance(file, io.BytesIO) else os.dup(file.fileno()))
+
     def seekable(self) -> bool:
         """Otherwise soundfile seeks after each read, which damages MP3, and fails on FLAC of unknown length."""
         return False
@@ -176,7 +181,7 @@ class Recording:
         if source == "-" or is_input_command(source) or split_offset(source)[1] or Path(source).is_fifo():
             return self.spool.open(source)
         with reporting(str(source), "read"):
-            return open(source, "rb")
+            return open(source, "rb", buffering=0)
 
     def _channel(self, decoder: _Decoder) -> int:
         if self.channel >= decoder.channels:
@@ -222,7 +227,7 @@ def _with_known_size(file: IO[bytes], stack: ExitStack) -> IO[bytes]:
             ends_here = int.from_bytes(head[4:8], "little") <= position or head[4:8] == b"\xff" * 4
             if size or not ends_here:
                 break
-            copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
             shutil.copyfileobj(file, copy)
             for offset in (4, position + 4):
                 copy.seek(offset)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -35,16 +35,22 @@ class Features:
         """[frames, dim] for a file, a `Recording`, an `Audio`, or samples on the 16-bit scale."""
         utterance = as_utterance(audio, sample_rate, self.options.rate)
         with utterance.open() as sound:
-            return stacked(self.blocks(sound, utterance.key), self.options.dim)
+            return self.of_sound(sound, utterance.key)
 
-    def blocks(self, sound: Sound, key: str) -> Iterator[np.ndarray]:
-        """The rows, some seconds at a time. A short recording is one block."""
+    def of_sound(self, sound: Sound, key: str) -> np.ndarray:
+        rows = np.zeros((0, self.options.dim), np.float32)
+        for block, _ in self.blocks(sound, key):
+            append_rows(rows, block)
+        return rows
+
+    def blocks(self, sound: Sound, key: str) -> Iterator[tuple[np.ndarray, bool]]:
+        """The rows, some seconds at a time, and whether they are the last. A short recording is one block."""
         stream = FeatureStream(self, sound.rate, key)
         samples = next(sound.blocks, np.zeros(0, np.float32))
         for following in sound.blocks:
-            yield stream.push(samples)
+            yield stream.push(samples), False
             samples = following
-        yield stream.push(samples, last=True)
+        yield stream.push(samples, last=True), True
 
     def of_frames(self, frames: np.ndarray) -> np.ndarray:
         """The features of [frames, window size] samples, which are overwritten."""
@@ -167,11 +173,8 @@ class _Framer:
         return (num_samples - self._first_start - self._size) // self._shift + 1
 
 
-def stacked(blocks: Iterable[np.ndarray], dim: int, dtype: type[np.floating] = np.float32) -> np.ndarray:
-    """Blocks of rows as one matrix. It grows in place, so that the rows are never in memory twice."""
-    rows = np.zeros((0, dim), dtype)
-    for block in blocks:
-        start = len(rows)
-        rows.resize((start + len(block), dim), refcheck=False)
-        rows[start:] = block
-    return rows
+def append_rows(matrix: np.ndarray, rows: np.ndarray) -> None:
+    """Grow a matrix in place, so that it is never in memory twice. There must be no view of it."""
+    start = len(matrix)
+    matrix.resize((start + len(rows), matrix.shape[1]), refcheck=False)
+    matrix[start:] = rows

@@ -10,7 +10,7 @@ import numpy as np
 from nnet.speech.audio import AudioLike, Utterance, as_utterance
 from nnet.speech.cmvn import CmvnStream, OnlineCmvn
 from nnet.speech.extractor import IvectorExtractor
-from nnet.speech.features import Features, stacked
+from nnet.speech.features import Features
 from nnet.speech.ivectors import Speaker, extract_ivectors
 
 _BLOCK = 4096  # frames
@@ -46,7 +46,7 @@ class FrontEnd:
     def raw_features(self, utterance: Utterance) -> np.ndarray:
         with utterance.open() as sound:
             self.check_bandwidth(sound.rate)
-            return stacked(self.features.blocks(sound, utterance.key), self.features.options.dim)
+            return self.features.of_sound(sound, utterance.key)
 
     def check_bandwidth(self, sample_rate: int) -> None:
         """Warn, once, of audio that leaves the upper filters empty."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from nnet.errors import FormatError
 from nnet.formats.files import read_object
 from nnet.formats.stream import Reader
+
+_LONGEST_HEADER = 13  # bytes before the numbers of a binary matrix: its type, rows and columns
 
 
 class DiagonalGmm:
@@ -58,8 +61,6 @@ class Projections:
         self.quadratic = np.empty((self.num_gaussians, len(triangle)), np.float32)
         for mean, linear, quadratic in zip(means, self.linear, self.quadratic):
             (mean.T @ linear).take(triangle, out=quadratic, mode="clip")  # clip: to write without a buffer
-        if not (np.isfinite(self.linear).all() and np.isfinite(self.prior_offset)):
-            raise FormatError(f"{path}: the extractor holds NaN or infinity")
 
 
 def _triangle_positions(dim: int) -> np.ndarray:
@@ -79,15 +80,39 @@ def _read_extractor(reader: Reader) -> tuple[np.ndarray, np.ndarray, float]:
     reader.expect("<w_vec>")
     reader.read_vector()
     reader.expect("<M>")
-    means = [reader.read_matrix().astype(np.float32) for _ in range(reader.read_count("Gaussians"))]
-    if len({mean.shape for mean in means}) != 1 or not means[0].size:
-        raise reader.error("the projections that end here are empty, or not all of one size")
+    means = _read_alike(reader, reader.read_count("Gaussians"), reader.read_matrix)
     reader.expect("<SigmaInv>")
-    precisions = np.array([_read_triangle(reader, len(mean)) for mean in means], np.float32)
+    precisions = _read_alike(reader, len(means), lambda: _read_triangle(reader, means.shape[1]))
     reader.expect("<IvectorOffset>")
     prior_offset = reader.read_float()
+    if not np.isfinite(prior_offset):
+        raise reader.error("the prior's offset is not finite")
     reader.expect("</IvectorExtractor>")
-    return np.array(means), precisions, prior_offset
+    return means, precisions, prior_offset
+
+
+def _read_alike(reader: Reader, count: int, read_one: Callable[[], np.ndarray]) -> np.ndarray:
+    """Arrays of one shape, stacked as float32. In binary, all after the first are read at once, which is far faster."""
+    start, first_bytes = reader.offset, np.frombuffer(reader.peek(_LONGEST_HEADER), np.uint8)
+    first = read_one()
+    if not count or not first.size:
+        raise reader.error("the extractor is empty")
+    size = reader.offset - start
+    header_size = size - first.nbytes
+    if reader.binary and 0 < header_size <= _LONGEST_HEADER:
+        records = reader.array(np.uint8, (count - 1) * size, f"{count} matrices").reshape(count - 1, size)
+        are_alike = (records[:, :header_size] == first_bytes[:header_size]).all()
+        others = list(records[:, header_size:].view(first.dtype).reshape(count - 1, *first.shape))
+    else:
+        others = [read_one() for _ in range(count - 1)]
+        are_alike = all(other.shape == first.shape for other in others)
+    if not are_alike:
+        raise reader.error("the matrices that end here are not all of one size")
+    with np.errstate(over="ignore", invalid="ignore"):
+        stack = np.array([first, *others], np.float32)
+    if not np.isfinite(stack).all():
+        raise reader.error("the matrices that end here hold NaN or infinity")
+    return stack
 
 
 def _read_triangle(reader: Reader, dim: int) -> np.ndarray:

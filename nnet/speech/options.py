@@ -51,7 +51,7 @@ def read_conf(path: str | Path) -> dict[str, ConfValue]:
             raise ConfigError(f"{path}:{number}: expected --option=value, found {text[:60]!r}")
         if text:
             name, _, value = text.removeprefix("--").partition("=")
-            settings[name.strip().lower().replace("-", "_")] = ConfValue(value.strip(), f"{path}:{number}")
+            settings[name.strip().lower().replace("-", "_")] = ConfValue(value.strip().strip("\"'"), f"{path}:{number}")
     return settings
 
 

@@ -19,6 +19,7 @@ from nnet.integers import round_up
 from nnet.network import Network, compute_all
 from nnet.runtime.chunks import Chunker, ComputeOptions
 from nnet.speech.audio import Utterance
+from nnet.speech.features import append_rows
 from nnet.speech.front_end import FrontEnd, Normalizer
 from nnet.speech.ivectors import IvectorStream, Speaker
 
@@ -70,9 +71,8 @@ class PieceComputer:
             rows = output[piece.kept]
             if piece.is_first:
                 whole = rows if piece.is_last else rows.copy()
-            else:  # it grows in place, so that the output is never in memory twice
-                whole.resize((len(whole) + len(rows), whole.shape[1]), refcheck=False)
-                whole[-len(rows) :] = rows
+            else:
+                append_rows(whole, rows)
             if piece.is_last:
                 yield key, whole
 
@@ -86,9 +86,9 @@ class PieceComputer:
         start = first = 0  # the frame numbers of feats[0], and of the first frame whose output is still to come
         with utterance.open() as sound:
             front_end.check_bandwidth(sound.rate)
-            for block in front_end.features.blocks(sound, utterance.key):
+            for block, is_last in front_end.features.blocks(sound, utterance.key):
                 if ivectors:
-                    ivectors.push(block)
+                    ivectors.push(block, is_last)
                 feats = np.concatenate([feats, normalizer.push(block)])
                 while not is_greedy and start + len(feats) >= first + self._length + self._margin + lookahead:
                     stop = first + self._length
@@ -97,8 +97,6 @@ class PieceComputer:
                     start, first = stop - self._margin, stop
             if not len(feats):
                 raise ConfigError(too_short(front_end))
-        if ivectors:
-            ivectors.push(feats[:0], last=True)
         last_piece = self._piece(utterance.key, feats, ivectors, start, first, None)
         normalizer.update_speaker()
         if ivectors:

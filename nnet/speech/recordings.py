@@ -167,4 +167,6 @@ def read_utt2spk(source: str | Path) -> dict[str, str]:
         if len(words) != 2:
             raise FormatError(f"{place}: expected an utterance and its speaker, found {len(words)} words")
         speakers[words[0]] = words[1]
+    if not speakers:
+        raise FormatError(f"{source}: there are no speakers in it")
     return speakers
