@@ -1,12 +1,17 @@
 """Which keys of each node can be computed from the inputs that are supplied.
 
-One pass from the outputs collects the keys that might be read, and one from the inputs keeps those that exist.
+The answer decides results, not only errors: `IfDefined(Offset(a, -1))` is zero exactly where `a` cannot be computed.
+
+A pass from the outputs back collects the *candidates*, which are all the keys that might be read. A pass from the
+inputs forward then keeps those that exist. With `input` at frames 0 to 3, `a = f(Offset(input, -1))`, and the output
+`IfDefined(Offset(a, -1))` at frames 1 and 2, the candidates of `a` are 0 and 1, of which only 1 can be computed.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from types import MappingProxyType
 
 import numpy as np
 
@@ -15,116 +20,149 @@ from nnet.errors import ConfigError
 from nnet.graph.topology import Stage, Topology
 from nnet.indexes import Keys, Mask, distinct, find, pack, time_of, x_of
 
-NONE: Keys = np.zeros(0, np.int64)
+NO_KEYS: Keys = np.zeros(0, np.int64)
 
 
-def merged(lists: list[Keys]) -> Keys:
-    """The sorted union. Each list is an index map of sorted keys, which may have left repeats or disorder."""
+def union(lists: list[Keys]) -> Keys:
+    """Sorted, without repeats. A single list that is so already comes back as the same array."""
     if len(lists) == 1 and (lists[0][1:] > lists[0][:-1]).all():
         return lists[0]
-    return distinct(np.concatenate([NONE, *lists]))
+    return distinct(np.concatenate([NO_KEYS, *lists]))
 
 
 class Computable:
-    """`keys[node]` has those that can be computed, of all that the wanted outputs might read."""
+    """`keys[node]` has those of `candidates[node]` that can be computed, and for an input all that is supplied.
 
-    def __init__(self, topology: Topology, inputs: Mapping[str, Keys], outputs: Mapping[str, Keys]) -> None:
-        self.topology, self.stages = topology, topology.stages(outputs)
-        self._inputs = inputs
-        self._all_supplied = np.concatenate([NONE, *inputs.values()])
-        times = time_of(self._all_supplied)
-        self._span = (int(times.min()), int(times.max())) if len(times) else (0, 0)
-        self.bounds: dict[str, tuple[int, int]] = {}  # the frames outside which a recurrent node has not ended
-        candidates = self.candidates = self._candidates(outputs)
-        self.keys = dict.fromkeys(candidates, NONE) | dict(inputs)
+    `carried` are rows of any node that a stream has kept from earlier. They exist, whatever the inputs are.
+    """
+
+    def __init__(
+        self,
+        topology: Topology,
+        inputs: Mapping[str, Keys],
+        outputs: Mapping[str, Keys],
+        carried: Mapping[str, Keys] = MappingProxyType({}),
+    ) -> None:
+        self.topology = topology
+        self.carried = carried
+        self.stages = topology.stages(outputs)
+        self._supplied = np.concatenate([NO_KEYS, *inputs.values(), *carried.values()])
+        times = time_of(self._supplied)
+        self._first_time, self._last_time = (int(times.min()), int(times.max())) if len(times) else (0, 0)
+        self.recurrence_bounds: dict[str, tuple[int, int]] = {}  # a node that is needed outside these never stops
+
+        self.candidates = self._find_candidates(outputs)
+        self.keys = dict.fromkeys(self.candidates, NO_KEYS) | dict(inputs)
+        for name, keys in carried.items():
+            self.keys[name] = union([keys, inputs.get(name, NO_KEYS)])
         for stage in self.stages:
-            self._settle(stage, candidates)
+            if topology.parts(stage.names[0]):  # an input node has none
+                self._keep_computable(stage)
 
-    def __call__(self, node: str, keys: Keys) -> Mask:
-        known = self.keys[self.topology.origin[node][0]]
+    def has(self, node: str, keys: Keys) -> Mask:
+        """Which of these keys of a node can be computed."""
+        known = self.keys[self.topology.origin[node].node]
         return np.ones(len(keys), bool) if keys is known else find(known, keys) >= 0
 
-    def described(self, name: str, keys: Keys) -> Mask:
-        """Which of these keys the node's descriptor can give."""
-        first, *others = (part.resolve(keys, self)[0] for part in self.topology.parts(name))
-        return np.logical_and.reduce([first, *others]) if others else first
-
     def needs(self, name: str, keys: Keys) -> tuple[Keys, Mask]:
-        """For a node that works across frames: the table of its input keys, and which of them exist."""
+        """For a node that works across frames: a row of input keys for each of these keys, and which of them exist."""
         table = self.topology.across_frames[name].needs(keys)
         if not table.size:
             return table, np.zeros(table.shape, bool)
-        keys = distinct(table)
-        ok = self.described(name, keys)
-        return table, np.ones(table.shape, bool) if ok.all() else ok[find(keys, table)]
+        inputs = distinct(table)
+        exists = self._descriptor_has(name, inputs)
+        return table, np.ones(table.shape, bool) if exists.all() else exists[find(inputs, table)]
 
-    def _candidates(self, outputs: Mapping[str, Keys]) -> dict[str, Keys]:
+    def _descriptor_has(self, name: str, keys: Keys) -> Mask:
+        """At which of these keys every part of the node's descriptor can be computed."""
+        first, *others = [part.resolve(keys, self.has)[0] for part in self.topology.parts(name)]
+        return np.logical_and.reduce([first, *others]) if others else first
+
+    # From the outputs back
+
+    def _find_candidates(self, outputs: Mapping[str, Keys]) -> dict[str, Keys]:
         topology = self.topology
-        asked: dict[str, list[Keys]] = {name: [] for stage in self.stages for name in stage.names}
+        reads: dict[str, list[Keys]] = {name: [] for stage in self.stages for name in stage.names}
         for name, keys in outputs.items():
-            asked[name].append(keys)
+            reads[name].append(keys)
         candidates = {}
         for stage in reversed(self.stages):
-            wanted = merged([keys for name in stage.names for keys in asked[name]])
-            wanted = self._window(stage, wanted) if stage.recurrent and len(wanted) else wanted
+            wanted = union([keys for name in stage.names for keys in reads[name]])
+            if stage.recurrent and len(wanted):
+                wanted = self._recurrence_window(stage, wanted)
             for name in stage.names:
-                keys = candidates[name] = self._near_inputs(wanted, topology.spread[name])
+                keys = candidates[name] = self._near_inputs(wanted, topology.overhang[name])
                 if topology.reads[name]:
-                    keys = (
-                        distinct(topology.across_frames[name].needs(keys)) if name in topology.across_frames else keys
-                    )
-                    for source, read in (read for part in topology.parts(name) for read in part.reads(keys)):
-                        asked[topology.origin[source][0]].append(read)
+                    if name in topology.across_frames:
+                        keys = distinct(topology.across_frames[name].needs(keys))
+                    for part in topology.parts(name):
+                        for source, source_keys in part.reads(keys):
+                            reads[topology.origin[source].node].append(source_keys)
                 _check_size(name, len(keys))
         return candidates
 
-    def _near_inputs(self, keys: Keys, spread: float) -> Keys:
-        if spread == math.inf or not len(keys):
+    def _near_inputs(self, keys: Keys, overhang: float) -> Keys:
+        """Drop keys that are too far out to exist, such as most of a window of 10,000 frames on a short utterance."""
+        if overhang == math.inf or not len(keys):
             return keys
-        low, high = pack([self._span[0] - spread - 1, self._span[1] + spread + 1]).tolist()
-        return keys if low <= keys[0] and keys[-1] < high else keys[keys.searchsorted(low) : keys.searchsorted(high)]
+        low, high = pack([self._first_time - overhang - 1, self._last_time + overhang + 1]).tolist()
+        if low <= keys[0] and keys[-1] < high:
+            return keys
+        return keys[keys.searchsorted(low) : keys.searchsorted(high)]
 
-    def _window(self, stage: Stage, wanted: Keys) -> Keys:
-        """Every key that a recurrence could visit before it runs out of input, and a margin."""
-        topology, probe = self.topology, wanted[:1]
-        steps, moves_x = 1, False
-        for name in stage.names:
-            keys = topology.across_frames[name].needs(probe).ravel() if name in topology.across_frames else probe
-            steps += int(np.abs(time_of(keys - probe)).max()) + max(part.reach() for part in topology.parts(name))
-            reads = (read for part in topology.parts(name) for _, read in part.reads(keys))
-            moves_x |= any((x_of(read) != x_of(probe)).any() for read in reads)
-        spread = max((topology.spread[name] for name in stage.names if topology.spread[name] < math.inf), default=None)
-        margin = 3 * steps + int(self._upstream_reach(stage) if spread is None else spread)
-        both = np.concatenate([wanted, self._all_supplied])
-        times = range(time_of(both).min() - margin, time_of(both).max() + margin + 1)
-        xs = np.arange(x_of(both).min() - margin, x_of(both).max() + margin + 1) if moves_x else distinct(x_of(wanted))
+    def _recurrence_window(self, stage: Stage, wanted: Keys) -> Keys:
+        """The candidates of a recurrence. Its reads go round for ever, so they cannot be followed to their end.
+
+        It gets every key from the first that is supplied or wanted to the last, and a margin. One that still needs
+        rows in the outer part of the margin does not depend on its input enough to stop, and the planner refuses it.
+        """
+        lap, moves_x = self._reach_of_one_lap(stage, wanted[:1])
+        overhangs = [self.topology.overhang[name] for name in stage.names]
+        finite = [overhang for overhang in overhangs if overhang < math.inf]
+        margin = 3 * lap + int(max(finite) if finite else self._upstream_reach(stage))
+
+        keys = np.concatenate([wanted, self._supplied])
+        times = np.arange(time_of(keys).min() - margin, time_of(keys).max() + margin + 1)
+        xs = np.arange(x_of(keys).min() - margin, x_of(keys).max() + margin + 1) if moves_x else distinct(x_of(wanted))
         _check_size(stage.names[0], len(times) * len(xs) * len(stage.names))
-        self.bounds |= dict.fromkeys(stage.names, (times.start + steps, times.stop - steps))
-        return pack(np.arange(times.start, times.stop)[:, None], xs).ravel()
+        self.recurrence_bounds |= dict.fromkeys(stage.names, (int(times[0]) + lap, int(times[-1]) + 1 - lap))
+        return pack(times[:, None], xs).ravel()
+
+    def _reach_of_one_lap(self, stage: Stage, key: Keys) -> tuple[int, bool]:
+        """A bound on how far one trip round the recurrence moves this key, and whether it can change x."""
+        topology = self.topology
+        reach, moves_x = 1, False
+        for name in stage.names:
+            inputs = topology.across_frames[name].needs(key).ravel() if name in topology.across_frames else key
+            reach += int(np.abs(time_of(inputs - key)).max()) + max([part.reach() for part in topology.parts(name)])
+            for part in topology.parts(name):
+                moves_x |= any((x_of(read) != x_of(key)).any() for _, read in part.reads(inputs))
+        return reach, moves_x
 
     def _upstream_reach(self, stage: Stage) -> int:
-        """A bound that holds where `Topology.spread` knows none, as after pooling."""
-        topology, total = self.topology, 0
-        for name in (name for earlier in topology.stages(stage.names) for name in earlier.names):
-            total += max((part.reach() for part in topology.parts(name)), default=0)
-            if name in topology.across_frames:
-                total += int(np.abs(time_of(topology.across_frames[name].needs(pack([0])))).max(initial=0))
-        return total
+        """A cruder bound than `Topology.overhang`, for where that knows none, as after pooling."""
+        topology = self.topology
+        return sum(topology.reach(name) for earlier in topology.stages(stage.names) for name in earlier.names)
 
-    def _settle(self, stage: Stage, candidates: Mapping[str, Keys]) -> None:
-        """A recurrence starts from nothing, and grows until a sweep adds no key."""
-        growing = bool(self.topology.parts(stage.names[0]))
-        while growing:
-            growing = False
+    # From the inputs forward
+
+    def _keep_computable(self, stage: Stage) -> None:
+        """A recurrence starts with no keys, and is swept until a sweep adds none."""
+        is_growing = True
+        while is_growing:
+            is_growing = False
             for name in stage.names:
-                keys = candidates[name]
+                keys = self.candidates[name]
                 if name in self.topology.across_frames:
-                    ok = self.topology.across_frames[name].computable(keys, self.needs(name, keys)[1])
+                    exists = self.topology.across_frames[name].computable(keys, self.needs(name, keys)[1])
                 else:
-                    ok = self.described(name, keys)
-                count = int(np.count_nonzero(ok))
-                growing |= stage.recurrent and count > len(self.keys[name])
-                self.keys[name] = keys if count == len(keys) else keys[ok]
+                    exists = self._descriptor_has(name, keys)
+                if np.count_nonzero(exists) < len(keys):
+                    keys = keys[exists]
+                if name in self.carried:
+                    keys = union([keys, self.carried[name]])
+                is_growing |= stage.recurrent and len(keys) > len(self.keys[name])
+                self.keys[name] = keys
 
 
 def _check_size(name: str, count: int) -> None:

@@ -20,7 +20,7 @@ Rename = Callable[[str], str]
 Known = Callable[[str, Keys], Mask]  # which of a node's keys can be computed
 
 
-class Term(NamedTuple):
+class SumTerm(NamedTuple):
     """One summand of a part: row i gains `scale * node[keys[i]]` where `used[i]`. With no node, just `scale`."""
 
     node: str | None
@@ -34,7 +34,7 @@ class Part:
 
     children: tuple[Part, ...] = ()
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
         """Which keys can be computed, and from what."""
         raise NotImplementedError
 
@@ -79,7 +79,7 @@ class Part:
         return f"{type(self).__name__}({', '.join(map(str, self.children))})"
 
 
-def _only(terms: list[Term], mask: Mask) -> list[Term]:
+def _only(terms: list[SumTerm], mask: Mask) -> list[SumTerm]:
     return [term._replace(used=term.used & mask) for term in terms]
 
 
@@ -87,7 +87,7 @@ class Sum(Part):
     def __init__(self, first: Part, second: Part) -> None:
         self.children = (first, second)
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
         (first_ok, first), (second_ok, second) = (child.resolve(keys, known) for child in self.children)
         ok = first_ok & second_ok
         return ok, _only(first + second, ok)
@@ -99,7 +99,7 @@ class Failover(Part):
     def __init__(self, first: Part, second: Part) -> None:
         self.children = (first, second)
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
         (first_ok, first), (second_ok, second) = (child.resolve(keys, known) for child in self.children)
         return first_ok | second_ok, first + _only(second, ~first_ok)
 
@@ -110,7 +110,7 @@ class IfDefined(Part):
     def __init__(self, child: Part) -> None:
         self.children = (child,)
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
         return np.ones(len(keys), bool), self.children[0].resolve(keys, known)[1]
 
 
@@ -118,9 +118,9 @@ class Const(Part):
     def __init__(self, value: float, width: int) -> None:
         self.value, self.width = value, width
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
         ok = np.ones(len(keys), bool)
-        return ok, [Term(None, self.value, keys, ok)]
+        return ok, [SumTerm(None, self.value, keys, ok)]
 
     def with_children(self, children: list[Part]) -> Part:
         return self
@@ -138,11 +138,11 @@ class Const(Part):
 class Forward(Part):
     """An expression that sends each index to one index of one node."""
 
-    def route(self, keys: Keys, chosen: Mask) -> Iterator[Term]:
+    def route(self, keys: Keys, chosen: Mask) -> Iterator[SumTerm]:
         """Where the `chosen` keys go."""
         raise NotImplementedError
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
         ok, terms = np.zeros(len(keys), bool), []
         for term in self.route(keys, ~ok):
             terms.append(term._replace(used=term.used & known(str(term.node), term.keys)))
@@ -163,14 +163,14 @@ class Source(Forward):
     def __init__(self, node: str, scale: float = 1.0) -> None:
         self.node, self.scale = node, scale
 
-    def route(self, keys: Keys, chosen: Mask) -> Iterator[Term]:
-        yield Term(self.node, self.scale, keys, chosen)
+    def route(self, keys: Keys, chosen: Mask) -> Iterator[SumTerm]:
+        yield SumTerm(self.node, self.scale, keys, chosen)
 
     # Most descriptors are a bare node. Passing on the same array of keys lets the planner skip its searches.
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[Term]]:
+    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
         ok = known(self.node, keys)
-        return ok, [Term(self.node, self.scale, keys, ok)]
+        return ok, [SumTerm(self.node, self.scale, keys, ok)]
 
     def reads(self, keys: Keys) -> Iterator[tuple[str, Keys]]:
         yield self.node, keys
@@ -196,7 +196,7 @@ class Switch(Forward):
     def __init__(self, *children: Forward) -> None:
         self.children = children
 
-    def route(self, keys: Keys, chosen: Mask) -> Iterator[Term]:
+    def route(self, keys: Keys, chosen: Mask) -> Iterator[SumTerm]:
         turn = time_of(keys) % len(self.children)
         for number, child in enumerate(self.children):
             yield from child.route(keys, chosen & (turn == number))
@@ -214,7 +214,7 @@ class IndexMap(Forward):
     def move(self, keys: Keys) -> Keys:
         raise NotImplementedError
 
-    def route(self, keys: Keys, chosen: Mask) -> Iterator[Term]:
+    def route(self, keys: Keys, chosen: Mask) -> Iterator[SumTerm]:
         return self.child.route(self.move(keys), chosen)
 
     def with_children(self, children: list[Part]) -> Part:

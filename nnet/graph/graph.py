@@ -183,7 +183,8 @@ class Graph:
                     setattr(component, key, arrays[key])
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.input_dims} -> {self.output_dims}, {self.num_parameters} parameters on {self.device.name}>"
+        shape = f"{self.input_dims} -> {self.output_dims}"
+        return f"<{type(self).__name__} {shape}, {self.num_parameters} parameters on {self.device.name}>"
 
 
 AnyGraph = TypeVar("AnyGraph", bound=Graph)

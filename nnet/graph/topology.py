@@ -7,13 +7,15 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from nnet import limits
 from nnet.components import Component, Property
 from nnet.components.across_time import ReadsOffsets
 from nnet.errors import ConfigError, located, suggest
 from nnet.graph import descriptor as d
 from nnet.graph.nodes import ComponentNode, DimRangeNode, InputNode, Node, OutputNode
-from nnet.indexes import frames
+from nnet.indexes import frames, time_of
 
 
 class Stage(NamedTuple):
@@ -23,33 +25,48 @@ class Stage(NamedTuple):
     recurrent: bool
 
 
+class Origin(NamedTuple):
+    """Where a node's values are: in the matrix of `node`, from `column` on. Only a dim-range is not its own origin."""
+
+    node: str
+    column: int
+
+
 def stages_of(reads: Mapping[str, Iterable[str]], roots: Iterable[str]) -> list[Stage]:
-    """The strongly connected components that `roots` lead to, each after those that it reads (Tarjan)."""
+    """The strongly connected components that `roots` lead to, each after those that it reads.
+
+    This is Tarjan's algorithm, with `path` in place of recursion, as a network may be thousands of nodes deep.
+    """
     stages: list[Stage] = []
-    number: dict[str, int] = {}
-    lowest: dict[str, int] = {}  # only for the nodes on `open_nodes`
-    open_nodes: list[str] = []
-    path = [("", iter(roots))]
-    while path:
-        name, following = path[-1]
-        if (source := next(following, None)) is None:
-            path.pop()
-            if path and lowest[name] == number[name]:
-                names = [open_nodes.pop()]
-                while names[-1] != name:
-                    names.append(open_nodes.pop())
-                stages.append(Stage(names, len(names) > 1 or name in reads[name]))
-                for member in names:
-                    del lowest[member]
-            elif path:
-                lowest[path[-1][0]] = min(lowest[path[-1][0]], lowest[name])
-        elif source not in number:
-            number[source] = lowest[source] = len(number)
-            open_nodes.append(source)
-            path.append((source, iter(reads[source])))
-        elif source in lowest:
-            lowest[name] = min(lowest[name], number[source])
-    return stages
+    visit_number: dict[str, int] = {}
+    unassigned: list[str] = []  # visited, but not yet in a stage
+    low_link: dict[str, int] = {}  # for each of those, the earliest visit among them that it leads back to
+    path = [("", iter(roots))]  # each node with the sources that it has yet to follow, under a root of the roots
+    while True:
+        name, sources = path[-1]
+        source = next(sources, None)
+        if source is not None:
+            if source not in visit_number:
+                visit_number[source] = low_link[source] = len(visit_number)
+                unassigned.append(source)
+                path.append((source, iter(reads[source])))
+            elif source in low_link:
+                low_link[name] = min(low_link[name], visit_number[source])
+            continue
+
+        path.pop()
+        if not path:
+            return stages
+        if low_link[name] < visit_number[name]:  # it is on a cycle with a node that is still on the path
+            reader = path[-1][0]
+            low_link[reader] = min(low_link[reader], low_link[name])
+        else:
+            members = [unassigned.pop()]
+            while members[-1] != name:
+                members.append(unassigned.pop())
+            for member in members:
+                del low_link[member]
+            stages.append(Stage(members, recurrent=len(members) > 1 or name in reads[name]))
 
 
 def is_rowwise(component: Component) -> bool:
@@ -58,7 +75,11 @@ def is_rowwise(component: Component) -> bool:
 
 
 class Topology:
-    """A dim-range node is no stage: it stands for columns of its `origin`."""
+    """The checked nodes of a network.
+
+    `reads[node]` are the nodes whose matrices it reads. A dim-range node has no matrix and is in no stage: it stands
+    for columns of its `origin`. `across_frames` has the component of each node that is not `is_rowwise`.
+    """
 
     def __init__(self, nodes: Mapping[str, Node], components: Mapping[str, Component]) -> None:
         self.nodes, self.components = nodes, components
@@ -67,10 +88,10 @@ class Topology:
                 raise ConfigError(f"the network has no {word}")
         for check in (self._check_names, self._check_dims):
             for node in nodes.values():
-                with located(f"{node.place}: node '{node.name}'".removeprefix(": ")):
+                with located(_at(node.place, f"node '{node.name}'")):
                     check(node)
         self.origin = {
-            name: (node.source, node.offset) if isinstance(node, DimRangeNode) else (name, 0)
+            name: Origin(node.source, node.offset) if isinstance(node, DimRangeNode) else Origin(name, 0)
             for name, node in nodes.items()
         }
         self.across_frames = {
@@ -88,6 +109,7 @@ class Topology:
         return node.input.dim(self.dim) if isinstance(node, OutputNode) else node.dim
 
     def parts(self, name: str) -> tuple[d.Part, ...]:
+        """Those of the node's descriptor, if it has one."""
         node = self.nodes[name]
         return node.input.parts if isinstance(node, ComponentNode | OutputNode) else ()
 
@@ -119,51 +141,73 @@ class Topology:
 
     def _reads(self, node: Node) -> list[str]:
         if node.name in self.across_frames and not self.across_frames[node.name].needs(frames(0, 1)).size:
-            return []
-        return list(dict.fromkeys(self.origin[name][0] for name in node.sources))
+            return []  # a constant or a random mask, whose descriptor is only for show
+        return list(dict.fromkeys(self.origin[name].node for name in node.sources))
 
     def _refuse_instant_cycles(self) -> None:
-        """Those at frame 0. The planner finds any whose delays cancel."""
-        now = frames(0, 1)
-        instant: dict[str, list[str]] = {name: [] for name in self.reads}
-        for name in (name for stage in self.stages(self.reads) if stage.recurrent for name in stage.names):
-            keys = self.across_frames[name].needs(now).ravel() if name in self.across_frames else now
-            reads = (read for part in self.parts(name) for read in part.reads(keys))
-            instant[name] = [self.origin[source][0] for source, keys in reads if (keys == 0).any()]
-        for stage in stages_of(instant, instant):
+        """Those in which frame 0 of each node reads frame 0 of the next. The planner finds any whose delays cancel."""
+        instant_reads: dict[str, list[str]] = {name: [] for name in self.reads}
+        for stage in self.stages(self.reads):
+            if stage.recurrent:
+                instant_reads |= {name: self._read_without_delay(name) for name in stage.names}
+        for stage in stages_of(instant_reads, instant_reads):
             if stage.recurrent:
                 raise self.cycle_error(stage.names, "a cycle with no delay")
 
+    def _read_without_delay(self, name: str) -> list[str]:
+        now = frames(0, 1)
+        inputs = self.across_frames[name].needs(now).ravel() if name in self.across_frames else now
+        reads = (read for part in self.parts(name) for read in part.reads(inputs))
+        return [self.origin[source].node for source, keys in reads if (keys == now).any()]
+
     def cycle_error(self, names: list[str], what: str) -> ConfigError:
-        listed = ", ".join(f"'{name}'" for name in names[:10]) + ", ..." * (len(names) > 10)
-        return ConfigError(f"{self.nodes[names[0]].place}: {what} runs through {listed}".removeprefix(": "))
+        listed = ", ".join(f"'{name}'" for name in names[:10])
+        if len(names) > 10:
+            listed += ", ..."
+        return ConfigError(_at(self.nodes[names[0]].place, f"{what} runs through {listed}"))
+
+    def reach(self, name: str) -> int:
+        """A bound on how far from its own frame a node reads, through its component and its descriptor."""
+        reach = max((part.reach() for part in self.parts(name)), default=0)
+        if name in self.across_frames:
+            reach += int(np.abs(time_of(self.across_frames[name].needs(frames(0, 1)))).max(initial=0))
+        return reach
 
     @cached_property
-    def spread(self) -> dict[str, float]:
-        """For each node, a bound on how far from the inputs' frames it can be computed. It may be infinite."""
-        spread = dict.fromkeys(self.reads, math.inf)
+    def overhang(self) -> dict[str, float]:
+        """For each node, a bound on how many frames past the ends of the inputs it can be computed.
 
-        def of_part(part: d.Part) -> float:
-            if isinstance(part, d.Source):
-                return spread[self.origin[part.node][0]]
-            if isinstance(part, d.IfDefined | d.Const | d.ReplaceIndex):
-                return math.inf
-            children = [of_part(child) for child in part.children]
-            if isinstance(part, d.IndexMap):
-                return children[0] + part.reach() - part.child.reach()
-            return min(children) if isinstance(part, d.Sum) else max(children)
-
+        It is 2 for `Offset(input, -2)`, and infinite for `IfDefined(input)`, which is zero at all other frames.
+        """
+        overhang = dict.fromkeys(self.reads, math.inf)
         for stage in self.stages(self.reads):
             for _ in stage.names:  # in a recurrence, each sweep settles at least one more node
-                before = [spread[name] for name in stage.names]
+                before = [overhang[name] for name in stage.names]
                 for name in stage.names:
-                    spread[name] = min(map(of_part, self.parts(name)), default=0) + self.component_reach(name)
-                if before == [spread[name] for name in stage.names]:
+                    of_descriptor = min((self._part_overhang(part, overhang) for part in self.parts(name)), default=0)
+                    overhang[name] = of_descriptor + self._component_overhang(name)
+                if before == [overhang[name] for name in stage.names]:
                     break
-        return spread
+        return overhang
 
-    def component_reach(self, name: str) -> float:
+    def _part_overhang(self, part: d.Part, of_nodes: Mapping[str, float]) -> float:
+        if isinstance(part, d.Source):
+            return of_nodes[self.origin[part.node].node]
+        if isinstance(part, d.IfDefined | d.Const | d.ReplaceIndex):
+            return math.inf
+        children = [self._part_overhang(child, of_nodes) for child in part.children]
+        if isinstance(part, d.IndexMap):
+            own_reach = part.reach() - part.child.reach()
+            return children[0] + own_reach
+        return min(children) if isinstance(part, d.Sum) else max(children)  # a Sum needs both; the others, either
+
+    def _component_overhang(self, name: str) -> float:
         if name not in self.across_frames:
             return 0
         component = self.across_frames[name]
         return max(map(abs, component.time_offsets)) if isinstance(component, ReadsOffsets) else math.inf
+
+
+def _at(place: str, text: str) -> str:
+    """A node that was not read from a file has no place."""
+    return f"{place}: {text}" if place else text

@@ -1,163 +1,236 @@
-"""The backward pass over the tape of a run."""
+"""The backward pass: it reads the tape of a forward pass from the end.
+
+Each node has one matrix for its derivative, to which its readers add. By the time that its own steps come off the
+tape, all of them have done so. `ActiveNode` explains hoisted blocks and deferred updates.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
-from nnet.components import Call, Property
+from nnet.components import Call, Component
 from nnet.devices import Matrix, Spliced, assign, contiguous
 from nnet.errors import ConfigError
-from nnet.runtime.executor import Record, Role, Run
-from nnet.runtime.links import Block, Link
-from nnet.runtime.plan import Step
+from nnet.runtime.active_node import ActiveNode
+from nnet.runtime.executor import ForwardPass, Input, SavedStage, SavedStep
+from nnet.runtime.links import ColumnBlock, Link
+from nnet.runtime.steps import PlanStep
+
+_Rows = TypeVar("_Rows", bound=Input | None)
+
+# Derivatives that have yet to be added to those of their sources, each with the blocks of columns that it holds.
+_ToScatter: TypeAlias = list[tuple[Matrix, list[ColumnBlock]]]
 
 
-def _rows(x: Any, start: int, count: int) -> Any:
-    """Some rows of a Matrix, a Spliced or None."""
-    if x is None or count == x.rows:
-        return x
-    if isinstance(x, Spliced):
-        return Spliced(count, x.cols, [(column, block.row_range(start, count)) for column, block in x.parts])
-    return x.row_range(start, count)
+class _Operands(NamedTuple):
+    """What a component's backprop reads. x and y are None unless it needs them."""
+
+    x: Input | None
+    y: Matrix | None
+    dy: Matrix
+
+    def row_range(self, start: int, count: int) -> _Operands:
+        return _Operands(
+            _row_range(self.x, start, count), _row_range(self.y, start, count), _row_range(self.dy, start, count)
+        )
 
 
-class Backward:
-    def __init__(self, run: Run) -> None:
-        self._run, self._device, self._n = run, run.device, run.n
-        self._totals: dict[str, Matrix] = {}  # the derivative so far of each node
-        self._updates: dict[str, list[tuple[Role, Any, Any, Matrix]]] = defaultdict(list)
+def _row_range(matrix: _Rows, start: int, count: int) -> _Rows:
+    if matrix is None or count == matrix.rows:
+        return matrix
+    if isinstance(matrix, Spliced):
+        parts = [(column, block.row_range(start, count)) for column, block in matrix.parts]
+        return cast("_Rows", Spliced(count, matrix.cols, parts))
+    return cast("_Rows", matrix.row_range(start, count))
 
-    def run(self, derivatives: Mapping[str, Matrix]) -> dict[str, Matrix]:
-        run = self._run
-        run.lap("(objective)", "backward")
-        for name, dy in derivatives.items():
-            if dy.shape != run.outputs[name].shape:
-                raise ConfigError(f"the derivative of '{name}' must have shape {run.shape(name)}, not {dy.shape}")
-            self._scatter(run.plan.nodes[name].whole.blocks, dy)
-        run.outputs = {}
-        waiting = [role.node.component for role in run.roles.values() if role.consolidated]
-        while run.tape:
-            stage, records, wholes = run.tape.pop()
-            for record in reversed(records):
-                self._step(run.roles[record.step.name], record, wholes[record.step.name], stage.recurrent)
-            for name, record in wholes.items():
-                role = run.roles[name]
-                self._finish(role, record)
-                if role.consolidated:
-                    waiting.remove(role.node.component)
-                    if role.node.component not in waiting:
-                        self._update(role)
-        return {name: self._total(name) for name in run.input_derivatives}
 
-    def _total(self, name: str) -> Matrix:
-        if name not in self._totals:
-            self._totals[name] = self._device.zeros(*self._run.shape(name))
-        return self._totals[name]
+class BackwardPass:
+    def __init__(self, forward: ForwardPass) -> None:
+        self._forward = forward
+        self._device = forward.device
+        self._sequences = forward.sequences
+        self._derivatives: dict[str, Matrix] = {}  # of each node, so far
+        # For deferred updates, by component: the rows of the nodes that are done, and how many nodes are not.
+        self._deferred_rows: dict[str, list[_Operands]] = defaultdict(list)
+        self._nodes_to_come = Counter(node.plan.component for node in forward.nodes.values() if node.defers_update)
 
-    def _step(self, role: Role, record: Record, whole: Record, recurrent: bool) -> None:
-        step, x, y, call = record
-        start, rows = step.start * self._n, len(step.outputs) * self._n
-        if not step.kept and Property.SIMPLE in role.has:
+    def run(self, output_derivatives: Mapping[str, Matrix]) -> dict[str, Matrix]:
+        """Returns the derivatives of the inputs. The tape is used up, so that its memory is freed along the way."""
+        forward = self._forward
+        if forward.profile:
+            forward.profile.lap("(objective)", "backward")
+        for name, dy in output_derivatives.items():
+            if dy.shape != forward.outputs[name].shape:
+                raise ConfigError(f"the derivative of '{name}' must have shape {forward.shape(name)}, not {dy.shape}")
+            self._scatter(dy, forward.plan.nodes[name].whole.blocks)
+        forward.outputs = {}
+        while forward.tape:
+            stage = forward.tape.pop()
+            for saved in reversed(stage.steps):
+                self._backprop_step(stage, saved)
+            for name, whole in stage.wholes.items():
+                self._finish_node(forward.nodes[name], whole)
+        return {name: self._derivative(name) for name in forward.options.input_derivatives}
+
+    def _derivative(self, name: str) -> Matrix:
+        if name not in self._derivatives:
+            self._derivatives[name] = self._device.zeros(*self._forward.shape(name))
+        return self._derivatives[name]
+
+    def _backprop_step(self, stage: SavedStage, saved: SavedStep) -> None:
+        step, x, y, call = saved
+        node = self._forward.nodes[step.name]
+        if node.promises.simple and not step.with_derivative:
             return
-        dy = self._total(step.name).row_range(start, rows)
-        if role.consolidated:
-            x = _rows(whole.x, start, rows)
-        to_update = None if role.consolidated or role.lifted else role.to_update
-        self._backprop(role, step, role.inner(step), (x, y, dy), to_update, call, not (recurrent or role.consolidated))
+        start, count = step.start * self._sequences, len(step.outputs) * self._sequences
+        dy = self._derivative(step.name).row_range(start, count)
+        if node.defers_update:
+            x = _row_range(stage.wholes[step.name].x, start, count)
+        to_update = None if node.defers_update or node.hoisted_blocks else node.to_update
+        may_overwrite_dy = not (stage.is_recurrent or node.defers_update)
+        self._backprop(node, step, node.looped_blocks(step), _Operands(x, y, dy), call, to_update, may_overwrite_dy)
 
-    def _finish(self, role: Role, record: Record) -> None:
-        """After a node's last step: the products that were lifted, and its share of a consolidated update."""
-        step, x, y, call = record
-        if step.kept and (role.lifted or role.consolidated):
-            dy = self._total(step.name)
-            if role.lifted:
-                to_update = None if role.consolidated else role.to_update
-                self._backprop(role, step, role.lifted_blocks(), (x, y, dy), to_update, call, False)
-            if role.consolidated:
-                kept = (_rows(each, step.kept.start * self._n, len(step.kept) * self._n) for each in (x, y, dy))
-                self._updates[role.node.component].append((role, *kept))  # type: ignore[arg-type]
-        self._totals.pop(step.name, None)
+    def _finish_node(self, node: ActiveNode, whole: SavedStep) -> None:
+        """After the node's first step, which is the last to come off the tape: what is done for all steps at once."""
+        step, x, y, call = whole
+        component = node.plan.component
+        if step.with_derivative and (node.hoisted_blocks or node.defers_update):
+            operands = _Operands(x, y, self._derivative(step.name))
+            if node.hoisted_blocks:
+                to_update = None if node.defers_update else node.to_update
+                self._backprop(node, step, node.hoisted_blocks, operands, call, to_update, may_overwrite_dy=False)
+            if node.defers_update:
+                self._deferred_rows[component].append(operands.row_range(*self._rows_with_derivative(step)))
+        self._derivatives.pop(step.name, None)
+        if node.defers_update:
+            self._nodes_to_come[component] -= 1
+            if not self._nodes_to_come[component] and component in self._deferred_rows:
+                self._update(node, self._deferred_rows.pop(component))
+
+    def _rows_with_derivative(self, step: PlanStep) -> tuple[int, int]:
+        """The first, and how many."""
+        return step.with_derivative.start * self._sequences, len(step.with_derivative) * self._sequences
 
     def _backprop(
-        self, role: Role, step: Step, blocks: list[Block], given: tuple, to_update: Any, call: Call, own_dy: bool
+        self,
+        node: ActiveNode,
+        step: PlanStep,
+        blocks: list[ColumnBlock],
+        operands: _Operands,
+        call: Call,
+        to_update: Component | None,
+        may_overwrite_dy: bool,
     ) -> None:
-        x, y, dy = given
-        blocks = [block for block in blocks if any(link.source in self._run.derived for link in block.back)]
-        if not blocks and (to_update is None or Property.UPDATABLE not in role.has):
+        """Pass the derivative on to the sources of these blocks, and add the gradient to `to_update`."""
+        promises, wanted = node.promises, self._forward.wants_derivative
+        blocks = [block for block in blocks if any(link.source in wanted for link in block.backward_links)]
+        if not blocks and (to_update is None or not promises.updatable):
             return
-        dy = contiguous(dy) if Property.OUTPUT_CONTIGUOUS in role.has else dy
-        dx, to_scatter = self._input_derivative(role, step, blocks, dy if own_dy else None) if blocks else (None, [])
-        matrices = x, y, dy, dx
-        if len(step.kept) < len(step.outputs) and Property.SIMPLE in role.has and Property.USES_MEMO not in role.has:
-            matrices = tuple(_rows(each, step.kept.start * self._n, len(step.kept) * self._n) for each in matrices)  # type: ignore[assignment]
-        role.component.backprop(*matrices, to_update, call)
-        for some, derivative in to_scatter:
-            self._scatter(some, derivative)
-        self._run.lap(role.node.component, "backward")
+        if promises.output_contiguous:
+            operands = operands._replace(dy=contiguous(operands.dy))
 
-    def _input_derivative(
-        self, role: Role, step: Step, blocks: list[Block], spare: Matrix | None
-    ) -> tuple[Any, list[tuple[list[Block], Matrix]]]:
-        """A dx for the component, and the pieces of it that are not views of their sources' derivatives."""
-        rows, cols = len(step.inputs) * self._n, role.component.input_dim
-        if role.spliced:
-            parts, copies = [], []
-            for block in blocks:
-                if not (dx := self._direct(block)):
-                    dx = self._device.zeros(rows, block.width)
-                    copies.append(([block._replace(start=0)], dx))
-                parts.append((block.start, dx))
-            return Spliced(rows, cols, parts), copies
-        if Property.BACKPROP_ADDS in role.has:
-            dx = self._direct(blocks[0]) if len(step.blocks) == 1 else None
-            if dx and (dx.is_contiguous or Property.INPUT_CONTIGUOUS not in role.has):
-                return dx, []
-            dx = self._device.zeros(rows, cols)
-        elif spare and Property.BACKPROP_IN_PLACE in role.has and spare.shape == (rows, cols) and spare.is_contiguous:
-            dx = spare
+        dx: Input | None = None
+        to_scatter: _ToScatter = []
+        if blocks and node.is_spliced:
+            dx, to_scatter = self._spliced_dx(node, step, blocks)
+        elif blocks:
+            dx, to_scatter = self._plain_dx(node, step, blocks, operands.dy if may_overwrite_dy else None)
+
+        # As in Kaldi, a component that can do without the rows outside the deriv-times does not get them.
+        if promises.simple and not promises.uses_memo and len(step.with_derivative) < len(step.outputs):
+            start, count = self._rows_with_derivative(step)
+            operands, dx = operands.row_range(start, count), _row_range(dx, start, count)
+        self._call_component(node, operands, dx, to_update, call)
+        for derivative, its_blocks in to_scatter:
+            self._scatter(derivative, its_blocks)
+        if self._forward.profile:
+            self._forward.profile.lap(node.plan.component, "backward")
+
+    @staticmethod
+    def _call_component(
+        node: ActiveNode, operands: _Operands, dx: Input | None, to_update: Component | None, call: Call
+    ) -> None:
+        """`backprop` declares matrices, but its promises say where it takes None or a Spliced."""
+        x, y, dy, dx = cast("tuple[Matrix, Matrix, Matrix, Matrix]", (*operands, dx))
+        node.component.backprop(x, y, dy, dx, to_update, call)
+
+    # Where a component writes its dx: straight into the sources' derivatives, if it adds and they are views
+
+    def _spliced_dx(self, node: ActiveNode, step: PlanStep, blocks: list[ColumnBlock]) -> tuple[Spliced, _ToScatter]:
+        rows = len(step.inputs) * self._sequences
+        parts, to_scatter = [], []
+        for block in blocks:
+            dx = self._view_of_source(block)
+            if dx is None:
+                dx = self._device.zeros(rows, block.width)
+                to_scatter.append((dx, [block._replace(start=0)]))
+            parts.append((block.start, dx))
+        return Spliced(rows, node.component.input_dim, parts), to_scatter
+
+    def _plain_dx(
+        self, node: ActiveNode, step: PlanStep, blocks: list[ColumnBlock], spare_dy: Matrix | None
+    ) -> tuple[Matrix, _ToScatter]:
+        promises = node.promises
+        shape = len(step.inputs) * self._sequences, node.component.input_dim
+        if promises.backprop_adds:
+            view = self._view_of_source(blocks[0]) if len(step.blocks) == 1 else None
+            if view and (not promises.input_contiguous or view.is_contiguous):
+                return view, []
+            dx = self._device.zeros(*shape)
+        elif promises.backprop_in_place and spare_dy and spare_dy.shape == shape and spare_dy.is_contiguous:
+            dx = spare_dy
         else:
-            dx = self._device.empty(rows, cols)
-        return dx, [(blocks, dx)]
+            dx = self._device.empty(*shape)
+        return dx, [(dx, blocks)]
 
-    def _direct(self, block: Block) -> Matrix | None:
-        if len(block.back) == 1 and (link := block.back[0]).is_plain(self._n):
-            return link.view(self._total(link.source or ""), block.width, self._n)
-        return None
+    def _view_of_source(self, block: ColumnBlock) -> Matrix | None:
+        if len(block.backward_links) != 1:
+            return None
+        link = block.backward_links[0]
+        if not link.is_plain_view(self._sequences):
+            return None
+        return link.view(self._derivative(link.source), block.width, self._sequences)
 
-    def _is_first_and_whole(self, link: Link, shape: tuple[int, int]) -> bool:
-        source = link.source or ""
-        whole = link.step == 1 and link.count == len(link.positions) and shape == self._run.shape(source)
-        return whole and source not in self._totals
-
-    def _scatter(self, blocks: list[Block], dx: Matrix) -> None:
-        """Add dx to the sources' derivatives. The last source to want all of it, unscaled, takes it over."""
-        links = [(block, link) for block in blocks for link in block.back if link.source in self._run.derived]
+    def _scatter(self, dx: Matrix, blocks: list[ColumnBlock]) -> None:
+        """Add dx to the derivatives of the blocks' sources. Afterwards dx may be one of those."""
+        wanted = self._forward.wants_derivative
+        links = [(block, link) for block in blocks for link in block.backward_links if link.source in wanted]
         for number, (block, link) in enumerate(links, 1):
-            source, columns = link.source or "", dx.columns(block.start, block.width)
-            if not self._is_first_and_whole(link, columns.shape):
-                link.push(columns, self._total(source), self._n)
+            columns = dx.columns(block.start, block.width)
+            if link.source in self._derivatives or not self._covers_source(link, columns):
+                link.backprop(columns, self._derivative(link.source), self._sequences)
             elif number == len(links) and link.scale == 1 and block.width == dx.cols:
-                self._totals[source] = dx
+                self._derivatives[link.source] = dx  # no other link needs it, so there is nothing to copy
             else:
-                self._totals[source] = self._device.empty(*columns.shape)
-                link.push(columns, self._totals[source], self._n, add=False)
+                self._derivatives[link.source] = self._device.empty(*columns.shape)  # nothing to clear either
+                link.backprop(columns, self._derivatives[link.source], self._sequences, add=False)
 
-    def _update(self, role: Role) -> None:
-        """One call for all the rows of a component, as the natural gradient depends on how rows are grouped."""
-        if shares := self._updates.pop(role.node.component, None):
-            x, y, dy = (self._stacked([share[k] for share in shares]) for k in (1, 2, 3))
-            dy = contiguous(dy) if Property.OUTPUT_CONTIGUOUS in role.has else dy
-            role.component.backprop(x, y, dy, None, role.to_update, self._run.call())
-            self._run.lap(role.node.component, "backward")
+    def _covers_source(self, link: Link, columns: Matrix) -> bool:
+        """Whether these columns are the source's whole matrix, row for row."""
+        return link.is_full and link.spacing == 1 and columns.shape == self._forward.shape(link.source)
 
-    def _stacked(self, pieces: list[Any]) -> Any:
-        if len(pieces) == 1 or pieces[0] is None:
-            return pieces[0]
-        whole, start = self._device.zeros(sum(piece.rows for piece in pieces), pieces[0].cols), 0
+    # Deferred updates
+
+    def _update(self, node: ActiveNode, shares: list[_Operands]) -> None:
+        """One call for the gradient, on the rows of every node that has this component."""
+        x, y, dy = shares[0]
+        if len(shares) > 1:
+            x = x and self._stacked([share.x for share in shares if share.x])
+            y = y and self._stacked([share.y for share in shares if share.y])
+            dy = self._stacked([share.dy for share in shares])
+        if node.promises.output_contiguous:
+            dy = contiguous(dy)
+        self._call_component(node, _Operands(x, y, dy), None, node.to_update, self._forward.new_call())
+        if self._forward.profile:
+            self._forward.profile.lap(node.plan.component, "backward")
+
+    def _stacked(self, pieces: Sequence[Input]) -> Matrix:
+        stack = self._device.zeros(sum(piece.rows for piece in pieces), pieces[0].cols)
+        start = 0
         for piece in pieces:
             for column, block in Spliced.of(piece).parts:
-                assign(whole.row_range(start, piece.rows).columns(column, block.cols), block)
+                assign(stack.row_range(start, piece.rows).columns(column, block.cols), block)
             start += piece.rows
-        return whole
+        return stack

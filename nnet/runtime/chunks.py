@@ -10,13 +10,23 @@ from nnet import limits
 from nnet.components.across_time import ReadsOffsets
 from nnet.errors import ConfigError
 from nnet.graph import descriptor as d
+from nnet.graph.topology import Topology
 from nnet.indexes import Keys, frames
+from nnet.integers import ceil_div, round_up, round_up_coarsely
 from nnet.runtime.plan import Plan
 from nnet.runtime.runnable import RunnableGraph
 from nnet.scalars import convert_fields
 
 _FREE_FRAMES = 2048  # in a chunk whose size cannot change the answer
-_TRIAL = 256  # chunks that differ by fewer outputs share the trial of whether they can be extended
+_SIZES_PER_CHECK = 256  # see `Chunker.can_be_padded`
+_LOWEST_VALUES = {
+    "frame_subsampling_factor": 1,
+    "online_ivector_period": 0,
+    "extra_left_context": 0,
+    "extra_right_context": 0,
+    "extra_left_context_initial": -1,
+    "extra_right_context_final": -1,
+}
 
 
 class ComputeKeywords(TypedDict, total=False):
@@ -53,13 +63,14 @@ class ComputeOptions:
 
     def __post_init__(self) -> None:
         convert_fields(self)
-        lowest = {"frames_per_chunk": 1, "frame_subsampling_factor": 1, "online_ivector_period": 0}
-        lowest |= {"extra_left_context": 0, "extra_right_context": 0}
-        for name, low in (lowest | {"extra_left_context_initial": -1, "extra_right_context_final": -1}).items():
-            high = math.inf if name == "frames_per_chunk" else limits.MAX_CONTEXT
-            if not low <= getattr(self, name) <= high:
-                bounds = f"at least {low}" + f" and at most {high}" * (high < math.inf)
-                raise ConfigError(f"{name.replace('_', '-')} must be {bounds}, not {getattr(self, name)}")
+        if not isinstance(self.node, str):
+            raise ConfigError(f"node must be the name of a node, not {self.node!r}")
+        if self.frames_per_chunk < 1:
+            raise ConfigError(f"frames-per-chunk must be at least 1, not {self.frames_per_chunk}")
+        for name, lowest in _LOWEST_VALUES.items():
+            if not lowest <= (value := getattr(self, name)) <= limits.MAX_CONTEXT:
+                flag = name.replace("_", "-")
+                raise ConfigError(f"{flag} must be at least {lowest} and at most {limits.MAX_CONTEXT}, not {value}")
 
 
 class Chunk(NamedTuple):
@@ -72,65 +83,90 @@ class Chunk(NamedTuple):
 
 
 class Chunker:
+    """Sizes count outputs, of which there is one every `step` frames.
+
+    If it `is_free`, no cut can change the answer, so the flags are ignored and chunks are as long as is quickest.
+    """
+
     def __init__(self, network: RunnableGraph, options: ComputeOptions) -> None:
-        self._network, self._options, self.step = network, options, options.frame_subsampling_factor
+        self._network = network
+        self._options = options
         self._left, self._right = network.context()
-        self.is_free = not options.online_ivector_period and _ignores_chunks(network)
+        self.step = options.frame_subsampling_factor
+        self.is_free = not options.online_ivector_period and _ignores_chunks(network.topology)
+
         period = math.lcm(self.step, network.modulus())
-        wanted = max(_FREE_FRAMES, 8 * (self._left + self._right)) if self.is_free else options.frames_per_chunk
-        self._size = -(-wanted // period) * period // self.step
-        self._period = period // self.step  # in outputs
-        self._verdicts: dict[Chunk, bool] = {}
+        length = max(_FREE_FRAMES, 8 * (self._left + self._right)) if self.is_free else options.frames_per_chunk
+        self._full_size = round_up(length, period) // self.step
+        self._outputs_per_period = period // self.step
+        self._checked_chunks: dict[Chunk, bool] = {}  # the answers of `_ignores_later_input`
 
     def chunks(self, length: int) -> list[Chunk]:
-        options, outputs = self._options, -(-length // self.step)
-        size = self._size
+        """Those of an utterance of this many frames."""
+        outputs = ceil_div(length, self.step)
         chunks = []
-        for first in range(0, outputs, size):
-            left, right = options.extra_left_context, options.extra_right_context
-            if first == 0 and options.extra_left_context_initial >= 0:
-                left = options.extra_left_context_initial
-            if first + size >= outputs and options.extra_right_context_final >= 0:
-                right = options.extra_right_context_final
-            left, right = (0, 0) if self.is_free else (left, right)
-            chunks.append(Chunk(first, min(size, outputs - first), self._left + left, self._right + right))
+        for first in range(0, outputs, self._full_size):
+            size = min(self._full_size, outputs - first)
+            left, right = self._extra_context(is_first=first == 0, is_last=first + size == outputs)
+            chunks.append(Chunk(first, size, self._left + left, self._right + right))
         return chunks
+
+    def _extra_context(self, is_first: bool, is_last: bool) -> tuple[int, int]:
+        if self.is_free:
+            return 0, 0
+        options = self._options
+        left, right = options.extra_left_context, options.extra_right_context
+        if is_first and options.extra_left_context_initial >= 0:
+            left = options.extra_left_context_initial
+        if is_last and options.extra_right_context_final >= 0:
+            right = options.extra_right_context_final
+        return left, right
 
     def keys(self, chunk: Chunk) -> tuple[dict[str, Keys], dict[str, Keys]]:
         """Those of the inputs and the output. Time starts at 0 in every chunk."""
         last = (chunk.size - 1) * self.step
         inputs = {"input": frames(-chunk.left, last + chunk.right + 1)}
-        inputs |= {"ivector": frames(0, 1)} if "ivector" in self._network.input_dims else {}
+        if "ivector" in self._network.input_dims:
+            inputs["ivector"] = frames(0, 1)
         return inputs, {"output": frames(0, last + 1, self.step)}
 
-    def can_extend(self, chunk: Chunk) -> bool:
-        """Whether it would give the same outputs as the start of a longer chunk."""
-        if self.is_free or chunk.size == self._size:
+    def padded_size(self, size: int) -> int:
+        """A little more, so that a few plans serve all lengths."""
+        return min(round_up_coarsely(size), self._full_size)
+
+    def can_be_padded(self, chunk: Chunk) -> bool:
+        """Whether it would give the same outputs as the start of a longer chunk, and so may share a batch with one.
+
+        That holds for a forward LSTM, and not for a backward one. To find out takes a plan, which is too dear for
+        every size. So two sizes that end at the same point of the network's period stand for this one: the shortest,
+        and one near the next multiple of _SIZES_PER_CHECK. With a period of 1, sizes 1 and 257 stand for 1 to 255.
+        """
+        if self.is_free or chunk.size == self._full_size:
             return True
-        shortest = (chunk.size - 1) % self._period + 1
-        longest = min(chunk.size // _TRIAL * _TRIAL + _TRIAL, self._size) // self._period * self._period + shortest
-        return all(self._ignores_later_input(Chunk(0, count, *chunk[2:])) for count in (shortest, longest))
+        period = self._outputs_per_period
+        shortest = (chunk.size - 1) % period + 1
+        next_multiple = min(round_up(chunk.size + 1, _SIZES_PER_CHECK), self._full_size)
+        longest = next_multiple // period * period + shortest
+        return all(self._ignores_later_input(Chunk(0, size, chunk.left, chunk.right)) for size in (shortest, longest))
 
     def _ignores_later_input(self, chunk: Chunk) -> bool:
-        if chunk not in self._verdicts:
+        """Offer the chunk's outputs more input than it has, and see whether they read any of that."""
+        if chunk not in self._checked_chunks:
             inputs, outputs = self.keys(chunk)
-            ample = self.keys(chunk._replace(size=chunk.size + min(self._size, 2 * _TRIAL)))[0]
-            used = Plan(self._network.topology, ample, outputs).used_keys("input")
-            self._verdicts[chunk] = not len(used) or used[-1] <= inputs["input"][-1]
-        return self._verdicts[chunk]
-
-    def padded_count(self, count: int) -> int:
-        """Rounded up by at most a sixteenth, so that a few plans serve all lengths."""
-        grain = 1 << max(count.bit_length() - 5, 0)
-        return min(-(-count // grain) * grain, self._size)
+            longer = chunk._replace(size=chunk.size + min(self._full_size, 2 * _SIZES_PER_CHECK))
+            more_inputs, _ = self.keys(longer)
+            used = Plan(self._network.topology, more_inputs, outputs).used_keys("input")
+            self._checked_chunks[chunk] = not len(used) or used[-1] <= inputs["input"][-1]
+        return self._checked_chunks[chunk]
 
 
-def _ignores_chunks(network: RunnableGraph) -> bool:
+def _ignores_chunks(topology: Topology) -> bool:
     """Whether every frame is computed alike, from inputs that are all required."""
-    topology = network.topology
     for stage in topology.stages(["output"]):
         name = stage.names[0]
-        if stage.recurrent or not all(_is_uniform(part) for root in topology.parts(name) for part in root.walk()):
+        if stage.recurrent:
+            return False
+        if not all(_is_same_at_every_frame(part) for root in topology.parts(name) for part in root.walk()):
             return False
         component = topology.across_frames.get(name) if topology.reads[name] else None
         if component and (not isinstance(component, ReadsOffsets) or component.has_optional_input):
@@ -138,7 +174,7 @@ def _ignores_chunks(network: RunnableGraph) -> bool:
     return True
 
 
-def _is_uniform(part: d.Part) -> bool:
-    if isinstance(part, d.ReplaceIndex):
+def _is_same_at_every_frame(part: d.Part) -> bool:
+    if isinstance(part, d.ReplaceIndex):  # frame 0 differs from chunk to chunk, except for the utterance's i-vector
         return part.variable == "x" or d.Descriptor(part).nodes == ["ivector"]
     return isinstance(part, d.Source | d.Offset | d.Sum | d.Const)

@@ -1,71 +1,62 @@
-"""The forward pass over a plan. It leaves a tape of whatever the backward pass will need."""
+"""The forward pass over a plan. It leaves a tape of whatever the backward pass will need.
+
+Each node gets one matrix, which is dropped after the last stage that reads it. A component's x is a view of its
+source where that is possible, and its y overwrites x where nothing will need x again.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
-import numpy as np
-
-from nnet.components import Call, Component, Property
-from nnet.components.protocols import LinearMap
-from nnet.devices import Device, Matrix, Spliced, contiguous
+from nnet.components import Call, Component
+from nnet.devices import Device, Matrix, Spliced, contiguous, copy
 from nnet.errors import ConfigError
 from nnet.graph.topology import Stage
-from nnet.runtime.links import Block
-from nnet.runtime.plan import NodePlan, Plan, Step
+from nnet.indexes import Indexes
+from nnet.runtime.active_node import ActiveNode, activate, prepare_backward
+from nnet.runtime.links import ColumnBlock
+from nnet.runtime.plan import Plan
 from nnet.runtime.profile import Profile
+from nnet.runtime.steps import PlanStep
 
-_SPLICE_WIDTH = 64  # narrower parts of an Append are copied together, as their products would be too shallow
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+    from nnet.components.protocols import LinearMap
+
+# A component's x or dx. It is Spliced only for a plain `LinearMap`, which takes that wherever a Matrix is declared.
+Input: TypeAlias = Matrix | Spliced
+
+_WORTH_FREEING = 1 << 15  # numbers
 
 
-class RunOptions(NamedTuple):
+class PassOptions(NamedTuple):
     training: bool
-    rng: np.random.Generator | None
+    rng: Generator | None
     to_update: Mapping[str, Component]  # by component: where the backward pass is to add its gradient
     input_derivatives: Collection[str]  # the input nodes whose derivatives the backward pass is to give
     store_stats: bool
     exact: bool  # see `Call`
 
 
-class Role:
-    """What a node does in one run. Flags are read once, as a recurrence asks for them at every step."""
+class SavedStep(NamedTuple):
+    """A step on the tape. x and y are None unless its backprop needs them."""
 
-    def __init__(self, node: NodePlan, component: Component, stage: Stage) -> None:
-        self.node, self.component, self.flags = node, component, component.properties
-        self.has = frozenset(self.flags)
-        linear = Property.SIMPLE in self.has and isinstance(component, LinearMap) and component.is_plain
-        blocks = node.whole.blocks
-        self.outer = [linear and stage.recurrent and not _reads_any(block, stage.names) for block in blocks]
-        self.lifted = any(self.outer)  # the products that do not depend on the recurrence are done all at once
-        self.spliced = self.lifted or (linear and len(blocks) > 1 and min(b.width for b in blocks) >= _SPLICE_WIDTH)
-        self.wants_derivative = False
-        self.to_update: Any = None
-        self.consolidated = False  # one call updates the component for all its steps
-
-    def inner(self, step: Step) -> list[Block]:
-        return [block for block, outer in zip(step.blocks, self.outer) if not outer] if self.lifted else step.blocks
-
-    def lifted_blocks(self) -> list[Block]:
-        return [block for block, outer in zip(self.node.whole.blocks, self.outer) if outer]
-
-
-def _reads_any(block: Block, names: list[str]) -> bool:
-    return any(link.source in names for link in block.links)
-
-
-class Record(NamedTuple):
-    """A step on the tape. x and y are None unless backprop needs them."""
-
-    step: Step
-    x: Any
-    y: Any
+    step: PlanStep
+    x: Input | None
+    y: Matrix | None
     call: Call
 
 
-class Run:
-    """One forward pass: `outputs` has a matrix for each output node, which must not be changed before `backward`."""
+class SavedStage(NamedTuple):
+    is_recurrent: bool
+    steps: list[SavedStep]  # in the order in which they ran
+    wholes: dict[str, SavedStep]  # by node: all its steps as one, for hoisted products and deferred updates
+
+
+class ForwardPass:
+    """Making one runs it. `outputs` then has a matrix for each output node."""
 
     def __init__(
         self,
@@ -73,167 +64,191 @@ class Run:
         sequences: int,
         device: Device,
         inputs: Mapping[str, Matrix],
-        options: RunOptions,
+        options: PassOptions,
         profile: Profile | None,
     ) -> None:
-        self.plan, self.n, self.device, self._options, self._profile = plan, sequences, device, options, profile
-        self.input_derivatives, self._store_stats = options.input_derivatives, options.store_stats
-        for name in self.plan.inputs:
+        self.plan = plan
+        self.sequences = sequences
+        self.device = device
+        self.options = options
+        self.profile = profile
+        for name in plan.inputs:
             if inputs[name].shape != self.shape(name):
                 raise ConfigError(f"'{name}' must have shape {self.shape(name)}, not {inputs[name].shape}")
-        self.roles = {
-            name: Role(node, plan.topology.components[node.component], stage)
-            for stage in self.plan.stages
-            for name in stage.names
-            if (node := self.plan.nodes[name]).component
-        }
-        self.derived = set(self.input_derivatives)  # the nodes whose derivatives are wanted
+
+        self.nodes = activate(plan)
+        self.wants_derivative: set[str] = set()  # names of nodes, inputs included
         if options.to_update or options.input_derivatives:
-            self._assign_derivatives(options.to_update)
-        self.tape: list[tuple[Stage, list[Record], dict[str, Record]]] = []
+            self.wants_derivative = prepare_backward(plan, self.nodes, options.to_update, options.input_derivatives)
+        self.tape: list[SavedStage] = []
         self.outputs: dict[str, Matrix] = {}
-        self._values = dict(inputs)
-        self._pinned = {matrix.buffer for matrix in inputs.values()}  # what no step may overwrite
-        self._forward()
+        self._values = dict(inputs)  # the matrices that a stage has yet to read
+        self._protected = {matrix.buffer for matrix in inputs.values()}  # what no step may overwrite
+        self._run()
 
     def shape(self, name: str) -> tuple[int, int]:
-        return self.plan.length(name) * self.n, self.plan.topology.dim(name)
+        """That of a node's matrix."""
+        return len(self.plan.keys(name)) * self.sequences, self.plan.dim(name)
 
-    def call(self, layout: object = None) -> Call:
-        return Call(self._options.training, self._options.rng, layout, self._options.exact)
+    def new_call(self, layout: object = None) -> Call:
+        return Call(self.options.training, self.options.rng, layout, self.options.exact)
 
-    def _assign_derivatives(self, to_update: Mapping[str, Component]) -> None:
-        """Backprop runs only downstream of a component that learns, or of an input that wants a derivative."""
-        for name, role in self.roles.items():
-            role.to_update = to_update.get(role.node.component)
-            if Property.UPDATABLE in role.has and role.to_update and role.to_update.learning_rate:
-                self.derived.add(name)
-        for stage in self.plan.stages:
-            if any(name in self.derived or self.plan.sources[name] & self.derived for name in stage.names):
-                self.derived.update(stage.names)
-        roles = [role for name, role in self.roles.items() if name in self.derived]
-        users = Counter(role.node.component for role in roles)
-        for role in roles:
-            role.wants_derivative = True
-            several = users[role.node.component] > 1 or len(role.node.steps) > 1
-            plain = {Property.SIMPLE, Property.UPDATABLE} <= role.has and Property.USES_MEMO not in role.has
-            role.consolidated = bool(several and plain and role.to_update)
-
-    def _forward(self) -> None:
-        self.lap("", "")
-        for number, stage in enumerate(self.plan.stages):
-            name = stage.names[0]
+    def _run(self) -> None:
+        if self.profile:
+            self.profile.lap()
+        plan = self.plan
+        for number, stage in enumerate(plan.stages):
             if stage.recurrent:
                 self._run_recurrence(stage)
-            elif name in self.roles:
-                self._run_node(stage, self.roles[name], number)
+            elif stage.names[0] in self.nodes:
+                self._run_node(self.nodes[stage.names[0]], number)
             else:
-                self.outputs[name] = self._gather(self.plan.nodes[name].whole, self.plan.topology.dim(name))[0]
-                self._pinned.add(self.outputs[name].buffer)
-            for source in (source for name in stage.names for source in self.plan.sources[name]):
-                if self.plan.last_read[source] == number:
-                    self._values.pop(source, None)
+                self._run_output(stage.names[0])
+            for name in stage.names:
+                for source in plan.sources[name]:
+                    if plan.last_read[source] == number:
+                        self._values.pop(source, None)
         self._values.clear()
-        self._pinned.clear()
+        self._protected.clear()
 
-    def lap(self, name: str, phase: str) -> None:
-        if self._profile:
-            self._profile.lap(name, phase)
+    def _run_output(self, name: str) -> None:
+        output, is_copy = self._gather(self.plan.nodes[name].whole, self.plan.dim(name))
+        if name in self.plan.node_of_state and not is_copy and output.buffer.capacity - output.size > _WORTH_FREEING:
+            output = copy(output)  # a stream's state is a few rows, which must not keep a whole batch's matrix alive
+        self.outputs[name] = output
+        self._protected.add(output.buffer)
 
-    def _run_node(self, stage: Stage, role: Role, number: int) -> None:
-        step, component = role.node.whole, role.component
-        x, is_copy = self._input(role, step, step.blocks)
-        in_place = Property.PROPAGATE_IN_PLACE in role.has and not (
-            role.wants_derivative and Property.BACKPROP_NEEDS_INPUT in role.has
-        )
-        if in_place and x.shape == self.shape(step.name) and (is_copy or self._is_spent(step, x, number)):
+    # A node outside any recurrence has one step
+
+    def _run_node(self, node: ActiveNode, stage_number: int) -> None:
+        step = node.plan.whole
+        x, is_copy = self._input(node, step, step.blocks)
+        shape = len(step.outputs) * self.sequences, node.component.output_dim
+        needs_x_later = node.wants_derivative and node.promises.backprop_needs_input
+        could_be_in_place = node.promises.propagate_in_place and not needs_x_later
+        if (
+            could_be_in_place
+            and isinstance(x, Matrix)
+            and x.shape == shape
+            and (is_copy or self._may_overwrite(x, step, stage_number))
+        ):
             y = x
+        elif node.promises.propagate_adds:
+            y = self.device.zeros(*shape)
         else:
-            make = self.device.zeros if Property.PROPAGATE_ADDS in role.has else self.device.empty
-            y = make(len(step.outputs) * self.n, component.output_dim)
+            y = self.device.empty(*shape)
         self._values[step.name] = y
-        record = self._propagate(role, step, x, y)
-        if role.wants_derivative:
-            self.tape.append((stage, [self._pin(record)], {step.name: record}))
+        call = self._propagate(node, step, x, y)
+        if node.wants_derivative:
+            saved = self._save(node, step, x, y, call)
+            self.tape.append(SavedStage(False, [saved], {step.name: saved}))
 
-    def _is_spent(self, step: Step, x: Matrix, number: int) -> bool:
-        """Whether nothing else will read the matrix that x is a view of."""
-        source = step.blocks[0].links[0].source or ""
-        return self.plan.last_read[source] == number and x.buffer not in self._pinned and x.is_contiguous
+    def _may_overwrite(self, view: Matrix, step: PlanStep, stage_number: int) -> bool:
+        """Whether nothing will read again the matrix that this step's input is a view of."""
+        source = step.blocks[0].links[0].source
+        is_last_reader = self.plan.last_read[source] == stage_number
+        return is_last_reader and view.buffer not in self._protected and view.is_contiguous
+
+    # In a recurrence the nodes take turns, and each step fills some rows of its node's matrix
 
     def _run_recurrence(self, stage: Stage) -> None:
-        roles = [self.roles[name] for name in stage.names]
-        for role in roles:
-            self._start_recurrent(role)
-        records = [self._run_step(self.roles[step.name], step) for step in self.plan.schedule(stage)]
-        if not roles[0].wants_derivative:
-            return
-        wholes = {}
-        for role in roles:
-            whole, y = role.node.whole, self._values[role.node.name]
-            x = self._input(role, whole, whole.blocks)[0] if role.consolidated or role.lifted else None
-            wholes[whole.name] = self._pin(self._record(role, whole, x, y, self.call()))
-        self.tape.append((stage, [self._pin(record) for record in records], wholes))
+        nodes = [self.nodes[name] for name in stage.names]
+        for node in nodes:
+            self._start_matrix(node)
+        saved_steps = []
+        for step in self.plan.schedule(stage):
+            node = self.nodes[step.name]
+            x, _ = self._input(node, step, node.looped_blocks(step))
+            y = self._values[step.name].row_range(step.start * self.sequences, len(step.outputs) * self.sequences)
+            if node.hoisted_blocks:
+                self._multiply(node, x, y, is_first=False)
+                call = self.new_call()
+            else:
+                call = self._propagate(node, step, x, y)
+            if node.wants_derivative:
+                has_x_in_whole = node.hoisted_blocks or (node.defers_update and step is not node.plan.whole)
+                saved_steps.append(self._save(node, step, None if has_x_in_whole else x, y, call))
+        if saved_steps:
+            self.tape.append(SavedStage(True, saved_steps, {node.plan.name: self._save_whole(node) for node in nodes}))
 
-    def _start_recurrent(self, role: Role) -> None:
-        make = self.device.zeros if Property.PROPAGATE_ADDS in role.has and not role.lifted else self.device.empty
-        y = self._values[role.node.name] = make(*self.shape(role.node.name))
-        if role.lifted:
-            linear: Any = role.component
-            x = self._input(role, role.node.whole, role.lifted_blocks())[0]
-            x.project(y, linear.linear_params, plus=linear.bias)
-            self.lap(role.node.component, "forward")
+    def _start_matrix(self, node: ActiveNode) -> None:
+        name = node.plan.name
+        if node.hoisted_blocks:
+            self._values[name] = self.device.empty(*self.shape(name))
+            x, _ = self._input(node, node.plan.whole, node.hoisted_blocks)
+            self._multiply(node, x, self._values[name], is_first=True)
+        elif node.promises.propagate_adds:
+            self._values[name] = self.device.zeros(*self.shape(name))
+        else:
+            self._values[name] = self.device.empty(*self.shape(name))
 
-    def _run_step(self, role: Role, step: Step) -> Record:
-        x = self._input(role, step, role.inner(step))[0]
-        y = self._values[step.name].row_range(step.start * self.n, len(step.outputs) * self.n)
-        if not role.lifted:
-            return self._propagate(role, step, x, y)
-        x.project(y, role.component.linear_params, plus=y)  # type: ignore[attr-defined]
-        self.lap(role.node.component, "forward")
-        return Record(step, None, None, self.call())
+    def _multiply(self, node: ActiveNode, x: Input, y: Matrix, is_first: bool) -> None:
+        """Some blocks' share of a linear map. The first share starts from the bias, and the others add to y."""
+        linear = cast("LinearMap", node.component)
+        Spliced.of(x).project(y, linear.linear_params, plus=linear.bias if is_first else y)
+        if self.profile:
+            self.profile.lap(node.plan.component)
 
-    def _propagate(self, role: Role, step: Step, x: Any, y: Matrix) -> Record:
-        if self.n not in step.layouts:
-            step.layouts[self.n] = role.component.layout(*step.indexes(self.n))
-        call = self.call(step.layouts[self.n])
-        role.component.propagate(x, y, call)
-        if self._store_stats and step.kept and Property.STORES_STATS in role.has:
-            role.component.store_stats(x, y, call)
-        self.lap(role.node.component, "forward")
-        sliced_later = role.consolidated and step is not role.node.whole
-        return self._record(role, step, None if sliced_later else x, y, call)
+    def _save_whole(self, node: ActiveNode) -> SavedStep:
+        """Once the recurrence has run, the x of all steps is a few views, or one copy."""
+        whole, x = node.plan.whole, None
+        if node.defers_update or node.hoisted_blocks:
+            x, _ = self._input(node, whole, whole.blocks)
+        return self._save(node, whole, x, self._values[whole.name], self.new_call())
 
-    def _record(self, role: Role, step: Step, x: Any, y: Matrix, call: Call) -> Record:
-        x = x if role.wants_derivative and Property.BACKPROP_NEEDS_INPUT in role.has else None
-        return Record(
-            step, x, y if role.wants_derivative and Property.BACKPROP_NEEDS_OUTPUT in role.has else None, call
-        )
+    # One step
 
-    def _pin(self, record: Record) -> Record:
-        kept = [block for _, block in record.x.parts] if isinstance(record.x, Spliced) else [record.x]
-        self._pinned.update(matrix.buffer for matrix in (*kept, record.y) if matrix)
-        return record
+    def _propagate(self, node: ActiveNode, step: PlanStep, given: Input, y: Matrix) -> Call:
+        x = cast("Matrix", given)
+        if self.sequences not in step.layouts:
+            rows = Indexes(step.inputs, self.sequences), Indexes(step.outputs, self.sequences)
+            step.layouts[self.sequences] = node.component.layout(*rows)
+        call = self.new_call(step.layouts[self.sequences])
+        node.component.propagate(x, y, call)
+        if self.options.store_stats and node.promises.stores_stats and step.with_derivative:
+            node.component.store_stats(x, y, call)
+        if self.profile:
+            self.profile.lap(node.plan.component)
+        return call
 
-    def _input(self, role: Role, step: Step, blocks: list[Block]) -> tuple[Any, bool]:
-        """The component's x, and whether it is a copy that nothing else reads."""
-        rows, cols = len(step.inputs) * self.n, role.component.input_dim
-        if role.spliced:
-            parts = [(block.start, self._block(block, rows)) for block in blocks if block.links]
-            return Spliced(rows, cols, parts), False
+    def _save(self, node: ActiveNode, step: PlanStep, x: Input | None, y: Matrix, call: Call) -> SavedStep:
+        """Keep what backprop needs, and protect it from being overwritten."""
+        if x is None or not node.promises.backprop_needs_input:
+            x = None
+        elif isinstance(x, Spliced):
+            self._protected.update([block.buffer for _, block in x.parts])
+        else:
+            self._protected.add(x.buffer)
+        if not node.promises.backprop_needs_output:
+            return SavedStep(step, x, None, call)
+        self._protected.add(y.buffer)
+        return SavedStep(step, x, y, call)
+
+    def _input(self, node: ActiveNode, step: PlanStep, blocks: list[ColumnBlock]) -> tuple[Input, bool]:
+        """The component's x, and whether it is a copy that nothing else reads. A spliced x has only these blocks."""
+        cols = node.component.input_dim
+        if node.is_spliced:
+            rows = len(step.inputs) * self.sequences
+            return Spliced(
+                rows, cols, [(block.start, self._block(block, rows)) for block in blocks if block.links]
+            ), False
         x, is_copy = self._gather(step, cols)
-        if Property.INPUT_CONTIGUOUS in role.has and not x.is_contiguous:
+        if node.promises.input_contiguous and not x.is_contiguous:
             return contiguous(x), True
         return x, is_copy
 
-    def _block(self, block: Block, rows: int) -> Matrix:
-        view = block.view(self._values, self.n)
-        return view or block.pull(self.device.empty(rows, block.width), self._values, self.n)
+    def _block(self, block: ColumnBlock, rows: int) -> Matrix:
+        matrix = block.view(self._values, self.sequences)
+        if matrix is None:
+            matrix = self.device.empty(rows, block.width)
+            block.read(matrix, self._values, self.sequences)
+        return matrix
 
-    def _gather(self, step: Step, cols: int) -> tuple[Matrix, bool]:
-        if len(step.blocks) == 1 and (view := step.blocks[0].view(self._values, self.n)):
+    def _gather(self, step: PlanStep, cols: int) -> tuple[Matrix, bool]:
+        """The step's descriptor as one matrix, and whether that is a copy."""
+        if len(step.blocks) == 1 and (view := step.blocks[0].view(self._values, self.sequences)):
             return view, False
-        x = self.device.empty(len(step.inputs) * self.n, cols)
+        x = self.device.empty(len(step.inputs) * self.sequences, cols)
         for block in step.blocks:
-            block.pull(x.columns(block.start, block.width), self._values, self.n)
+            block.read(x.columns(block.start, block.width), self._values, self.sequences)
         return x, True

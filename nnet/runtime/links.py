@@ -1,6 +1,10 @@
 """How rows travel from the nodes that a descriptor reads to the matrix that it describes, and back.
 
-Positions count keys. In a batch of n sequences, each stands for n rows.
+Take `Append(Offset(a, -1), Sum(a, Scale(2, b)))` at frames 1 and 2, where `a` and `b` hold frames 0 to 2. Its matrix
+has two blocks of columns. The first has one link, to positions [0, 1] of `a`. The second has two: to positions [1, 2]
+of `a`, and to positions [1, 2] of `b` with a scale of 2.
+
+Positions count keys. In a batch, each position stands for one row of every sequence.
 """
 
 from __future__ import annotations
@@ -13,86 +17,143 @@ import numpy as np
 from nnet.devices import Matrix, Selection, assign, fill, gather_rows
 from nnet.indexes import Positions, widen
 
+CONSTANT = ""  # the source of a `Const`, which is no node
+
 
 class Link:
     """Position i of the target gains `scale` times position `positions[i]` of the source, unless that is -1.
 
-    With no source it gains just `scale`. Evenly spaced positions are a view; others are gathered.
+    The source's columns start at `column`. If the source is CONSTANT, the target gains just `scale`.
+
+    Most links are evenly spaced, and need no gather: [-1, 4, 6, 8] is `count` = 3 positions from `target_start` = 1
+    on, which come from `source_start` = 4 on, with `spacing` = 2. For any other, `spacing` is 0.
     """
 
-    __slots__ = ("_selections", "column", "count", "first", "positions", "scale", "source", "start", "step")
+    __slots__ = (
+        "_selections",
+        "column",
+        "count",
+        "is_full",
+        "positions",
+        "scale",
+        "source",
+        "source_start",
+        "spacing",
+        "target_start",
+    )
 
-    def __init__(self, source: str | None, column: int, scale: float, positions: Positions) -> None:
-        self.source, self.column, self.scale, self.positions = source, column, scale, positions
-        self._selections: dict[int, Selection] = {}
-        if len(positions) == 1:  # as in most steps of a recurrence
-            self.first, self.start, self.step = 0, int(positions[0]), 1
-            self.count = int(self.start >= 0)
+    def __init__(self, source: str, column: int, scale: float, positions: Positions) -> None:
+        self.source = source
+        self.column = column
+        self.scale = scale
+        self.positions = positions
+        self._selections: dict[int, Selection] = {}  # by the number of sequences
+        self.target_start, self.source_start, self.spacing = 0, 0, 1
+        length = len(positions)
+        if length == 1:  # as in most steps of a recurrence, where numpy's calls would be most of the planning
+            self.source_start = int(positions[0])
+            self.count = int(self.source_start >= 0)
+        else:
+            self._find_spacing()
+        self.is_full = self.count == length  # whether it reaches every position of the target
+
+    def _find_spacing(self) -> None:
+        targets = np.flatnonzero(self.positions >= 0)
+        self.count = len(targets)
+        if not self.count:
             return
-        used = np.flatnonzero(positions >= 0)
-        self.count, self.first = len(used), int(used[0]) if len(used) else 0
-        run = positions[self.first : self.first + self.count]
-        self.start, self.step = int(run[0]) if len(run) else 0, int(run[1] - run[0]) if len(run) > 1 else 1
-        if self.step < 1 or run.min(initial=0) < 0 or (run[1:] - run[:-1] != self.step).any():
-            self.step = 0
+        self.target_start = int(targets[0])
+        sources = self.positions[self.target_start : self.target_start + self.count]
+        self.source_start = int(sources[0])
+        if self.count > 1:
+            spacing = int(sources[1] - sources[0])
+            is_even = spacing > 0 and (sources[1:] - sources[:-1] == spacing).all()
+            self.spacing = spacing if is_even else 0
 
-    def is_view(self, n: int) -> bool:
-        return self.step == 1 or (self.step > 1 and n == 1)
+    def is_view(self, sequences: int) -> bool:
+        """Whether the source's rows are a strided view. With gaps between positions, a batch's rows are not."""
+        return self.spacing == 1 or (self.spacing > 1 and sequences == 1)
 
-    def is_plain(self, n: int) -> bool:
-        """Whether the whole target is a view of the source."""
-        return self.source is not None and self.scale == 1 and self.count == len(self.positions) and self.is_view(n)
+    def is_plain_view(self, sequences: int) -> bool:
+        """Whether that view is the whole target as it stands."""
+        return self.is_full and self.scale == 1 and self.source != CONSTANT and self.is_view(sequences)
 
-    def view(self, source: Matrix, width: int, n: int) -> Matrix:
-        offset = source.offset + self.start * n * source.stride + self.column
-        return Matrix(source.buffer, offset, self.count * n, width, source.stride * self.step)
+    def view(self, source: Matrix, width: int, sequences: int) -> Matrix:
+        offset = source.offset + self.source_start * sequences * source.stride + self.column
+        return Matrix(source.buffer, offset, self.count * sequences, width, source.stride * self.spacing)
 
-    def _selection(self, rows: int, n: int) -> Selection:
-        if n not in self._selections:
-            self._selections[n] = Selection.of(widen(self.positions, n), rows)
-        return self._selections[n]
+    def _selection(self, source_rows: int, sequences: int) -> Selection:
+        if sequences not in self._selections:
+            self._selections[sequences] = Selection.of(widen(self.positions, sequences), source_rows)
+        return self._selections[sequences]
 
-    def pull(self, out: Matrix, values: Mapping[str, Matrix], n: int, add: bool) -> None:
-        if self.source is None and self.count == len(self.positions):
-            assign(out, self.scale, add=add)
-        elif self.source is None:
-            mask = out.device.matrix(np.repeat(self.positions >= 0, n)[:, None])
-            assign(out, mask, self.scale, add)
-        elif self.is_view(n):
-            if self.count < len(self.positions) and not add:
-                fill(out, 0.0)
-            source = self.view(values[self.source], out.cols, n)
-            assign(out.row_range(self.first * n, source.rows), source, self.scale, add)
+    def read(self, target: Matrix, values: Mapping[str, Matrix], sequences: int, add: bool) -> None:
+        """Add the link's rows to the target. Without `add`, the target is taken to be zeros."""
+        if self.source == CONSTANT:
+            if self.is_full:
+                assign(target, self.scale, add=add)
+            else:
+                mask = target.device.matrix(np.repeat(self.positions >= 0, sequences)[:, None])
+                assign(target, mask, self.scale, add)
+        elif self.is_view(sequences):
+            if not self.is_full and not add:
+                fill(target, 0.0)
+            rows = self.view(values[self.source], target.cols, sequences)
+            assign(target.row_range(self.target_start * sequences, rows.rows), rows, self.scale, add)
         else:
-            source = values[self.source].columns(self.column, out.cols)
-            gather_rows(out, source, self._selection(source.rows, n), self.scale, add)
+            columns = values[self.source].columns(self.column, target.cols)
+            gather_rows(target, columns, self._selection(columns.rows, sequences), self.scale, add)
 
-    def push(self, derivative: Matrix, total: Matrix, n: int, add: bool = True) -> None:
-        """Add the target's derivative to the source's."""
-        if self.is_view(n):
-            rows = derivative.row_range(self.first * n, self.count * n)
-            assign(self.view(total, derivative.cols, n), rows, self.scale, add)
+    def overwrite(self, target: Matrix, values: Mapping[str, Matrix], sequences: int) -> None:
+        """For a link that `is_view`: set its rows of the target, and leave the others alone."""
+        rows = self.view(values[self.source], target.cols, sequences)
+        assign(target.row_range(self.target_start * sequences, rows.rows), rows, self.scale)
+
+    def backprop(self, d_target: Matrix, d_source: Matrix, sequences: int, add: bool = True) -> None:
+        """The transpose of `read`: add the target's derivative to the source's."""
+        if self.is_view(sequences):
+            rows = d_target.row_range(self.target_start * sequences, self.count * sequences)
+            assign(self.view(d_source, d_target.cols, sequences), rows, self.scale, add)
         else:
-            columns = total.columns(self.column, derivative.cols)
-            gather_rows(columns, derivative, self._selection(total.rows, n).T, self.scale, add)
+            columns = d_source.columns(self.column, d_target.cols)
+            gather_rows(columns, d_target, self._selection(d_source.rows, sequences).T, self.scale, add)
 
 
-class Block(NamedTuple):
-    """The columns of one part of a descriptor. `back` is `links` without constants and what deriv-times cut."""
+class ColumnBlock(NamedTuple):
+    """The columns of one part of a descriptor, which are the sum of its links."""
 
     start: int
     width: int
     links: list[Link]
-    back: list[Link]
+    backward_links: list[Link]  # those that carry a derivative: no constants, and nothing outside the deriv-times
+    starts_with_halves: bool = False  # see `are_halves`
 
-    def view(self, values: Mapping[str, Matrix], n: int) -> Matrix | None:
-        if len(self.links) == 1 and (link := self.links[0]).is_plain(n):
-            return link.view(values[link.source or ""], self.width, n)
-        return None
+    def view(self, values: Mapping[str, Matrix], sequences: int) -> Matrix | None:
+        """The block without a copy, if it is just some rows of one node."""
+        if len(self.links) != 1:
+            return None
+        link = self.links[0]
+        return link.view(values[link.source], self.width, sequences) if link.is_plain_view(sequences) else None
 
-    def pull(self, out: Matrix, values: Mapping[str, Matrix], n: int) -> Matrix:
-        for number, link in enumerate(self.links):
-            link.pull(out, values, n, add=number > 0)
-        if not self.links:
-            fill(out, 0.0)
-        return out
+    def read(self, target: Matrix, values: Mapping[str, Matrix], sequences: int) -> None:
+        """Fill the target, which has just this block's columns."""
+        links, add = self.links, False
+        if self.starts_with_halves:
+            links[0].overwrite(target, values, sequences)
+            links[1].overwrite(target, values, sequences)
+            links, add = links[2:], True
+        for link in links:
+            link.read(target, values, sequences, add)
+            add = True
+        if not add:
+            fill(target, 0.0)
+
+
+def are_halves(top: Link, bottom: Link) -> bool:
+    """Whether one gives the first rows of the target and the other the rest, so that it need not be cleared first.
+
+    That is how a stream joins the rows that it has kept to those that are new.
+    """
+    are_runs = top.spacing == bottom.spacing == 1 and CONSTANT not in (top.source, bottom.source)
+    meet = top.target_start == 0 and bottom.target_start == top.count
+    return are_runs and meet and top.count + bottom.count == len(top.positions)

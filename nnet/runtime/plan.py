@@ -1,88 +1,64 @@
 """The plan of a computation: exactly the rows that Kaldi would compute, as steps on one matrix per node.
 
-A plan is made for one sequence, and serves a batch of any size.
+A plan is made for one sequence, and serves a batch of any size. It takes three passes:
+
+1. `Computable` finds which rows of each node the supplied inputs can give.
+2. From the outputs back, each node gets steps for the rows that are read of it, and says which rows it reads in turn.
+3. Now that every matrix has its rows, each read becomes a `Link`: positions in the source's matrix.
+
+tests/runtime/test_planner.py has worked examples.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
-from typing import Any
+from operator import attrgetter
+from types import MappingProxyType
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from nnet.errors import ConfigError, suggest
-from nnet.graph.computable import NONE, Computable, merged
-from nnet.graph.descriptor import Term
-from nnet.graph.nodes import ComponentNode, InputNode, OutputNode
+from nnet.graph.computable import NO_KEYS, Computable, union
+from nnet.graph.descriptor import SumTerm
+from nnet.graph.nodes import InputNode, OutputNode
 from nnet.graph.topology import Stage, Topology
-from nnet.indexes import BLANK, Indexes, Keys, Mask, Positions, distinct, find, frames, locate, time_of
-from nnet.runtime.links import Block, Link
-from nnet.runtime.recurrence import steps_by_depth
+from nnet.indexes import Keys, Mask, find, frames, time_of
+from nnet.runtime.links import CONSTANT, ColumnBlock, Link, are_halves
+from nnet.runtime.recurrence import keys_by_depth
+from nnet.runtime.steps import NodePlan, PlanStep, plan_node
 
-DerivTimes = tuple[int, int] | None
-
-
-class Step:
-    """One call of a component. Its output is at positions `start` onwards of its node's matrix."""
-
-    __slots__ = ("blocks", "depth", "inputs", "kept", "layouts", "name", "outputs", "start")
-
-    def __init__(self, name: str, inputs: Keys, outputs: Keys, start: int = 0, depth: int = 0) -> None:
-        self.name, self.inputs, self.outputs, self.start, self.depth = name, inputs, outputs, start, depth
-        self.blocks: list[Block] = []
-        self.kept = range(len(outputs))  # the positions that are within deriv-times
-        self.layouts: dict[int, Any] = {}  # by the number of sequences
-
-    def indexes(self, sequences: int) -> tuple[Indexes, Indexes]:
-        return Indexes(self.inputs, sequences), Indexes(self.outputs, sequences)
+DerivTimes: TypeAlias = tuple[int, int] | None  # the first and last frame through which derivatives pass
 
 
-class NodePlan:
-    """The steps of a node. `keys` labels its matrix, and `whole` is all its steps as one."""
+class CarriedRows(NamedTuple):
+    """The state of a stream around one plan, as sorted keys by node.
 
-    def __init__(self, known: Computable, name: str, groups: Mapping[int, Keys]) -> None:
-        self.name, self.steps = name, []
-        node = known.topology.nodes[name]
-        self.component = node.component if isinstance(node, ComponentNode) else ""
-        real_inputs, labels, start = [], [], 0
-        for depth, keys in sorted(groups.items(), key=lambda group: group[1][0]):
-            inputs = outputs = keys
-            if component := known.topology.across_frames.get(name):
-                table, present = known.needs(name, keys)
-                used = distinct(table if present.all() else table[present])
-                inputs, outputs = component.arrange(used, keys)
-                real_inputs.append(np.ones(len(used), bool) if len(used) == len(inputs) else find(used, inputs) >= 0)
-                keys = outputs if len(outputs) == len(keys) else np.where(find(keys, outputs) >= 0, outputs, BLANK)
-            self.steps.append(Step(name, inputs, outputs, start, depth))
-            labels.append(keys)
-            start += len(outputs)
-        self.keys, self.whole = labels[0], self.steps[0]
-        if len(self.steps) > 1:
-            self.keys = np.concatenate(labels)
-            self.whole = Step(name, np.concatenate([step.inputs for step in self.steps]), self.keys)
-        inputs = self.whole.inputs
-        self.terms = [part.resolve(inputs, known)[1] if len(inputs) else [] for part in known.topology.parts(name)]
-        if real_inputs and not (real := np.concatenate(real_inputs)).all():
-            self.terms = [[_padded(term, real) for term in terms] for terms in self.terms]
+    The rows `before` are not computed again: they are one more input, named `state_in(node)`. The rows `after` are one
+    more output, named `state_out(node)`.
+    """
 
-    @cached_property
-    def _is_sorted(self) -> bool:
-        return bool((self.keys[1:] > self.keys[:-1]).all())
-
-    def positions(self, keys: Keys) -> Positions:
-        if keys is self.keys:
-            return np.arange(len(keys))
-        return find(self.keys, keys) if self._is_sorted else locate(self.keys, keys)
+    before: Mapping[str, Keys] = MappingProxyType({})
+    after: Mapping[str, Keys] = MappingProxyType({})
 
 
-def _padded(term: Term, real: Mask) -> Term:
-    """A row of padding is zero, plus any constant."""
-    return term._replace(used=term.used & real if term.node else term.used | ~real)
+_NO_STATE = CarriedRows()
+
+
+def state_in(node: str) -> str:
+    return f"{node} (state in)"
+
+
+def state_out(node: str) -> str:
+    return f"{node} (state out)"
 
 
 class Plan:
-    """`stages` are in order, and `last_read[node]` is the number of the last one that reads the node."""
+    """How to get these keys of the output nodes from these keys of the input nodes.
+
+    `stages` are in the order in which they run, and `nodes` has the steps of every node in them. `sources[node]` are
+    the matrices that a node reads, and `last_read[source]` is the number of the last stage that reads one.
+    """
 
     def __init__(
         self,
@@ -90,25 +66,40 @@ class Plan:
         inputs: Mapping[str, Keys],
         outputs: Mapping[str, Keys],
         deriv_times: DerivTimes = None,
+        state: CarriedRows = _NO_STATE,
     ) -> None:
-        self.topology, self.inputs, self.outputs, self._deriv_times = topology, inputs, outputs, deriv_times
         _check_names(topology, inputs, InputNode, "input")
         _check_names(topology, outputs, OutputNode, "output")
-        known = Computable(topology, inputs, outputs)
+        self.topology = topology
+        self.state = state
+        self.inputs = {**inputs, **{state_in(name): keys for name, keys in state.before.items()}}
+        self.outputs = {**outputs, **{state_out(name): keys for name, keys in state.after.items()}}
+        self._deriv_times = deriv_times
+        self.node_of_state = {state_in(name): name for name in state.before}
+        self.node_of_state |= {state_out(name): name for name in state.after}
+
+        computable = Computable(topology, inputs, outputs, state.before)
         for name, keys in outputs.items():
-            if len(known.keys[name]) < len(keys):
-                raise self._not_computable(known, name)
+            if len(computable.keys[name]) < len(keys):
+                raise self._not_computable(computable, name)
+
         self.nodes: dict[str, NodePlan] = {}
-        self._asked: dict[str, list[Keys]] = {name: [] for stage in known.stages for name in stage.names}
-        self._asked |= {name: [keys] for name, keys in outputs.items()}
-        for stage in reversed(known.stages):
-            if topology.parts(stage.names[0]):
-                self._plan_stage(known, stage)
-        stages = (stage._replace(names=[name for name in stage.names if name in self.nodes]) for stage in known.stages)
-        self.stages = [stage for stage in stages if stage.names]
-        self.sources: dict[str, set[str]] = {name: set() for name in self.nodes}
-        for node in self.nodes.values():
-            self._link(node)
+        self._reads: dict[str, list[Keys]] = {name: [] for stage in computable.stages for name in stage.names}
+        self._reads |= {name: [keys] for name, keys in outputs.items()}
+        terms: dict[str, list[list[SumTerm]]] = {}
+        for stage in reversed(computable.stages):
+            if topology.parts(stage.names[0]):  # an input node has none
+                terms |= self._plan_stage(computable, stage)
+
+        self.sources: dict[str, set[str]] = {}
+        for name, node in self.nodes.items():
+            self._link(node, [part.dim(topology.dim) for part in topology.parts(name)], terms[name])
+        self.stages = []
+        for stage in computable.stages:
+            if names := [name for name in stage.names if name in self.nodes]:
+                self.stages.append(Stage(names, stage.recurrent))
+        for name, keys in state.after.items():
+            self._plan_state_output(name, keys)
         self.last_read = {
             source: number
             for number, stage in enumerate(self.stages)
@@ -118,85 +109,139 @@ class Plan:
 
     def used_keys(self, name: str) -> Keys:
         """Those of a node that the outputs depend on."""
-        return merged(self._asked.get(name, []))
+        return union(self._reads.get(name, []))
 
-    def length(self, name: str) -> int:
-        """The number of positions in a node's matrix."""
-        return len(self.inputs[name] if name in self.inputs else self.nodes[name].keys)
+    def keys(self, name: str) -> Keys:
+        """The labels of a matrix."""
+        return self.inputs[name] if name in self.inputs else self.nodes[name].keys
 
-    def schedule(self, stage: Stage) -> list[Step]:
-        return sorted((step for name in stage.names for step in self.nodes[name].steps), key=lambda step: step.depth)
+    def dim(self, name: str) -> int:
+        """The width of a matrix."""
+        return self.topology.dim(self.node_of_state.get(name, name))
 
-    def _not_computable(self, known: Computable, name: str) -> ConfigError:
-        keys = self.outputs[name]
-        first = time_of(keys[find(known.keys[name], keys) < 0][0])
-        given = [
-            f"'{node}' has frames {time_of(self.inputs[node][0])} to {time_of(self.inputs[node][-1])}"
-            if len(self.inputs.get(node, NONE))
-            else f"'{node}' is not supplied"
-            for node in known.keys
-            if not self.topology.parts(node)
-        ]
-        return ConfigError(f"'{name}' cannot be computed at frame {first}: {', and '.join(given) or 'it has no input'}")
+    def schedule(self, stage: Stage) -> list[PlanStep]:
+        """The steps of a stage, in the order in which they run."""
+        return sorted([step for name in stage.names for step in self.nodes[name].steps], key=attrgetter("depth"))
 
-    def _plan_stage(self, known: Computable, stage: Stage) -> None:
-        wanted = {name: merged(self._asked[name]) for name in stage.names}
-        if not any(map(len, wanted.values())):
-            return
-        steps = steps_by_depth(known, stage, wanted) if stage.recurrent else {n: {0: k} for n, k in wanted.items()}
-        for name, groups in steps.items():
-            if groups:
-                node = self.nodes[name] = NodePlan(known, name, groups)
-                for term in (term for terms in node.terms for term in terms if term.node and len(term.keys)):
-                    keys = term.keys if term.used.all() else term.keys[term.used]
-                    self._asked[self.topology.origin[str(term.node)][0]].append(keys)
-
-    def _link(self, node: NodePlan) -> None:
-        start = 0
-        for part, terms in zip(self.topology.parts(node.name), node.terms):
-            width = part.dim(self.topology.dim)
-            links = [self._whole_link(term) for term in terms if term.used.any()]
-            self.sources[node.name].update(link.source for link in links if link.source)
-            back = [self._within_times(link, node.whole.inputs) for link in links if link.source]
-            same = back == links
-            node.whole.blocks.append(Block(start, width, links, [link for link in back if link.count]))
-            first = 0
-            for step in node.steps if len(node.steps) > 1 else ():
-                forward = _cut(links, first, len(step.inputs))
-                step.blocks.append(
-                    Block(start, width, forward, forward if same else _cut(back, first, len(step.inputs)))
+    def _not_computable(self, computable: Computable, name: str) -> ConfigError:
+        wanted = self.outputs[name]
+        first_missing = time_of(wanted[find(computable.keys[name], wanted) < 0][0])
+        supplied = []
+        for node in computable.keys:
+            if isinstance(self.topology.nodes[node], InputNode):
+                times = time_of(self.inputs.get(node, NO_KEYS))
+                supplied.append(
+                    f"'{node}' has frames {times[0]} to {times[-1]}" if len(times) else f"'{node}' is not supplied"
                 )
-                first += len(step.inputs)
-            start += width
-        node.terms = []
-        for step in {node.whole, *node.steps} if self._deriv_times else ():
-            inside = np.flatnonzero(self._is_within_times(step.outputs))
-            step.kept = range(inside[0], inside[-1] + 1) if len(inside) else range(0)
+        cause = ", and ".join(supplied) or "it has no input"
+        return ConfigError(f"'{name}' cannot be computed at frame {first_missing}: {cause}")
 
-    def _whole_link(self, term: Term) -> Link:
+    # Pass 2: steps
+
+    def _plan_stage(self, computable: Computable, stage: Stage) -> dict[str, list[list[SumTerm]]]:
+        """Give steps to the stage's nodes, and note what they read. Returns each node's terms, for `_link`."""
+        wanted = {name: union(self._reads[name]) for name in stage.names}
+        for name in wanted.keys() & self.state.before.keys():
+            wanted[name] = wanted[name][find(self.state.before[name], wanted[name]) < 0]
+        if not any(map(len, wanted.values())):
+            return {}
+        if stage.recurrent:
+            groups = keys_by_depth(computable, stage, wanted)
+        else:
+            groups = {name: {0: keys} for name, keys in wanted.items()}
+
+        terms = {}
+        for name, group in groups.items():
+            if group:
+                self.nodes[name], terms[name] = plan_node(computable, name, group)
+                self._note_reads(terms[name])
+        return terms
+
+    def _note_reads(self, terms_by_part: list[list[SumTerm]]) -> None:
+        for terms in terms_by_part:
+            for term in terms:
+                if term.node and len(term.keys):
+                    source = self.topology.origin[term.node].node
+                    self._reads[source].append(term.keys if term.used.all() else term.keys[term.used])
+
+    def _plan_state_output(self, name: str, keys: Keys) -> None:
+        """It is like an output node that reads `name`, and it comes right after that node, whose matrix can then go."""
+        output = state_out(name)
+        node = self.nodes[output] = NodePlan(output, "", [PlanStep(output, keys, keys)], keys)
+        self._link(node, [self.dim(name)], [[SumTerm(name, 1.0, keys, np.ones(len(keys), bool))]])
+        assert sum(link.count for link in node.whole.blocks[0].links) == len(keys), f"rows of {name} are missing"
+        place = next((number + 1 for number, stage in enumerate(self.stages) if name in stage.names), 0)
+        self.stages.insert(place, Stage([output], recurrent=False))
+
+    # Pass 3: links
+
+    def _link(self, node: NodePlan, widths: list[int], terms_by_part: list[list[SumTerm]]) -> None:
+        """Give the node's steps their blocks. Links are found for all steps at once, and then cut up."""
+        whole, column = node.whole, 0
+        sources = self.sources[node.name] = set()
+        for width, terms in zip(widths, terms_by_part):
+            links = [link for term in terms if term.used.any() for link in self._links_of(term)]
+            backward_links = [link for link in links if link.source != CONSTANT]
+            sources.update([link.source for link in backward_links])
+            if self._deriv_times:
+                limited = (self._within_deriv_times(link, whole.inputs) for link in backward_links)
+                backward_links = [link for link in limited if link.count]
+            halves = bool(self.state.before) and len(links) > 1 and are_halves(links[0], links[1])
+            block = ColumnBlock(column, width, links, backward_links, halves)
+            whole.blocks.append(block)
+            if len(node.steps) > 1:
+                _share_out(block, node.steps)
+            column += width
+        if self._deriv_times:
+            for step in {whole, *node.steps}:
+                inside = np.flatnonzero(self._are_in_deriv_times(step.outputs))
+                step.with_derivative = range(inside[0], inside[-1] + 1) if len(inside) else range(0)
+
+    def _links_of(self, term: SumTerm) -> list[Link]:
+        """One link; or in a stream two, if the term reads both carried rows and new ones."""
         if term.node is None:
-            return Link(None, 0, term.scale, np.where(term.used, 0, -1))
-        source, column = self.topology.origin[term.node]
-        found = (
-            find(self.inputs[source], term.keys) if source in self.inputs else self.nodes[source].positions(term.keys)
-        )
-        return Link(source, column, term.scale, np.where(term.used, found, -1))
+            return [Link(CONSTANT, 0, term.scale, np.where(term.used, 0, -1))]
+        node, column = self.topology.origin[term.node]
+        links = []
+        for source in (state_in(node), node) if node in self.state.before else (node,):
+            if source in self.inputs:
+                positions = find(self.inputs[source], term.keys)
+            elif source in self.nodes:
+                positions = self.nodes[source].positions(term.keys)
+            else:  # all that is read of the node is carried
+                continue
+            link = Link(source, column, term.scale, np.where(term.used, positions, -1))
+            if link.count:
+                links.append(link)
+        return links
 
-    def _is_within_times(self, keys: Keys) -> Mask:
-        first, last = self._deriv_times or (0, 0)
-        return (first <= time_of(keys)) & (time_of(keys) <= last)
+    def _are_in_deriv_times(self, keys: Keys) -> Mask:
+        assert self._deriv_times
+        first, last = self._deriv_times
+        times = time_of(keys)
+        return (first <= times) & (times <= last)
 
-    def _within_times(self, link: Link, keys: Keys) -> Link:
+    def _within_deriv_times(self, link: Link, target_keys: Keys) -> Link:
         """A derivative passes only between two rows that are both within the limits."""
-        if not self._deriv_times or not link.source:
-            return link
-        labels = self.inputs[link.source] if link.source in self.inputs else self.nodes[link.source].keys
-        inside = self._is_within_times(keys) & self._is_within_times(labels[link.positions])
+        source_keys = self.keys(link.source)[link.positions]
+        inside = self._are_in_deriv_times(target_keys) & self._are_in_deriv_times(source_keys)
         return Link(link.source, link.column, link.scale, np.where(inside, link.positions, -1))
 
 
-def _cut(links: list[Link], first: int, count: int) -> list[Link]:
-    pieces = (Link(link.source, link.column, link.scale, link.positions[first : first + count]) for link in links)
+def _share_out(block: ColumnBlock, steps: list[PlanStep]) -> None:
+    """Give each step its rows of a block that was made for all of them."""
+    same_both_ways = block.backward_links == block.links
+    start = 0
+    for step in steps:
+        stop = start + len(step.inputs)
+        links = _cut(block.links, start, stop)
+        backward_links = links if same_both_ways else _cut(block.backward_links, start, stop)
+        step.blocks.append(ColumnBlock(block.start, block.width, links, backward_links))
+        start = stop
+
+
+def _cut(links: list[Link], start: int, stop: int) -> list[Link]:
+    pieces = [Link(link.source, link.column, link.scale, link.positions[start:stop]) for link in links]
     return [link for link in pieces if link.count]
 
 
@@ -214,5 +259,5 @@ def check_recurrences(topology: Topology) -> None:
     outputs = [name for name, node in topology.nodes.items() if isinstance(node, OutputNode)]
     if any(stage.recurrent for stage in topology.stages(outputs)):
         inputs = {name: frames(-40, 41) for name, node in topology.nodes.items() if isinstance(node, InputNode)}
-        known = Computable(topology, inputs, dict.fromkeys(outputs, frames(0, 1)))
-        Plan(topology, inputs, {name: frames(0, 1) for name in outputs if len(known.keys[name])})
+        computable = Computable(topology, inputs, dict.fromkeys(outputs, frames(0, 1)))
+        Plan(topology, inputs, {name: frames(0, 1) for name in outputs if len(computable.keys[name])})

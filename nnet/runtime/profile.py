@@ -3,38 +3,60 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
-from typing import Any
+from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from nnet.graph.graph import Graph
+
+
+class _Cost(NamedTuple):
+    name: str
+    forward_seconds: float
+    backward_seconds: float
+    flops: int
+
+    @property
+    def seconds(self) -> float:
+        return self.forward_seconds + self.backward_seconds
 
 
 class Profile:
     """Set as `network.profile`. It waits for the device after every component, which prevents their fusion."""
 
     def __init__(self, network: Graph) -> None:
-        self._device, self._types = network.device, {name: each.type for name, each in network.components.items()}
-        self.seconds: Counter[tuple[str, str]] = Counter()
+        self._device = network.device
+        self._types = {name: component.type for name, component in network.components.items()}
+        self.seconds: dict[tuple[str, str], float] = defaultdict(float)  # by component and phase
         self.flops: Counter[str] = Counter()
-        self._time, self._flops = time.perf_counter(), self._device.flops
+        self._time_at_lap = time.perf_counter()
+        self._flops_at_lap = self._device.flops
 
-    def lap(self, name: str, phase: str) -> None:
+    def lap(self, name: str = "(the rest)", phase: str = "forward") -> None:
         """Charge what has happened since the last lap to this component."""
         self._device.synchronize()
-        now, flops, name = time.perf_counter(), self._device.flops, name or "(the rest)"
-        self.seconds[name, phase or "forward"] += now - self._time  # type: ignore[assignment]
-        self.flops[name] += flops - self._flops
-        self._time, self._flops = now, flops
+        now, flops = time.perf_counter(), self._device.flops
+        self.seconds[name, phase] += now - self._time_at_lap
+        self.flops[name] += flops - self._flops_at_lap
+        self._time_at_lap, self._flops_at_lap = now, flops
 
     def report(self) -> str:
-        self.lap("", "")
-        times = {name: [self.seconds[name, phase] for phase in ("forward", "backward")] for name in self.flops}
-        rows: list[tuple[Any, ...]] = [(name, *times[name], self.flops[name]) for name in times]
-        rows.sort(key=lambda row: -row[1] - row[2])
-        rows.append(("total", *(sum(row[column] for row in rows) for column in (1, 2, 3))))
-        width = max(len(row[0]) for row in rows) + 2
+        """A table, with the slowest component first."""
+        self.lap()
+        costs = [
+            _Cost(name, self.seconds[name, "forward"], self.seconds[name, "backward"], flops)
+            for name, flops in self.flops.items()
+        ]
+        costs.sort(key=lambda cost: -cost.seconds)
+        forward = sum(cost.forward_seconds for cost in costs)
+        backward = sum(cost.backward_seconds for cost in costs)
+        costs.append(_Cost("total", forward, backward, self.flops.total()))
+
+        width = max(len(cost.name) for cost in costs) + 2
         lines = [f"{'component':<{width}}{'type':<32}{'forward s':>10}{'backward s':>12}{'GFLOPS':>9}"]
-        for name, forward, backward, flops in rows:
-            kind, rate = self._types.get(name, "").removesuffix("Component"), flops / (forward + backward) / 1e9
-            lines.append(f"{name:<{width}}{kind:<32}{forward:10.3f}{backward:12.3f}{f'{rate:9.1f}' * (flops > 0)}")
+        for cost in costs:
+            kind = self._types.get(cost.name, "").removesuffix("Component")
+            line = f"{cost.name:<{width}}{kind:<32}{cost.forward_seconds:10.3f}{cost.backward_seconds:12.3f}"
+            if cost.flops:
+                line += f"{cost.flops / cost.seconds / 1e9:9.1f}"
+            lines.append(line)
         return "\n".join(lines)

@@ -1,8 +1,14 @@
-"""The order of work inside a recurrence: keys at the same depth of dependency make one step."""
+"""The order of work inside a recurrence.
+
+A row's *depth* is the length of the longest chain of rows that it waits for. Rows of one node at the same depth cannot
+depend on each other, so they make one step. With h(t) = f(x(t), h(t - 3)) on frames 0 to 7, the steps are
+[0, 1, 2], [3, 4, 5] and [6, 7].
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,63 +16,99 @@ from nnet.graph.computable import Computable
 from nnet.graph.topology import Stage
 from nnet.indexes import Keys, find, time_of
 
-_UNSEEN, _OPEN = 0, -1
+# Every computable (node, key) of the stage is a vertex, with a number. An edge is (the vertex that is read, length).
+_Edges: TypeAlias = list[tuple[int, int]]
+
+# What the search has in place of a vertex's depth, until it knows it.
+_UNSEEN = 0
+_IN_PROGRESS = -1
 
 
-def steps_by_depth(known: Computable, stage: Stage, wanted: Mapping[str, Keys]) -> dict[str, dict[int, Keys]]:
-    """For each node, the keys that `wanted` needs of it, by depth."""
-    sizes = [len(known.keys[name]) for name in stage.names]
-    first = dict(zip(stage.names, np.cumsum([0, *sizes]).tolist()))  # every (node, key) gets a number
-    reads = [row for name in stage.names for row in _reads(known, name, first)]
-    roots = [number for name in stage.names for number in (find(known.keys[name], wanted[name]) + first[name]).tolist()]
-    if (found := _depths(reads, roots)) is None:
-        raise known.topology.cycle_error(stage.names, "a cycle whose delays cancel")
-    steps = {}
-    for name, size in zip(stage.names, sizes):
-        depths = np.array(found[first[name] : first[name] + size], np.int64)
-        keys, depths = known.keys[name][depths > 0], depths[depths > 0]
-        if len(keys) and not known.bounds[name][0] <= time_of(keys[0]) <= time_of(keys[-1]) < known.bounds[name][1]:
-            raise known.topology.cycle_error(stage.names, "a recurrence that never reaches the end of its input")
-        order = np.argsort(depths, kind="stable")
-        levels, starts = np.unique(depths[order], return_index=True)
-        ordered, ends = keys[order], [*starts[1:].tolist(), len(keys)]
-        steps[name] = {level: ordered[start:end] for level, start, end in zip(levels.tolist(), starts.tolist(), ends)}
-    return steps
+def keys_by_depth(computable: Computable, stage: Stage, wanted: Mapping[str, Keys]) -> dict[str, dict[int, Keys]]:
+    """For each node of the stage, all the keys that the `wanted` ones depend on, grouped by depth."""
+    topology = computable.topology
+    first_vertex, count = {}, 0
+    for name in stage.names:
+        first_vertex[name] = count
+        count += len(computable.keys[name])
+    edges: list[_Edges] = []
+    roots: list[int] = []
+    for name in stage.names:
+        edges += _edges_of(computable, name, first_vertex)
+        roots += (first_vertex[name] + find(computable.keys[name], wanted[name])).tolist()
+    all_depths = _longest_paths(edges, roots)
+    if all_depths is None:
+        raise topology.cycle_error(stage.names, "a cycle whose delays cancel")
+
+    groups = {}
+    for name, first in first_vertex.items():
+        keys = computable.keys[name]
+        depths = np.array(all_depths[first : first + len(keys)], np.int64)
+        is_needed = depths != _UNSEEN
+        keys, depths = keys[is_needed], depths[is_needed]
+        start, stop = computable.recurrence_bounds[name]
+        if len(keys) and (time_of(keys[0]) < start or time_of(keys[-1]) >= stop):
+            raise topology.cycle_error(stage.names, "a recurrence that never reaches the end of its input")
+        groups[name] = _grouped(keys, depths)
+    return groups
 
 
-def _reads(known: Computable, name: str, first: Mapping[str, int]) -> list[list[tuple[int, int]]]:
-    """For each key of a node, (number, distance) of what it reads inside the recurrence.
+def _grouped(keys: Keys, depths: np.ndarray) -> dict[int, Keys]:
+    order = np.argsort(depths, kind="stable")
+    keys = keys[order]
+    levels, starts = np.unique(depths[order], return_index=True)
+    stops = [*starts[1:].tolist(), len(keys)]
+    return {depth: keys[start:stop] for depth, start, stop in zip(levels.tolist(), starts.tolist(), stops)}
 
-    Distances are those of Kaldi's graph, where a descriptor and a dim-range are nodes too. They decide which rows
-    share a step, and so what a batch-norm sees.
+
+def _edges_of(computable: Computable, name: str, first_vertex: Mapping[str, int]) -> list[_Edges]:
+    """For each key of a node, what it reads inside the recurrence. Rows that a stream carries are there already.
+
+    An edge's length is that in Kaldi's graph, where a descriptor is a node of its own, and so is a dim-range: 2, or 3
+    through a range. The lengths decide which rows share a step, and so which rows a batch-norm sees together.
     """
-    topology, keys = known.topology, known.keys[name]
-    owners, inputs = np.arange(len(keys)), keys
+    topology, keys = computable.topology, computable.keys[name]
+    readers, inputs = np.arange(len(keys)), keys  # key number `readers[i]` reads the descriptor at `inputs[i]`
     if name in topology.across_frames:
-        table, present = known.needs(name, keys)
-        owners, inputs = np.nonzero(present)[0], table[present]
-    reads: list[list[tuple[int, int]]] = [[] for _ in range(len(keys))]
-    for term in (term for part in topology.parts(name) for term in part.resolve(inputs, known)[1]):
-        if term.node and (source := topology.origin[term.node][0]) in first:
-            numbers = find(known.keys[source], term.keys[term.used]) + first[source]
-            distance = 2 + (source != term.node)
-            for owner, number in zip(owners[term.used].tolist(), numbers.tolist()):
-                reads[owner].append((number, distance))
-    return reads
+        table, present = computable.needs(name, keys)
+        readers, inputs = np.nonzero(present)[0], table[present]
+    terms = [term for part in topology.parts(name) for term in part.resolve(inputs, computable.has)[1]]
+
+    edges: list[_Edges] = [[] for _ in range(len(keys))]
+    for term in terms:
+        if term.node is None:
+            continue
+        source, used = topology.origin[term.node].node, term.used
+        if source not in first_vertex:
+            continue
+        if source in computable.carried:
+            used = used & (find(computable.carried[source], term.keys) < 0)
+        vertices = first_vertex[source] + find(computable.keys[source], term.keys[used])
+        length = 2 if source == term.node else 3
+        for reader, vertex in zip(readers[used].tolist(), vertices.tolist()):
+            edges[reader].append((vertex, length))
+    return edges
 
 
-def _depths(reads: list[list[tuple[int, int]]], roots: list[int]) -> list[int] | None:
-    """The longest path below each number that the roots lead to, and 0 for the others. None if there is a cycle."""
-    depths, stack = [_UNSEEN] * len(reads), roots[::-1]
+def _longest_paths(edges: list[_Edges], roots: list[int]) -> list[int] | None:
+    """The depth of each vertex that the roots lead to, and _UNSEEN for the others. None if there is a cycle.
+
+    This is a depth-first search with a stack of its own, as a chain may be as long as the utterance. A vertex comes to
+    the top twice: first to put what it reads above it, and then, when those are done, to get its depth.
+    """
+    depths = [_UNSEEN] * len(edges)
+    stack = roots[::-1]
     while stack:
-        number = stack[-1]
-        if depths[number] == _UNSEEN:
-            depths[number] = _OPEN
-            for source, _ in reads[number]:
-                if depths[source] == _OPEN:
+        vertex = stack[-1]
+        if depths[vertex] == _UNSEEN:
+            depths[vertex] = _IN_PROGRESS
+            for source, _ in edges[vertex]:
+                if depths[source] == _IN_PROGRESS:
                     return None
                 if depths[source] == _UNSEEN:
                     stack.append(source)
-        elif depths[stack.pop()] == _OPEN:
-            depths[number] = max([depths[source] + distance for source, distance in reads[number]], default=1)
+        else:
+            stack.pop()
+            if depths[vertex] == _IN_PROGRESS:
+                depths[vertex] = max([depths[source] + length for source, length in edges[vertex]], default=1)
     return depths

@@ -14,10 +14,11 @@ from nnet.graph.graph import Graph
 from nnet.graph.nodes import Node
 from nnet.graph.topology import Topology
 from nnet.indexes import Keys
-from nnet.runtime.backward import Backward
-from nnet.runtime.executor import Run, RunOptions
+from nnet.runtime.backward import BackwardPass
+from nnet.runtime.executor import ForwardPass, PassOptions
 from nnet.runtime.plan import DerivTimes, Plan
 from nnet.runtime.profile import Profile
+from nnet.runtime.stream_plan import StreamPlanner
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -30,17 +31,17 @@ _HashableKeys: TypeAlias = tuple[tuple[str, bytes], ...]
 class Pass:
     """A forward pass. `outputs` has a matrix for each output node, which must not be changed before `backward`."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, forward: ForwardPass) -> None:
+        self._forward = forward
 
     @property
     def outputs(self) -> dict[str, Matrix]:
-        return self._run.outputs
+        return self._forward.outputs
 
     def backward(self, derivatives: Mapping[str, Matrix]) -> dict[str, Matrix]:
         """From the derivatives of the outputs, which it may overwrite, to those of the inputs. It can run once."""
-        with self._run.device.sole_writer():
-            return Backward(self._run).run(derivatives)
+        with self._forward.device.sole_writer():
+            return BackwardPass(self._forward).run(derivatives)
 
 
 class Computation(NamedTuple):
@@ -60,11 +61,11 @@ class Computation(NamedTuple):
         store_stats: bool = True,
         exact: bool = False,
     ) -> Pass:
-        """The inputs are only read. `RunOptions` explains the rest."""
-        options = RunOptions(training, rng, to_update or {}, input_derivatives, training and store_stats, exact)
+        """The inputs are only read. `PassOptions` explains the rest."""
+        options = PassOptions(training, rng, to_update or {}, input_derivatives, training and store_stats, exact)
         device = self.graph.device
         with device.sole_writer():
-            return Pass(Run(self.plan, self.sequences, device, inputs, options, self.graph.profile))
+            return Pass(ForwardPass(self.plan, self.sequences, device, inputs, options, self.graph.profile))
 
 
 class RunnableGraph(Graph):
@@ -73,6 +74,7 @@ class RunnableGraph(Graph):
     def rebuild(self, nodes: Iterable[Node], components: Mapping[str, Component]) -> None:
         super().rebuild(nodes, components)
         self._plan = lru_cache(_PLANS_KEPT)(partial(_make_plan, self.topology))
+        self._stream_planners: dict[tuple[str, int], StreamPlanner] = {}
 
     def with_output(self, node: str) -> Self:
         twin = super().with_output(node)
@@ -88,6 +90,13 @@ class RunnableGraph(Graph):
     ) -> Computation:
         """How to get these keys of the output nodes from these of the input nodes."""
         return Computation(self, self._plan(_hashable(inputs), _hashable(outputs), deriv_times), int(sequences))
+
+    def stream_planner(self, node: str, subsampling: int) -> StreamPlanner:
+        """The one that all streams of this node share, and with it their plans."""
+        if (node, subsampling) not in self._stream_planners:
+            graph = self.ending_at(node)
+            self._stream_planners[node, subsampling] = StreamPlanner(graph.topology, graph.context(), subsampling)
+        return self._stream_planners[node, subsampling]
 
 
 def _hashable(keys: Mapping[str, Keys]) -> _HashableKeys:

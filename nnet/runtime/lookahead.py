@@ -1,0 +1,118 @@
+"""How far ahead of an output frame a network reads, and the refusal of one that cannot run as a stream."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from nnet import limits
+from nnet.components.across_time import ReadsWindow
+from nnet.errors import ConfigError
+from nnet.graph import descriptor as d
+from nnet.graph.topology import Topology, stages_of
+from nnet.indexes import Keys, frames, time_of
+from nnet.runtime.plan import Plan
+
+UTTERANCE_FRAMES = 100  # a pooling that reaches this far ahead is meant to cover the utterance, as an x-vector's is
+_MAX_POOLED_PAST = 2000  # frames
+
+
+def refusal(node: str, cause: str) -> ConfigError:
+    return ConfigError(f"the network cannot run as a stream: node '{node}' {cause}")
+
+
+def input_keys(topology: Topology, start: int, stop: int) -> dict[str, Keys]:
+    """These frames of `input`, if there are any, and the one `ivector`, if the network takes it."""
+    keys = {"input": frames(start, stop)} if start < stop else {}
+    if "ivector" in topology.nodes and not topology.parts("ivector") and "ivector" in topology.reads:
+        keys["ivector"] = frames(0, 1)
+    return keys
+
+
+class Lookahead:
+    """What a network's shape says about time.
+
+    - `period`: after this many frames, a multiple of the subsampling, the same steps come round again.
+    - `reach`: a bound on how far from an output frame anything is read, apart from going round a recurrence.
+    - `of_phase[i]`: how many frames after its own the i-th output of a period waits for.
+    - `timeless`: nodes that are read at a fixed frame, as an i-vector is, and those that they read.
+    """
+
+    def __init__(self, topology: Topology, subsampling: int) -> None:
+        self._topology = topology
+        self._stages = topology.stages(["output"])
+        self._names = [name for stage in self._stages for name in stage.names]
+        self._check_windows()
+        self.timeless = self._find_timeless()
+        self.period = self._find_period(subsampling)
+        self.reach = sum(topology.reach(name) for name in self._names) + self.period
+        self._check_recurrences()
+        self.of_phase = [self._frames_ahead(time) for time in range(0, self.period, subsampling)]
+
+    def _windows(self) -> dict[str, ReadsWindow]:
+        components = {name: self._topology.across_frames.get(name) for name in self._names}
+        return {name: component for name, component in components.items() if isinstance(component, ReadsWindow)}
+
+    def _check_windows(self) -> None:
+        for name, component in self._windows().items():
+            first, last = component.window()[0], component.window()[-1]
+            if last >= UTTERANCE_FRAMES:
+                raise refusal(name, f"pools over the whole future ({last} frames; the most is {UTTERANCE_FRAMES - 1})")
+            if -first > _MAX_POOLED_PAST:
+                raise refusal(name, f"pools over the whole past ({-first} frames; the most is {_MAX_POOLED_PAST})")
+
+    def _find_timeless(self) -> set[str]:
+        topology = self._topology
+        timeless: set[str] = set()
+        moving_reads: dict[str, list[str]] = {name: [] for name in self._names}
+        for name in self._names:
+            for part in topology.parts(name) if topology.reads[name] else ():
+                for node, is_fixed in _sources(part):
+                    source = topology.origin[node].node
+                    if not is_fixed:
+                        moving_reads[name].append(source)
+                        continue
+                    timeless.update(each for stage in topology.stages([source]) for each in stage.names)
+                    if "input" in timeless:
+                        raise refusal(name, f"reads '{node}' at a fixed frame of the utterance")
+        for stage in stages_of(moving_reads, ["output"]):
+            for name in stage.names:
+                if "ivector" in moving_reads[name] and "ivector" in input_keys(topology, 0, 0):
+                    raise refusal(name, "reads the i-vector at other frames than ReplaceIndex(ivector, t, 0)")
+        return timeless
+
+    def _find_period(self, subsampling: int) -> int:
+        parts = [part for name in self._names for root in self._topology.parts(name) for part in root.walk()]
+        periods = [part.modulus() for part in parts if isinstance(part, d.Round | d.Switch)]
+        for window in self._windows().values():
+            periods += window.input_period, window.output_period
+        period = math.lcm(subsampling, *periods)
+        if period // subsampling > limits.MAX_MODULUS:
+            raise ConfigError(f"a stream would repeat every {period} frames, past the limit of {limits.MAX_MODULUS}")
+        return period
+
+    def _plan(self, outputs: Keys, future: int) -> Plan:
+        return Plan(self._topology, input_keys(self._topology, -self.reach, future), {"output": outputs})
+
+    def _check_recurrences(self) -> None:
+        """One that runs backwards computes more for the same outputs when the input goes on for longer."""
+        recurrences = [stage for stage in self._stages if stage.recurrent]
+        if not recurrences:
+            return
+        shorter, longer = (self._plan(frames(0, self.period), multiple * self.reach) for multiple in (2, 4))
+        for stage in reversed(recurrences):  # from the output back, as all before the culprit computes more too
+            for name in reversed(stage.names):
+                if len(longer.used_keys(name)) != len(shorter.used_keys(name)):
+                    raise refusal(name, "is in a recurrence that runs backwards, and so needs the whole future")
+
+    def _frames_ahead(self, time: int) -> int:
+        used = self._plan(frames(time, time + 1), 2 * self.reach).used_keys("input")
+        return int(time_of(used).max(initial=time)) - time
+
+
+def _sources(part: d.Part, is_fixed: bool = False) -> Iterator[tuple[str, bool]]:
+    """Each node in the expression, and whether it stands inside a ReplaceIndex of t."""
+    if isinstance(part, d.Source):
+        yield part.node, is_fixed
+    for child in part.children:
+        yield from _sources(child, is_fixed or (isinstance(part, d.ReplaceIndex) and part.variable == "t"))
