@@ -26,6 +26,7 @@ from nnet.runtime.runnable import RunnableGraph
 
 if TYPE_CHECKING:
     from nnet.runtime.gradients import BackwardFunction
+    from nnet.runtime.streams import Stream
 
 
 class Network(RunnableGraph):
@@ -108,6 +109,30 @@ class Network(RunnableGraph):
             raise ConfigError(f"there are {len(ivectors)} i-vectors for a batch of {len(feats)}")
         utterances = zip(map(str, range(len(feats))), feats, ivectors)
         return np.stack([output for _, output in compute_all(self, utterances, **options)])
+
+    def stream(
+        self,
+        frame_subsampling_factor: int = 1,
+        *,
+        acoustic_scale: float = 1.0,
+        apply_exp: bool = False,
+        use_priors: bool = False,
+        node: str = "output",
+    ) -> Stream:
+        """For an utterance that arrives bit by bit: `push` its frames, and then `finish`.
+
+        The outputs are those of `compute` with the utterance as one chunk, and the keywords are the same.
+        """
+        from nnet.runtime.streams import Stream
+
+        options = ComputeOptions(
+            frame_subsampling_factor=frame_subsampling_factor,
+            acoustic_scale=acoustic_scale,
+            apply_exp=apply_exp,
+            use_priors=use_priors,
+            node=node,
+        )
+        return Stream(self, options)
 
     def embed(
         self,

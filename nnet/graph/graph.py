@@ -151,13 +151,16 @@ class Graph:
         """Whether it has `input`, `output` and no other input but `ivector`, as `compute` needs."""
         return "output" in self.output_dims and set(self.input_dims) - {"ivector"} == {"input"}
 
-    def context(self) -> tuple[int, int]:
-        """How many frames of `input` one frame of `output` needs, to its left and to its right."""
+    def require_simple(self) -> None:
         if not self.is_simple:
             raise ConfigError(
                 "this needs a network with the nodes 'input' and 'output', and no other input but 'ivector'; "
                 f"it has inputs {list(self.input_dims)} and outputs {list(self.output_dims)}"
             )
+
+    def context(self) -> tuple[int, int]:
+        """How many frames of `input` one frame of `output` needs, to its left and to its right."""
+        self.require_simple()
         self._context = self._context or find_context(self.topology, self.modulus())
         return self._context
 

@@ -9,6 +9,7 @@ from nnet import limits
 from nnet.components.across_time import ReadsWindow
 from nnet.errors import ConfigError
 from nnet.graph import descriptor as d
+from nnet.graph.nodes import InputNode
 from nnet.graph.topology import Topology, stages_of
 from nnet.indexes import Keys, frames, time_of
 from nnet.runtime.plan import Plan
@@ -21,10 +22,14 @@ def refusal(node: str, cause: str) -> ConfigError:
     return ConfigError(f"the network cannot run as a stream: node '{node}' {cause}")
 
 
+def _takes_ivector(topology: Topology) -> bool:
+    return isinstance(topology.nodes.get("ivector"), InputNode)
+
+
 def input_keys(topology: Topology, start: int, stop: int) -> dict[str, Keys]:
     """These frames of `input`, if there are any, and the one `ivector`, if the network takes it."""
     keys = {"input": frames(start, stop)} if start < stop else {}
-    if "ivector" in topology.nodes and not topology.parts("ivector") and "ivector" in topology.reads:
+    if _takes_ivector(topology):
         keys["ivector"] = frames(0, 1)
     return keys
 
@@ -77,7 +82,7 @@ class Lookahead:
                         raise refusal(name, f"reads '{node}' at a fixed frame of the utterance")
         for stage in stages_of(moving_reads, ["output"]):
             for name in stage.names:
-                if "ivector" in moving_reads[name] and "ivector" in input_keys(topology, 0, 0):
+                if "ivector" in moving_reads[name] and _takes_ivector(topology):
                     raise refusal(name, "reads the i-vector at other frames than ReplaceIndex(ivector, t, 0)")
         return timeless
 

@@ -94,8 +94,7 @@ class RunnableGraph(Graph):
     def stream_planner(self, node: str, subsampling: int) -> StreamPlanner:
         """The one that all streams of this node share, and with it their plans."""
         if (node, subsampling) not in self._stream_planners:
-            graph = self.ending_at(node)
-            self._stream_planners[node, subsampling] = StreamPlanner(graph.topology, graph.context(), subsampling)
+            self._stream_planners[node, subsampling] = StreamPlanner(self.ending_at(node), subsampling)
         return self._stream_planners[node, subsampling]
 
 

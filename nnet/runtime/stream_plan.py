@@ -20,6 +20,7 @@ from functools import lru_cache
 import numpy as np
 
 from nnet.graph import descriptor as d
+from nnet.graph.graph import Graph
 from nnet.graph.nodes import ComponentNode, Node, OutputNode
 from nnet.graph.topology import Topology
 from nnet.indexes import Keys, Mask, find, frames, pack
@@ -36,11 +37,12 @@ class StreamPlanner:
     From `warm_up` outputs on, the state repeats every `period` outputs.
     """
 
-    def __init__(self, topology: Topology, context: tuple[int, int], subsampling: int) -> None:
-        self.topology = topology
-        self.left_context, self.right_context = context
+    def __init__(self, graph: Graph, subsampling: int) -> None:
+        graph.require_simple()
+        self.topology = topology = graph.topology
         self.subsampling = subsampling
         self._lookahead = Lookahead(topology, subsampling)
+        self.left_context, self.right_context = graph.context()
         self.period = self._lookahead.period // subsampling
         self._cautious_topology = _with_both_branches(topology)
         self._horizon = self._find_horizon()
@@ -127,7 +129,9 @@ class StreamPlanner:
         while True:
             expected = self._shifted(self.state(position), self.period)
             found = self.state(position + self.period)
-            changing = [name for name in expected | found if not np.array_equal(expected.get(name, []), found.get(name, []))]
+            changing = [
+                name for name in expected | found if not np.array_equal(expected.get(name, []), found.get(name, []))
+            ]
             if not changing:
                 return position
             if position > 2 * self._horizon:
