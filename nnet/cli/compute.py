@@ -17,7 +17,7 @@ from dataclasses import fields
 import nnet
 from nnet.cli.device_flags import add_device_options, open_device, profiled
 from nnet.cli.flags import COMPUTATION_FLAGS, Flags, to_table
-from nnet.cli.utterances import Utterances, may_take_audio
+from nnet.cli.utterances import Utterances, may_take_audio, refuse_audio
 from nnet.errors import ConfigError, located
 from nnet.formats.files import input_name
 from nnet.formats.tables import RandomAccessTable, TableWriter
@@ -81,6 +81,7 @@ def main(argv: list[str]) -> None:
     with located(input_name(args.model)):
         network = collapsed(network.with_output(args.node))
         network.context()  # this refuses a network that cannot run, before any table is opened
+    refuse_audio(args.feats)
     _compute(network, vars(options) | {"node": "output"}, args)
 
 

@@ -10,8 +10,10 @@ from typing import Self, TypeVar
 
 import numpy as np
 
+from nnet.cli.settings import split
 from nnet.errors import ConfigError
-from nnet.formats.files import input_name
+from nnet.formats.files import input_name, is_input_command
+from nnet.formats.kinds import names_audio
 from nnet.formats.specifiers import parse_rspecifier
 from nnet.formats.tables import read_table
 from nnet.progress import track
@@ -22,8 +24,21 @@ log = logging.getLogger("nnet")
 
 
 def may_take_audio(argv: list[str]) -> bool:
-    """Whether a program needs its flags for model folders. They are slow to import, and features need none."""
-    return any(word in ("-h", "--help") or os.path.isdir(word) for word in argv)
+    """Whether a program needs its flags for model folders. They are slow to import, and features need none.
+
+    A model that does not exist may be a misspelt folder, and should be reported before any such flag is.
+    """
+    arguments = split(argv)[1]
+    if not arguments:  # as with --help
+        return True
+    model = arguments[0]
+    return not (os.path.isfile(model) or model == "-" or is_input_command(model))
+
+
+def refuse_audio(feats: str) -> None:
+    """For a program that was given a network's file."""
+    if names_audio(feats) or os.path.isdir(feats):
+        raise ConfigError(f"{feats}: a network's file takes features; for audio, give the model's whole folder")
 
 
 class Outcomes:

@@ -11,7 +11,7 @@ import os
 import nnet
 from nnet.cli.device_flags import add_device_options, open_device, profiled
 from nnet.cli.flags import COMPUTATION_FLAGS, Flags, at_least
-from nnet.cli.utterances import Utterances, may_take_audio
+from nnet.cli.utterances import Utterances, may_take_audio, refuse_audio
 from nnet.errors import located
 from nnet.formats.files import input_name
 from nnet.formats.tables import TableWriter
@@ -58,6 +58,7 @@ def main(argv: list[str]) -> None:
         return
     with located(input_name(args.model)):
         network = collapsed(nnet.read(args.model, open_device(args)).with_output(args.node))
+    refuse_audio(args.feats)
     with (
         TableWriter(args.output, "vector", args.allow_pipes) as writer,
         Utterances(args.feats, args.allow_pipes) as utterances,

@@ -172,6 +172,12 @@ def test_what_cannot_run_is_named(folder, files, message, work, cli):
     assert message in cli("compute", folder, "audio", "ark:out", status=1).err
 
 
+@pytest.mark.parametrize("program", ["compute", "xvector-compute"])
+def test_a_model_that_is_no_folder(program, work, cli):
+    assert "vsok: cannot read" in cli(program, "--dither=0", "vsok", "audio", "ark:out", status=1).err
+    assert "give the model's whole folder" in cli(program, "vosk/am/final.mdl", "8000.wav", "ark:out", status=1).err
+
+
 def test_info(work, cli):
     write_files(work, {"vosk/graph/HCLG.fst": ""})
     printed = cli("info", "vosk").out
