@@ -41,4 +41,4 @@ def _run(sums: ArcSums) -> None:
     if arcs.graphs not in (1, sums.sequences):
         raise ValueError(f"{arcs.graphs} graphs do not fit {sums.sequences} sequences")
     if out.size:
-        out.device.sum_arcs(sums)
+        out.device.commands.sum_arcs(sums)

@@ -113,7 +113,7 @@ class Matrix:
         if out.shape != self.shape:
             raise ValueError(f"{self} does not fit an array of shape {out.shape}")
         if self.size:
-            self.device.download(self, out)
+            self.buffer.device.commands.download(self, out)
         return out
 
     def item(self) -> float:
@@ -125,7 +125,7 @@ class Matrix:
         if array.shape != self.shape:
             raise ConfigError(f"an array of shape {array.shape} does not fit a {self.rows} x {self.cols} matrix")
         if self.size:
-            self.device.upload(self, array)
+            self.buffer.device.commands.upload(self, array)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         """`np.asarray(matrix)` is a copy. With `copy=False` it shares the memory, if that is the host's."""
@@ -228,6 +228,7 @@ class Device:
     def __init__(self, name: str) -> None:
         self.name, self.pool = name, Pool(self.allocate)
         self.flops = 0  # in all the products so far
+        self.commands = self  # where callers send commands; `recording` stands in between for a while
 
     def empty(self, rows: int, cols: int) -> Matrix:
         if rows * cols > limits.MAX_ELEMENTS:
@@ -238,7 +239,7 @@ class Device:
     def zeros(self, rows: int, cols: int) -> Matrix:
         matrix = self.empty(rows, cols)
         if matrix.size:
-            self.launch(_CLEAR, [matrix], matrix.rows, matrix.cols)
+            self.commands.launch(_CLEAR, [matrix], matrix.rows, matrix.cols)
         return matrix
 
     def matrix(self, values: ArrayLike) -> Matrix:

@@ -100,7 +100,7 @@ def matmul(
             assign(part.c, part.addend or 0.0, part.beta)
     elif rows and cols and repeat.turns:
         device.flops += 2 * rows * cols * depth * repeat.turns
-        device.multiply(product)
+        device.commands.multiply(product)
 
 
 def gather_rows(out: Matrix, source: Matrix, selection: Selection, scale: float = 1.0, add: bool = False) -> None:
@@ -120,6 +120,6 @@ def _gather(out: Matrix, source: Matrix, selection: Selection, axis: int, scale:
     if found != (selection.targets, selection.sources, source.shape[1 - axis]):
         raise ValueError(f"a selection of {selection.targets} from {selection.sources} does not fit {out}, {source}")
     if out.size and len(selection.indices):
-        out.buffer.device.gather(out, source, selection, axis, scale, add)
+        out.buffer.device.commands.gather(out, source, selection, axis, scale, add)
     elif not add:
         fill(out, 0.0)

@@ -1,6 +1,5 @@
 """A stream gives what `compute` gives for the whole utterance, as early as it can, and with no more work."""
 
-import gc
 import tracemalloc
 from functools import cache
 
@@ -166,21 +165,22 @@ def test_a_steady_stream_plans_nothing_and_does_not_grow(monkeypatch):
     network = network_of("tdnnf")
     stream, (feats, ivector) = network.stream(3), utterance(network, 20)
 
-    def memory_after(pushes):
+    def array_bytes_after(pushes):
         for _ in range(pushes):
             stream.push(feats, ivector)
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        traces = tracemalloc.take_snapshot().traces
+        return sum(trace.size for trace in traces if trace.domain == np.lib.tracemalloc_domain)
 
-    memory_after(20)
+    for _ in range(9):
+        stream.push(feats, ivector)
     monkeypatch.delattr(plan, "Computable")  # so any planning would fail
     allocations = network.device.pool.allocations
     tracemalloc.start()
     try:
-        early, late = memory_after(90), memory_after(90)
+        early, late = array_bytes_after(6), array_bytes_after(60)
     finally:
         tracemalloc.stop()
-    assert late - early < 10 * feats.nbytes
+    assert late == early > 0
     assert network.device.pool.allocations == allocations
 
 
