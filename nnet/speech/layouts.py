@@ -155,8 +155,10 @@ def _vosk(folder: Path) -> Layout:
 def _flat(folder: Path) -> Layout:
     """Vosk's older layout, or any network with its mfcc.conf."""
     network = _first(folder / "final.mdl", folder / "final.raw") or folder / "final.mdl"
+    if not network.exists():
+        _refuse_outer_folder(folder)
     is_vosk = network.suffix == ".mdl" and (folder / "mfcc.conf").exists()
-    layout = Layout(folder, "Vosk model, older layout" if is_vosk else "network", network)
+    layout = Layout(folder, "Vosk model, older layout" if is_vosk else "model folder", network)
     layout.frame_subsampling_factor = _number_in(folder / "frame_subsampling_factor", 3 if is_vosk else 1)
     _find_features(layout, folder, folder / "conf")
     _find_vosk_extras(layout, folder, folder)
@@ -167,6 +169,14 @@ def _flat(folder: Path) -> Layout:
             "%s: the network was trained with apply-cmvn, which is not applied", cmvn_opts
         )
     return layout
+
+
+def _refuse_outer_folder(folder: Path) -> None:
+    """An archive is often unpacked into a folder of its own name."""
+    for name in ("am/final.mdl", "final.mdl", "final.raw", "final.ext.raw"):
+        for path in sorted(folder.glob(f"*/{name}")):
+            inner = folder / path.relative_to(folder).parts[0]
+            raise FormatError(f"{folder}: this folder holds no model itself; did you mean {inner}?")
 
 
 def _find_vosk_extras(layout: Layout, conf_dir: Path, am_dir: Path) -> None:

@@ -178,6 +178,11 @@ def test_a_model_that_is_no_folder(program, work, cli):
     assert "give the model's whole folder" in cli(program, "vosk/am/final.mdl", "8000.wav", "ark:out", status=1).err
 
 
+def test_a_folder_that_is_no_model(work, cli):
+    assert "did you mean vosk?" in cli("info", ".", status=1).err
+    assert "audio: this model folder lacks final.mdl, mfcc.conf" in cli("info", "audio", status=1).err
+
+
 def test_info(work, cli):
     write_files(work, {"vosk/graph/HCLG.fst": ""})
     printed = cli("info", "vosk").out
