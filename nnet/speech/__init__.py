@@ -1,5 +1,6 @@
 """From sound to a network's output: audio, features, i-vectors and model folders. See docs/audio.md."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from nnet.speech.audio import Audio, Recording, read_audio
@@ -10,9 +11,11 @@ from nnet.speech.recordings import find_recordings
 
 if TYPE_CHECKING:
     from nnet.speech.folder import ModelFolder, read_folder
+    from nnet.speech.streams import AudioStream, finish_all, push_all
 
 __all__ = [
     "Audio",
+    "AudioStream",
     "FbankOptions",
     "Features",
     "MfccOptions",
@@ -20,15 +23,23 @@ __all__ = [
     "Recording",
     "Speaker",
     "find_recordings",
+    "finish_all",
+    "push_all",
     "read_audio",
     "read_folder",
 ]
 
+# These bring in the networks, which are slow to import, and which features alone do not need.
+_MODULE_OF = {
+    "AudioStream": "streams",
+    "finish_all": "streams",
+    "push_all": "streams",
+    "ModelFolder": "folder",
+    "read_folder": "folder",
+}
+
 
 def __getattr__(name: str) -> object:
-    """Folders bring in the networks, which are slow to import, and which features alone do not need."""
-    if name not in ("ModelFolder", "read_folder"):
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'nnet.speech' has no attribute {name!r}")
-    from nnet.speech import folder
-
-    return getattr(folder, name)
+    return getattr(import_module(f"nnet.speech.{_MODULE_OF[name]}"), name)

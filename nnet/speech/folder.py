@@ -26,6 +26,7 @@ from nnet.speech.layouts import FileOptions, Layout, find_layout
 from nnet.speech.options import flag_name
 from nnet.speech.pieces import OnFailure, PieceComputer, too_short
 from nnet.speech.recordings import find_recordings
+from nnet.speech.streams import AudioStream
 from nnet.speech.vad import VadOptions
 from nnet.speech.xvectors import Whitener, XvectorOptions, speech_frames, with_extract_config
 
@@ -155,9 +156,23 @@ class ModelFolder:
         utterances = find_recordings(audio) if isinstance(audio, str | Path) else audio
         return self._computer(options).run(with_speakers(utterances, utt2spk), on_failure)
 
-    def _computer(self, options: Mapping[str, Any]) -> PieceComputer:
+    def stream(
+        self, sample_rate: int | None = None, speaker: Speaker | None = None, key: str = "", **options: Any
+    ) -> AudioStream:
+        """A stream that takes samples at this rate. `key` seeds the dither. The keywords are `Network.stream`'s."""
+        self._require_acoustic_model()
+        with located(str(self.layout.network)):
+            stream = self.network.stream(**{"frame_subsampling_factor": self.frame_subsampling_factor, **options})
+        return AudioStream(
+            self.front_end, stream, self.sample_rate if sample_rate is None else sample_rate, speaker, key
+        )
+
+    def _require_acoustic_model(self) -> None:
         if self.layout.is_speaker_model:
             raise ConfigError(f"{self.layout.folder}: this is a {self.layout.kind}; use nnet-xvector-compute, or embed")
+
+    def _computer(self, options: Mapping[str, Any]) -> PieceComputer:
+        self._require_acoustic_model()
         settings = options_of(ComputeOptions, {"frame_subsampling_factor": self.frame_subsampling_factor, **options})
         with located(str(self.layout.network)):
             return PieceComputer(self.front_end, self.network, settings)
