@@ -1,5 +1,6 @@
 """Samples pushed through a model folder."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -95,6 +96,7 @@ def test_memory_does_not_grow(folder):
     for _ in range(3):
         for _ in range(50):
             assert np.isfinite(stream.push(np.zeros(1600, np.int16))).all()
+        gc.collect()  # which also empties Python's lists of free objects
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert held[2] < held[1] + 20_000  # ten seconds of features are 40 kB
