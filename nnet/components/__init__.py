@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from nnet.components.across_time import ReadsOffsets
 from nnet.components.base import Component, component_types, find_type
 from nnet.components.call import Call
+from nnet.components.config_keys import config_key
 from nnet.components.fields import BOOL, FLOAT, INT, INTS, MATRIX, VECTOR, field, parameter
 from nnet.components.flags import Property
 from nnet.components.options import Options
@@ -76,6 +77,7 @@ __all__ = [
     "TimeHeightConvolutionComponent",
     "UpdatableComponent",
     "component_types",
+    "config_key",
     "field",
     "parameter",
 ]
@@ -110,6 +112,7 @@ if TYPE_CHECKING:
         SumGroupComponent,
     )
     from nnet.components.families.composite import CompositeComponent
+    from nnet.components.families.constant import ConstantComponent, ConstantFunctionComponent
     from nnet.components.families.convolution import TimeHeightConvolutionComponent
     from nnet.components.families.distribute import DistributeComponent
     from nnet.components.families.dropout import (
@@ -123,8 +126,6 @@ if TYPE_CHECKING:
     from nnet.components.families.normalization import BatchNormComponent, NormalizeComponent
     from nnet.components.families.patches import ConvolutionComponent, MaxpoolingComponent
     from nnet.components.families.per_element import (
-        ConstantComponent,
-        ConstantFunctionComponent,
         FixedBiasComponent,
         FixedScaleComponent,
         NaturalGradientPerElementScaleComponent,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -27,8 +28,9 @@ class Taps(NamedTuple):
 class ReadsOffsets(Component, registered=False):
     """Output frame t comes from the input frames t + offset, for each of its `time_offsets`.
 
-    Its `function` gets x as a tuple with the input at each offset; its own propagate and backprop get the same
-    views from `call.at_offsets`. A missing frame is zeros, at an offset that is not among `required_time_offsets`.
+    Its `function` gets x as a tuple with the input at each offset. Its own propagate and backprop get those views
+    from `call.at_offsets`; they overlap, so backprop adds to dx. At an offset that is not among
+    `required_time_offsets`, a missing frame is zeros.
     """
 
     time_offsets: Sequence[int]
@@ -48,7 +50,8 @@ class ReadsOffsets(Component, registered=False):
         self.require(max(map(abs, offsets)) <= most, f"a time offset is past the limit of {most}")
         super()._validate()
 
-    def _num_offsets(self) -> int:
+    @cached_property
+    def _num_offsets(self) -> int:  # type: ignore[override]
         return len(self.time_offsets)
 
     def needs(self, outputs: Keys) -> Keys:
@@ -73,13 +76,17 @@ class ReadsOffsets(Component, registered=False):
                 raise ConfigError(f"{self.type} would need more than the limit of {limits.MAX_PLAN_INDEXES} rows")
             return pack(np.arange(span.start, span.stop, span.step)[:, None], xs).ravel()
 
+        # Offsets that differ by a multiple of the step read the same grid of frames.
         by_phase: dict[int, list[int]] = {}
         for offset in sorted(self.time_offsets):
-            by_phase.setdefault(offset % step if step else offset, []).append(offset)
-        return np.concatenate([grid(offsets[0], offsets[-1]) for offsets in by_phase.values()]), grid(0, 0)
+            phase = offset % step if step else offset
+            by_phase.setdefault(phase, []).append(offset)
+        input_grids = [grid(offsets[0], offsets[-1]) for offsets in by_phase.values()]
+        return np.concatenate(input_grids), grid(0, 0)
 
     def layout(self, inputs: Indexes, outputs: Indexes) -> Taps:
-        starts = (inputs.keys == self.needs(outputs.keys[:1]).T).argmax(axis=1)
+        read_by_first_output = self.needs(outputs.keys[:1]).T  # [offset, 1]
+        starts = (inputs.keys == read_by_first_output).argmax(axis=1)
         return Taps((starts * inputs.sequences).tolist(), outputs.rows)
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeVar
 
 from nnet.components.tally import Tally
 from nnet.devices import Expr, Matrix, assign, kernel, maximum, sqrt
+
+Value = TypeVar("Value", float, Tally, Matrix)
 
 
 @kernel
@@ -15,7 +17,7 @@ def _blend(mine: Expr, my_share: Expr, theirs: Expr, their_share: Expr, rms: boo
     return mine * my_share + theirs * their_share
 
 
-def scaled(value: Any, factor: float) -> Any:
+def scaled(value: Value, factor: float) -> Value:
     """A float, or the same Tally or Matrix after scaling. A factor of 0 clears even a NaN."""
     if isinstance(value, Matrix):
         assign(value, value if factor else 0.0, factor)
@@ -26,13 +28,13 @@ def scaled(value: Any, factor: float) -> Any:
     return value
 
 
-def summed(value: Any, alpha: float, other: Any) -> Any:
+def summed(value: Value, alpha: float, other: Value) -> Value:
     """value + alpha * other, in place where that is possible. An empty matrix counts as zeros."""
-    if isinstance(value, Matrix):
+    if isinstance(value, Matrix) and isinstance(other, Matrix):
         if other.size:
             value = value if value.size else value.device.zeros(*other.shape)
             assign(value, other, alpha, add=True)
-    elif isinstance(value, Tally):
+    elif isinstance(value, Tally) and isinstance(other, Tally):
         value.add(alpha, other)
     else:
         value += alpha * other
@@ -43,6 +45,6 @@ def blended(mean: Matrix, count: float, other: Matrix, other_count: float, rms: 
     """The mean over both sets of rows, in place unless `mean` is empty. If the counts cancel, it is their sum."""
     if other.size and (other_count or not mean.size):
         mean = mean if mean.size else mean.device.zeros(*other.shape)
-        whole = count + other_count or 1.0
+        whole = (count + other_count) or 1.0
         _blend(mean, count / whole, other, other_count / whole, rms, out=mean)
     return mean

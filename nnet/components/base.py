@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import io
 from collections.abc import Callable
 from functools import cached_property
@@ -15,15 +16,17 @@ from nnet import limits
 from nnet.components.arithmetic import blended, scaled, summed
 from nnet.components.call import Call
 from nnet.components.catalog import MODULES
-from nnet.components.fields import INT, Field, Role, field, implied_dim
+from nnet.components.config_keys import ConfigKey, keys_help
+from nnet.components.fields import INT, Field, Role, config_keys_of, field, implied_dim, table_of
 from nnet.components.flags import IN_PLACE, Property
-from nnet.components.function import BoundFunction, argument_names
-from nnet.components.options import Options
-from nnet.components.standalone import forward_alone
-from nnet.devices import Device, Matrix, get_device
-from nnet.devices.kernels.kernel import Kernel
+from nnet.components.function import Analysis, Function
+from nnet.components.inheritance import defining_class
+from nnet.components.options import Keywords, Options, Seed
+from nnet.components.standalone import forward_alone, require_alike
+from nnet.devices import Device, Matrix, get_device, kernel
 from nnet.errors import ConfigError, FormatError, located, suggest
 from nnet.formats.config import ConfigLine
+from nnet.formats.files import FileOrName, read_object, write_object
 from nnet.formats.stream import Reader, Writer
 from nnet.indexes import Indexes, Keys, Mask
 
@@ -46,25 +49,14 @@ def find_type(name: str, error: Callable[[str], Exception]) -> type[Component]:
     return _types[name]
 
 
-def defining_class(cls: type, attribute: str) -> type:
-    """The class from which `cls` gets an attribute, or `object` if it has none."""
-    return next((ancestor for ancestor in cls.__mro__ if attribute in vars(ancestor)), object)
-
-
-def _field_table(cls: type) -> list[Field]:
-    """The fields of a class and its ancestors. One that is declared again moves to its new place."""
-    table: dict[str, Field] = {}
-    for ancestor in reversed(cls.__mro__):
-        for name, value in vars(ancestor).items():
-            table.pop(name, None)
-            if isinstance(value, Field):
-                table[name] = value
-    return list(table.values())
+def _defines(cls: type, *attributes: str) -> bool:
+    """Whether it has any of these from elsewhere than `Component`."""
+    return any(defining_class(cls, name) not in (Component, object) for name in attributes)
 
 
 def _declare_dim(cls: type) -> None:
-    """Give the config key `dim` to a class that is its function alone. A trained vector saves it a token."""
-    vectors = [entry.name for entry in _field_table(cls) if entry.initial is not None]
+    """Give it the config key `dim`. Files need no token for that if they hold a vector of that length."""
+    vectors = [entry.name for entry in table_of(cls) if isinstance(entry, Field) and entry.initial is not None]
     dim = implied_dim(vectors[0]) if vectors else field("Dim", INT)
     dim.__set_name__(cls, "dim")
     cls.dim = dim  # type: ignore[attr-defined]
@@ -73,31 +65,50 @@ def _declare_dim(cls: type) -> None:
 class Component:
     """A function from a matrix to a matrix, with its derivative. Keywords are its config keys, with underscores.
 
-    A subclass defines `function`, a kernel of x and of any attributes that it names. Or it defines `properties`,
-    `propagate` and `backprop`. Defining it registers it under its name, unless it says `registered=False`.
+    A subclass defines `function`, a kernel of x and of any attributes that it names. Or it defines `propagate` and
+    `backprop`. Defining it registers it under its name, unless it says `registered=False`.
     """
 
     fields: ClassVar[list[Field]] = []
     function: ClassVar[Any]  # a kernel, whose arguments each subclass chooses
     picks_frames: ClassVar[bool] = False  # whether it has its own `needs` or `arrange`
-    inexact_derivative: Any = ""  # why backprop departs from the true derivative by design, if it does
+    inexact_derivative: Any = ""  # why backprop departs from the true derivative, if it does: a str or a property
     device: Device
 
-    def __init_subclass__(cls, registered: bool = True) -> None:
-        def inherits(*attributes: str) -> bool:
-            return all(defining_class(cls, name) in (Component, object) for name in attributes)
+    _is_function: ClassVar[bool] = False  # whether propagate is just `function`
+    _has_derived_backprop: ClassVar[bool] = False
+    _is_trained: ClassVar[bool] = False
+    _num_offsets = 0  # at how many time offsets `function` gets its input; 0 for the frame itself
 
-        if not inherits("function") and inherits("propagate", "dim", "input_dim"):
+    def __init_subclass__(cls, registered: bool = True) -> None:
+        cls._is_function = _defines(cls, "function") and not _defines(cls, "propagate")
+        if cls._is_function and "function" in vars(cls):
+            if isinstance(vars(cls)["function"], staticmethod):
+                cls.function = kernel(cls.function)
+            if any(_defines(parent, "function") for parent in cls.__bases__):
+                cls._drop_parents_derivative()
+        cls._has_derived_backprop = _defines(cls, "function") and cls.backprop is Component.backprop
+        cls.picks_frames = _defines(cls, "needs", "arrange")
+
+        has_initial_values = any(isinstance(entry, Field) and entry.initial is not None for entry in table_of(cls))
+        if (cls._is_function or has_initial_values) and not _defines(cls, "dim", "input_dim"):
             _declare_dim(cls)
-        cls.fields = _field_table(cls)
-        cls.picks_frames = not inherits("needs", "arrange")
+        cls.fields = [entry for entry in table_of(cls) if isinstance(entry, Field)]
+        if registered:
+            cls.__doc__ = f"{inspect.cleandoc(cls.__doc__ or '')}\n\n{keys_help(config_keys_of(cls))}".lstrip()
+
         replaced_by_user = cls.__name__ in _types and cls.__module__ == MODULES.get(cls.__name__)
         if registered and not replaced_by_user:
             _types[cls.__name__] = cls
 
-    def __init__(
-        self, *, device: str | Device = "cpu", rng: np.random.Generator | int | None = None, **options: Any
-    ) -> None:
+    @classmethod
+    def _drop_parents_derivative(cls) -> None:
+        """For a class that replaces its parent's function: what was written for that one no longer holds."""
+        for name in ("properties", "backprop", "store_stats", "inexact_derivative"):
+            if name not in vars(cls):
+                setattr(cls, name, vars(Component)[name])
+
+    def __init__(self, *, device: str | Device = "cpu", rng: Seed = None, **options: object) -> None:
         with located(self.type):
             self._configure(Options.of(options, rng), get_device(device))
 
@@ -105,20 +116,25 @@ class Component:
 
     @property
     def properties(self) -> Property:
-        """By default, they follow from what the derivative of `function` reads."""
-        if self._num_offsets():
+        """By default they follow from the derivative of `function`, or else promise as little as they can."""
+        if self._num_offsets:
             flags = Property.REORDERS_INDEXES | Property.BACKPROP_ADDS
-        elif self.input_dim == self.output_dim:
-            flags = Property.SIMPLE | IN_PLACE
         else:
-            flags = Property.SIMPLE
-        reads = self._bound_function().reads
-        if reads.x:
-            flags |= Property.BACKPROP_NEEDS_INPUT
-        if reads.y:
-            flags |= Property.BACKPROP_NEEDS_OUTPUT
+            flags = Property(0) if self.picks_frames else Property.SIMPLE
         if self.parameters():
             flags |= Property.UPDATABLE
+        if type(self).store_stats is not Component.store_stats:
+            flags |= Property.STORES_STATS
+        if not (self._is_function and self._has_derived_backprop):
+            return flags | Property.BACKPROP_NEEDS_INPUT | Property.BACKPROP_NEEDS_OUTPUT | Property.USES_MEMO
+
+        analysis = self._analyse_function()
+        if analysis.backprop_reads_x:
+            flags |= Property.BACKPROP_NEEDS_INPUT
+        if analysis.backprop_reads_y:
+            flags |= Property.BACKPROP_NEEDS_OUTPUT
+        if Property.SIMPLE in flags and self.input_dim == self.output_dim:
+            flags |= IN_PLACE
         return flags
 
     @property
@@ -127,7 +143,7 @@ class Component:
 
     @property
     def output_dim(self) -> int:
-        return self.input_dim
+        return 1 if self._is_function and self._gives_one_column else self.input_dim
 
     def initialize(self, options: Options) -> None:
         """Set the fields that no config key sets directly. Arrays may be numpy's; they are moved to the device."""
@@ -140,7 +156,7 @@ class Component:
         return [f"input-dim={self.input_dim}", f"output-dim={self.output_dim}"]
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         """Keywords for a small component, for the test driver."""
         return {"dim": rng.integers(1, 50)}
 
@@ -155,7 +171,8 @@ class Component:
         return []
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        self._bound_function().propagate(call.at_offsets(x) if self._num_offsets() else x, y)
+        """Compute y from x."""
+        self._function.propagate(self, tuple(call.at_offsets(x)) if self._num_offsets else x, y)
 
     def store_stats(self, x: Matrix, y: Matrix, call: Call) -> None:
         """In training, after propagate. x may have been overwritten, if backprop does not need it."""
@@ -165,34 +182,45 @@ class Component:
 
         x and y are None unless the flags ask for them. dy must not be changed, except as dx.
         """
-
-        def views(matrix: Matrix | None) -> list[Matrix] | None:
-            if matrix is None:
-                return None
-            return call.at_offsets(matrix) if self._num_offsets() else [matrix]
-
         gradients = to_update._gradient_rows(dy.rows) if to_update else {}
-        self._bound_function().backprop(views(x), y, dy, views(dx), gradients)
+        if self._num_offsets:
+            x_views, dx_views = (tuple(call.at_offsets(matrix)) if matrix else None for matrix in (x, dx))
+            self._function.backprop(self, x_views, y, dy, dx_views, gradients)
+        else:
+            self._function.backprop(self, x, y, dy, dx, gradients)
         if to_update and gradients:
             to_update._add_gradient_rows(gradients)
 
     # Running `function`
 
-    def _bound_function(self) -> BoundFunction:
-        function = getattr(type(self), "function", None)
-        if not isinstance(function, Kernel):
-            raise ConfigError(
-                f"{self.type}: it needs a @kernel `function`, or `properties`, `propagate` and `backprop`"
-            )
-        try:
-            arguments = {name: getattr(self, name) for name in argument_names(function)}
-        except AttributeError as error:
-            raise ConfigError(f"{self.type}: its function takes '{error.name}', which is not a field") from None
-        return BoundFunction(function, arguments, set(self.parameters()), self._num_offsets())
+    @cached_property
+    def _function(self) -> Function:
+        with located(self.type):
+            if not _defines(type(self), "function"):
+                raise ConfigError("it needs a @kernel `function`, or else both `propagate` and `backprop`")
+            function = inspect.getattr_static(self, "function")
+            return Function(self, function, self._num_offsets)
 
-    def _num_offsets(self) -> int:
-        """At how many offsets `function` gets its input; 0 for the frame itself."""
-        return 0
+    @cached_property
+    def _gives_one_column(self) -> bool:
+        return self._analyse_function().gives_one_column
+
+    def _analyse_function(self) -> Analysis:
+        trained = [entry.name for entry in self.fields if entry.role is Role.PARAMETER]
+        with located(self.type):
+            return self._function.analyse(self, trained)
+
+    def _check_function(self) -> None:
+        with located(self.type):
+            self._function.check_arguments(self, self.input_dim)
+        output_dim = 1 if self._gives_one_column else self.input_dim
+        self.require(self.output_dim == output_dim, f"its function gives {output_dim} columns, not {self.output_dim}")
+        if self._has_derived_backprop:
+            for name in self.parameters():
+                self.require(
+                    name in self._function.argument_names, f"its function does not take the parameter '{name}'"
+                )
+                self.require(self._is_trained, f"to train '{name}', it must be an UpdatableComponent")
 
     def _gradient_rows(self, rows: int) -> dict[str, Matrix]:
         """A matrix for the gradient of each trained argument of `function`."""
@@ -226,9 +254,7 @@ class Component:
         return self.__class__.__name__
 
     @staticmethod
-    def from_config(
-        line: str | ConfigLine, device: str | Device = "cpu", rng: np.random.Generator | int | None = None
-    ) -> Component:
+    def from_config(line: str | ConfigLine, device: str | Device = "cpu", rng: Seed = None) -> Component:
         """From a line such as `type=SigmoidComponent dim=10`."""
         line = ConfigLine.parse(line) if isinstance(line, str) else line
         line.take("name", str, "")
@@ -240,24 +266,38 @@ class Component:
 
     def _configure(self, options: Options, device: Device) -> None:
         self.device = device
+        options.defaults = {key.name: key.default for key in table_of(type(self)) if isinstance(key, ConfigKey)}
         for entry in self.fields:
             entry.configure(self, options)
-        for entry in self.fields:
-            if entry.initial is not None:
-                entry.put(self, np.full(max(0, min(self.input_dim, limits.MAX_DIM)), entry.initial))
         self.initialize(options)
+        self._place_arrays()
+        if not (self._is_function or _defines(type(self), "propagate")):
+            raise ConfigError(f"{self.type}: it needs a @kernel `function`, or else `propagate` and `backprop`")
         options.line.finish()
+        self._validate()
+
+    def _place_arrays(self) -> None:
+        """Move to the device what `initialize` has set, and fill the vectors that have an initial value."""
         for entry in self._stored():
             if isinstance(getattr(self, entry.name), np.ndarray):
                 entry.put(self, getattr(self, entry.name))
-        self._validate()
+        for entry in self.fields:
+            if entry.role is Role.PARAMETER and getattr(self, entry.name) is entry:
+                self.require(entry.initial is not None, f"set '{entry.name}' in `initialize`, or give it an `initial`")
+                self._check_dim(self.input_dim)
+                entry.put(self, np.full(self.input_dim, entry.initial))
 
     def _validate(self) -> None:
         self.check()
-        dims = self.input_dim, self.output_dim
-        self.require(
-            all(0 < dim <= limits.MAX_DIM for dim in dims), f"dimensions {dims} must be from 1 to {limits.MAX_DIM}"
-        )
+        self._check_dim(self.input_dim)
+        if self._is_function:
+            self._check_function()
+        elif "function" in vars(type(self)) and defining_class(type(self), "propagate").__module__.startswith("nnet."):
+            raise ConfigError(f"{self.type}: its parent has a `propagate`, which would ignore its `function`")
+        self._check_dim(self.output_dim)
+
+    def _check_dim(self, dim: int) -> None:
+        self.require(0 < dim <= limits.MAX_DIM, f"dimensions must be from 1 to {limits.MAX_DIM}, not {dim}")
 
     def require(self, condition: object, cause: str) -> None:
         if not condition:
@@ -276,13 +316,18 @@ class Component:
 
     def __getstate__(self) -> dict[str, object]:
         """For pickle and deepcopy: everything but caches and the optimiser's state."""
-        kind = type(self)
-        return {name: v for name, v in vars(self).items() if not isinstance(getattr(kind, name, None), cached_property)}
+        cls = type(self)
+        caches = {name for name in vars(self) if isinstance(getattr(cls, name, None), cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in caches}
 
     # Kaldi's formats
 
     @staticmethod
-    def read(reader: Reader, device: str | Device = "cpu") -> Component:
+    def read(reader: Reader | FileOrName, device: str | Device = "cpu") -> Component:
+        """From a file, which is named or open in binary mode, or from the middle of a model."""
+        if not isinstance(reader, Reader):
+            with read_object(reader) as opened:
+                return Component.read(opened, device)
         tag = reader.token()
         cls = find_type(tag.removeprefix("<").removesuffix(">"), reader.error)
         component = cls.__new__(cls)
@@ -304,7 +349,12 @@ class Component:
             except FormatError as error:
                 raise FormatError(f"{error} (reading {entry.name.strip('_')} of a {self.type})") from None
 
-    def write(self, writer: Writer) -> None:
+    def write(self, writer: Writer | FileOrName, binary: bool = True) -> None:
+        """To a file, which is named or open in binary mode, or to a `Writer`, which has its own `binary`."""
+        if not isinstance(writer, Writer):
+            with write_object(writer, binary) as opened:
+                self.write(opened)
+            return
         writer.token(f"<{self.type}>")
         for entry in self.fields:
             entry.write(self, writer)
@@ -329,19 +379,22 @@ class Component:
 
     def scale(self, factor: float) -> None:
         """Scale the parameters and the stored statistics."""
-        self._scale(factor, (Role.PARAMETER, Role.SUM))
+        self._scale_fields(float(factor), (Role.PARAMETER, Role.SUM))
 
     def zero_stats(self) -> None:
-        self._scale(0.0, (Role.SUM,))
+        self._scale_fields(0.0, (Role.SUM,))
 
-    def _scale(self, factor: float, roles: tuple[Role, ...]) -> None:
+    def _scale_fields(self, factor: float, roles: tuple[Role, ...]) -> None:
+        if factor == 0:  # a mean is untouched by any other factor
+            roles = (*roles, Role.MEAN, Role.RMS)
         for entry in self.fields:
-            if entry.role in roles or (not factor and entry.role in (Role.MEAN, Role.RMS)):
+            if entry.role in roles:
                 setattr(self, entry.name, scaled(getattr(self, entry.name), factor))
 
     def add(self, alpha: float, other: Self) -> None:
         """Add alpha times the other's parameters and stored statistics."""
-        self.require_like(other)
+        require_alike(self, other)
+        alpha = float(alpha)
         for entry in self.fields:  # the means first, while their counts are the old ones
             if entry.role in (Role.MEAN, Role.RMS):
                 mine = getattr(self, entry.name), getattr(self, entry.count)
@@ -352,12 +405,7 @@ class Component:
                 setattr(self, entry.name, summed(getattr(self, entry.name), alpha, getattr(other, entry.name)))
 
     def require_like(self, other: Component) -> None:
-        def outline(component: Component) -> list[Any]:
-            shapes = [matrix.shape for matrix in component.parameters().values()]
-            return [component.type, component.input_dim, component.output_dim, shapes]
-
-        if outline(self) != outline(other):
-            raise ConfigError(f"{self!r} and {other!r} differ in type or shape")
+        require_alike(self, other)
 
     def parameters(self) -> dict[str, Matrix]:
         """The trained matrices, in the order of the parameter vector."""
@@ -374,7 +422,7 @@ class Component:
         return self.forward(x, training=False)[0]
 
     def forward(
-        self, x: ArrayLike, training: bool = True, rng: np.random.Generator | int | None = None
+        self, x: ArrayLike, training: bool = True, rng: Seed = None
     ) -> tuple[np.ndarray, Callable[..., np.ndarray]]:
         """The output, and a function `backward(dy, to_update=None)` that returns dx."""
-        return forward_alone(self, np.asarray(x), training, rng)
+        return forward_alone(self, np.asarray(x), bool(training), rng)

@@ -17,7 +17,8 @@ class Call:
 
     def __init__(self, training: bool, rng: Generator | None = None, layout: Any = None, exact: bool = False) -> None:
         self.training = training  # if not, the component behaves as in test mode
-        self.rng: Any = rng  # the only source of randomness; None only when not training
+        # The only source of randomness. It is None only when not training, and so is not worth a test at each use.
+        self.rng: Generator = rng  # type: ignore[assignment]
         self.layout = layout  # what `Component.layout` made for these rows
         self.exact = exact  # if so, backprop gives the true derivative: no clipping, truncation or self-repair
         self.memo: Any = None  # for propagate to set

@@ -8,6 +8,7 @@ _FAMILIES = {
     "clipping": ("BackpropTruncation", "ClipGradient", "NoOp"),
     "columns": ("ElementwiseProduct", "Permute", "Pnorm", "SumBlock", "SumGroup"),
     "composite": ("Composite",),
+    "constant": ("Constant", "ConstantFunction"),
     "convolution": ("TimeHeightConvolution",),
     "distribute": ("Distribute",),
     "dropout": ("Dropout", "DropoutMask", "GeneralDropout", "SpecAugmentTimeMask"),
@@ -16,8 +17,6 @@ _FAMILIES = {
     "normalization": ("BatchNorm", "Normalize"),
     "patches": ("Convolution", "Maxpooling"),
     "per_element": (
-        "Constant",
-        "ConstantFunction",
         "FixedBias",
         "FixedScale",
         "NaturalGradientPerElementScale",

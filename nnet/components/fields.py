@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from nnet.components.config_keys import ConfigKey
 from nnet.components.options import REQUIRED, Options
 from nnet.components.tally import Tally
 from nnet.devices import Device, Matrix
+from nnet.errors import ConfigError
 from nnet.formats.stream import Reader, Writer
 
 
-def _unchanged(value: Any, device: Device) -> Any:
+def _unchanged(value: object, device: Device) -> object:
     return value
 
 
@@ -27,10 +30,13 @@ class Kind(NamedTuple):
     place: Callable[[Any, Device], Any] = _unchanged
 
 
-def _finite(read: Callable[[Reader], Any]) -> Callable[[Reader], Any]:
-    def checked(reader: Reader) -> Any:
+def _finite(read: Callable[[Reader], ArrayLike]) -> Callable[[Reader], ArrayLike]:
+    """The same reading, which refuses what a float32 cannot hold."""
+
+    def checked(reader: Reader) -> ArrayLike:
         value = read(reader)
-        if np.size(value) and not np.maximum(np.max(value), -np.min(value)) <= np.finfo(np.float32).max:
+        largest = np.maximum(np.max(value), -np.min(value)) if np.size(value) else 0
+        if not largest <= np.finfo(np.float32).max:
             raise reader.error("NaN or infinity")
         return value
 
@@ -44,7 +50,7 @@ def _read_number(reader: Reader) -> float:
     return value
 
 
-def _place_array(value: Any, device: Device) -> Matrix:
+def _place_array(value: Matrix | ArrayLike, device: Device) -> Matrix:
     return device.matrix(value.numpy() if isinstance(value, Matrix) else value)
 
 
@@ -60,11 +66,12 @@ class _Rounded(Matrix):
 
 def _doubles(matrix: Matrix) -> np.ndarray:
     values = matrix.numpy()
-    unchanged = isinstance(matrix, _Rounded) and np.array_equal(matrix.doubles.astype(values.dtype), values)
-    return matrix.doubles if unchanged else values.astype(np.float64)  # type: ignore[attr-defined]
+    if isinstance(matrix, _Rounded) and np.array_equal(matrix.doubles.astype(values.dtype), values):
+        return matrix.doubles
+    return values.astype(np.float64)
 
 
-def _place_doubles(value: Any, device: Device) -> Matrix:
+def _place_doubles(value: Matrix | ArrayLike, device: Device) -> Matrix:
     doubles = _doubles(value) if isinstance(value, Matrix) else np.atleast_2d(np.asarray(value, np.float64))
     matrix = _Rounded(device.matrix(doubles).buffer, 0, *doubles.shape, doubles.shape[1])  # type: ignore[call-arg]
     matrix.doubles = doubles
@@ -75,7 +82,7 @@ def _floats(matrix: Matrix) -> np.ndarray:
     return matrix.numpy().astype(np.float32, copy=False)
 
 
-def _place_tally(value: Any, device: Device) -> Tally:
+def _place_tally(value: Tally | float, device: Device) -> Tally:
     return Tally(float(value))
 
 
@@ -93,7 +100,15 @@ DOUBLE_MATRIX = Kind(MATRIX.read, lambda w, m: w.write_matrix(_doubles(m)), None
 TALLY = Kind(DOUBLE.read, lambda writer, tally: writer.write_double(float(tally)), None, _place_tally)
 
 
+class Owner(Protocol):
+    """The component that a field belongs to."""
+
+    device: Device
+
+
 class Role(Enum):
+    """What a field is to arithmetic and to files."""
+
     SETTING = "untouched by scale and add"
     PARAMETER = "trained; part of the parameter vector"
     SUM = "a statistic that is scaled and added"
@@ -102,10 +117,16 @@ class Role(Enum):
     LEGACY = "read from older files, and never written"
 
 
-class Field:
-    """See `field`. `name` is the attribute, and for a legacy token, `into` lists the attributes that it sets."""
+UNSAVED = ""  # the token of a field that files do not hold
 
-    name = ""
+# A field's value may be of any type, and its functions get a component whose fields no checker knows.
+Condition = Callable[[Any], object]
+
+
+class Field:
+    """One row of the table. `field` explains the arguments, and the functions after it declare the other roles."""
+
+    name = ""  # of its attribute
     initial: float | None = None  # of every element of a trained vector
 
     def __init__(
@@ -113,62 +134,106 @@ class Field:
         token: str | None,
         kind: Kind,
         role: Role,
-        default: Any = REQUIRED,
+        default: object = REQUIRED,
         key: str | bool = False,
-        absent: Any = REQUIRED,
-        when: Callable[[Any], bool] | None = None,
+        absent: object = REQUIRED,
+        when: Condition | None = None,
         count: str = "",
         into: str = "",
+        about: str = "",
     ) -> None:
-        self.token, self.kind, self.role, self.default, self.key = token, kind, role, default, key
-        self.absent, self.when, self.count, self.into = absent, when, count, into
+        self.token = token
+        self.kind = kind
+        self.role = role
+        self.default = default
+        self.key = key
+        self.absent = absent
+        self.when = when
+        self.count = count  # for a mean, the attribute that says over how many rows
+        self.into = into  # for a legacy token, the attributes that it sets
+        self.about = about
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
         if self.key is True:
             self.key = name.replace("_", "-")
 
-    def configure(self, owner: Any, options: Options) -> None:
-        value = self.default(owner) if callable(self.default) else self.default
+    @property
+    def config_key(self) -> ConfigKey | None:
+        return ConfigKey(str(self.key), self.default, self.about) if self.key and self.kind.take else None
+
+    def configure(self, owner: Owner, options: Options) -> None:
+        """Set it from its config key or its default, if it has either."""
+        value = _evaluated(self.default, owner)
         if self.key and self.kind.take:
             value = self.kind.take(options, str(self.key), value)
         if value is not REQUIRED:
             self.put(owner, value)
 
-    def put(self, owner: Any, value: Any) -> None:
-        for name in self.into.split() if self.role is Role.LEGACY else [self.name]:
+    def put(self, owner: Owner, value: object) -> None:
+        """Set it to a copy of the value, on the owner's device."""
+        names = self.into.split() if self.role is Role.LEGACY else [self.name]
+        for name in names:
             setattr(owner, name, self.kind.place(value, owner.device))
 
-    def read(self, owner: Any, reader: Reader, follows: bool) -> bool:
-        """Whether the file has this field. One without a token is there if the field that it `follows` was."""
-        if self.token and self.absent is REQUIRED:
-            reader.expect(f"<{self.token}>")
-        elif not (reader.accept(f"<{self.token}>") if self.token else follows and self.token is None):
-            if self.role is not Role.LEGACY:
-                self.put(owner, self.absent(owner) if callable(self.absent) else self.absent)
+    def read(self, owner: Owner, reader: Reader, last_was_present: bool) -> bool:
+        """Set it from a file, and say whether the file had it."""
+        if self._is_next(reader, last_was_present):
+            self.put(owner, self.kind.read(reader))
+            return True
+        if self.role is not Role.LEGACY:
+            self.put(owner, _evaluated(self.absent, owner))
+        return False
+
+    def _is_next(self, reader: Reader, last_was_present: bool) -> bool:
+        """It takes the field's token, if that is there."""
+        if self.token is None:  # the second value after a token
+            return last_was_present
+        if self.token == UNSAVED:
             return False
-        self.put(owner, self.kind.read(reader))
-        return True
+        if self.absent is REQUIRED:
+            reader.expect(f"<{self.token}>")
+            return True
+        return reader.accept(f"<{self.token}>")
 
-    def write(self, owner: Any, writer: Writer) -> None:
-        if self.role is not Role.LEGACY and self.token != UNSAVED and (self.when is None or self.when(owner)):
-            if self.token:
-                writer.token(f"<{self.token}>")
-            self.kind.write(writer, getattr(owner, self.name))
+    def write(self, owner: Owner, writer: Writer) -> None:
+        if self.role is Role.LEGACY or self.token == UNSAVED or (self.when and not self.when(owner)):
+            return
+        if self.token:
+            writer.token(f"<{self.token}>")
+        self.kind.write(writer, getattr(owner, self.name))
 
 
-UNSAVED = ""  # the token of a field that files do not hold
+def _evaluated(value: object, owner: Owner) -> object:
+    return value(owner) if callable(value) else value
+
+
+def table_of(cls: type) -> list[Field | ConfigKey]:
+    """What a class and its ancestors declare, in order. A name that is declared again moves to its new place."""
+    table: dict[str, Field | ConfigKey] = {}
+    for ancestor in reversed(cls.__mro__):
+        for name, value in vars(ancestor).items():
+            table.pop(name, None)
+            if isinstance(value, Field | ConfigKey):
+                table[name] = value
+    return list(table.values())
+
+
+def config_keys_of(cls: type) -> list[ConfigKey]:
+    keys = (entry.config_key if isinstance(entry, Field) else entry for entry in table_of(cls))
+    return [key for key in keys if key]
 
 
 def field(
     token: str | None,
     kind: Kind,
-    default: Any = REQUIRED,
+    default: object = REQUIRED,
     *,
     key: str | bool = True,
-    absent: Any = REQUIRED,
+    absent: object = REQUIRED,
     omit: bool = False,
-    when: Callable[[Any], bool] | None = None,
+    when: Condition | None = None,
+    about: str = "",
 ) -> Any:
     """Declare a setting, in the order of the file. Declaring an inherited name again moves it.
 
@@ -178,11 +243,13 @@ def field(
     absent: its value (or a function) when a file lacks the token; by default that is an error.
     omit: do not write it when it equals `absent`, which then defaults to `default`.
     when: write it only if this function of the component is true.
+    about: a few words for `help`.
     """
-    absent = default if absent is REQUIRED and (omit or token == UNSAVED) else absent
-    declared = Field(token, kind, Role.SETTING, default, key, absent, when)
+    if absent is REQUIRED and (omit or token == UNSAVED):
+        absent = default
+    declared = Field(token, kind, Role.SETTING, default, key, absent, when, about=about)
     if omit:
-        declared.when = lambda owner: getattr(owner, declared.name) != (absent(owner) if callable(absent) else absent)
+        declared.when = lambda owner: getattr(owner, declared.name) != _evaluated(absent, owner)
     return declared
 
 
@@ -192,7 +259,7 @@ def parameter(token: str, kind: Kind = MATRIX, initial: float | None = None) -> 
     A VECTOR with one number for each input column may instead give their `initial` value.
     """
     if initial is not None and kind is not VECTOR:
-        raise ValueError("only a VECTOR can have an initial value; set a matrix in `initialize`")
+        raise ConfigError("only a VECTOR parameter can have an initial value; set a matrix in `initialize`")
     declared = Field(token, kind, Role.PARAMETER)
     declared.initial = initial
     return declared
@@ -203,13 +270,13 @@ def implied_dim(vector: str) -> Field:
     return Field(UNSAVED, INT, Role.SETTING, key=True, absent=lambda owner: getattr(owner, vector).cols)
 
 
-def statistic(token: str | None, kind: Kind = DOUBLE, default: Any = 0.0, *, absent: Any = REQUIRED) -> Any:
+def statistic(token: str | None, kind: Kind = DOUBLE, default: object = 0.0, *, absent: object = REQUIRED) -> Any:
     """Declare a count or a sum: a float, a Tally or a Matrix."""
     return Field(token, kind, Role.SUM, default, absent=absent)
 
 
 def average(
-    token: str, count: str, kind: Kind = VECTOR, default: Any = (), *, absent: Any = REQUIRED, rms: bool = False
+    token: str, count: str, kind: Kind = VECTOR, default: object = (), *, absent: object = REQUIRED, rms: bool = False
 ) -> Any:
     """Declare a mean over as many rows as the float attribute `count` says. It may be empty until it is stored."""
     return Field(token, kind, Role.RMS if rms else Role.MEAN, default, absent=absent, count=count)
@@ -221,7 +288,7 @@ def legacy(token: str | None, kind: Kind, into: str = "") -> Any:
 
 
 class _Repeated(Field):
-    def write(self, owner: Any, writer: Writer) -> None:
+    def write(self, owner: Owner, writer: Writer) -> None:
         writer.token(f"<{self.token}>")
         self.kind.write(writer, getattr(owner, self.into))
 

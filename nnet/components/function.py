@@ -1,110 +1,180 @@
-"""A component's `function` with its arguments: enough to run it forward and backward, and to know its flags."""
+"""A component that is its `function` alone: running it, deriving its backprop, and finding what that reads."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from numbers import Real
+from typing import NamedTuple
 
-from nnet.devices import Expr, Matrix, added, column, column_sum, kernel
+from nnet.devices import Expr, Matrix, added, column, column_sum, kernel, total
 from nnet.devices.kernels.derivative import backpropagate, subexpressions
 from nnet.devices.kernels.expression import as_expr
-from nnet.devices.kernels.kernel import Kernel, Output, is_fixed
+from nnet.devices.kernels.kernel import Kernel, is_fixed
+from nnet.devices.kernels.trace import MATRIX, SCALAR, Trace
+from nnet.errors import ConfigError, suggest
 
 
-class Reads(NamedTuple):
-    """What the derivatives of a function are computed from, besides dy and the function's arguments."""
+class Analysis(NamedTuple):
+    """What tracing a function shows."""
 
-    x: bool
-    y: bool
-
-
-@cache
-def argument_names(function: Kernel) -> list[str]:
-    """Those after x. Each is an attribute of the component."""
-    return list(inspect.signature(function.function).parameters)[1:]
+    backprop_reads_x: bool
+    backprop_reads_y: bool
+    gives_one_column: bool
 
 
-def _derivatives(function: Kernel, taps: Sequence[Expr], across: bool, y: Any, dy: Expr, arguments: Any) -> list[Expr]:
-    """Of x at each offset, then of each argument."""
-    output = as_expr(function(tuple(taps) if across else taps[0], *arguments))
-    return backpropagate(output, dy, [*taps, *arguments], y)
+class _Traced(NamedTuple):
+    """Stands for an argument whose value makes no difference to the trace."""
+
+    kind: str  # MATRIX if it varies along a row, or else SCALAR
+    is_trained: bool
 
 
-@cache
-def _find_reads(function: Kernel, offsets: int, fixed: tuple[object, ...], trained: tuple[bool, ...]) -> Reads:
-    """y is used only where that saves keeping x, as for a sigmoid. In `fixed`, `...` stands for a traced argument."""
-    taps = [Expr("load") for _ in range(offsets or 1)]
-    arguments = [Expr("load") if value is ... else value for value in fixed]
-    y = Expr("load")
-    derivatives = _derivatives(function, taps, offsets > 0, y, Expr("load"), arguments)
-    wanted = [derivative for derivative, needed in zip(derivatives, (*[True] * len(taps), *trained)) if needed]
-    used = set(subexpressions(wanted))
-    reads_x = not used.isdisjoint(taps)
-    return Reads(x=reads_x, y=y in used and not reads_x)
+class Function:
+    """y = function(x, *arguments), where each argument is the attribute of the same name of some `owner`.
 
+    With a `num_offsets`, x is a tuple that holds the input at each time offset.
+    """
 
-@kernel
-def _backward(
-    function: Kernel,
-    taps: tuple[Expr | None, ...],
-    across: bool,
-    y: Expr | None,
-    dy: Expr,
-    one_column: bool,
-    arguments: tuple[Expr, ...],
-    summed: tuple[bool, ...],
-) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
-    """The derivative of x at each offset, and the gradient of each argument: by rows, or `summed` over them."""
-    if one_column:  # dy is then repeated along the row, and must count once
-        dy = dy * (column() < 1)
-    inputs = [Expr("load") if tap is None else tap for tap in taps]
-    derivatives = _derivatives(function, inputs, across, y, dy, arguments)
-    by_rows = derivatives[len(taps) :]
-    gradients = tuple(column_sum(rows) if is_summed else rows for rows, is_summed in zip(by_rows, summed))
-    return tuple(derivatives[: len(taps)]), gradients
+    def __init__(self, owner: object, function: object, num_offsets: int) -> None:
+        if not isinstance(function, Kernel):
+            raise ConfigError("its `function` needs the decorator @kernel, from nnet.devices")
+        names = list(inspect.signature(function.function).parameters)
+        if names[:1] in ([], ["self"]):
+            raise ConfigError("its function must take the input first, and no `self`")
+        self.argument_names = names[1:]
+        self._forward = function
+        self._backward = _backward_kernel(function, num_offsets, dy_is_one_column=False)
+        self._backward_from_column = _backward_kernel(function, num_offsets, dy_is_one_column=True)
+        self._num_offsets = num_offsets
+        try:
+            list(self._arguments(owner))
+        except AttributeError as error:
+            hint = suggest(str(error.name), vars(owner))
+            raise ConfigError(f"its function takes '{error.name}', which is not a field{hint}") from None
 
+    def _arguments(self, owner: object) -> Iterator[object]:
+        return map(owner.__getattribute__, self.argument_names)
 
-class BoundFunction:
-    """y = function(x, *arguments). With a number of `offsets`, x is a tuple of the input at each of them."""
+    def check_arguments(self, owner: object, dim: int) -> None:
+        for name, value in zip(self.argument_names, self._arguments(owner)):
+            if isinstance(value, Matrix):
+                if value.shape not in ((1, dim), (1, 1)):
+                    raise ConfigError(
+                        f"its function takes '{name}', which is {value.rows} x {value.cols}: it must be a VECTOR of "
+                        f"{dim} numbers, or of one. For a product with a matrix, write `propagate` and `backprop`"
+                    )
+            elif not (isinstance(value, Real) or is_fixed(value)):
+                raise ConfigError(f"its function takes '{name}', which must be a number, a bool or a VECTOR")
 
-    def __init__(self, function: Kernel, arguments: dict[str, object], trained: set[str], offsets: int) -> None:
-        self._function = function
-        self._arguments = arguments
-        self._trained = trained
-        self._offsets = offsets
+    def analyse(self, owner: object, trained: Collection[str]) -> Analysis:
+        stand_ins = [
+            value if is_fixed(value) else _Traced(_kind_of(value), name in trained)
+            for name, value in zip(self.argument_names, self._arguments(owner))
+        ]
+        try:
+            return _analyse(self._forward, self._num_offsets, tuple(stand_ins))
+        except (TypeError, ValueError, AttributeError) as error:
+            raise ConfigError(
+                f"its function must give one value, by the operations of nnet.devices: {error}"
+            ) from error
 
-    @property
-    def reads(self) -> Reads:
-        fixed = tuple(value if is_fixed(value) else ... for value in self._arguments.values())
-        trained = tuple(name in self._trained for name in self._arguments)
-        return _find_reads(self._function, self._offsets, fixed, trained)
-
-    def propagate(self, x: Matrix | Sequence[Matrix], y: Matrix) -> None:
-        self._function(x if isinstance(x, Matrix) else tuple(x), *self._arguments.values(), out=y)
+    def propagate(self, owner: object, x: Matrix | tuple[Matrix, ...], y: Matrix) -> None:
+        self._forward(x, *self._arguments(owner), out=y)
 
     def backprop(
         self,
-        x: Sequence[Matrix] | None,
+        owner: object,
+        x: Matrix | tuple[Matrix, ...] | None,
         y: Matrix | None,
         dy: Matrix,
-        dx: Sequence[Matrix] | None,
-        gradients: dict[str, Matrix],
+        dx: Matrix | tuple[Matrix, ...] | None,
+        gradients: Mapping[str, Matrix],
     ) -> None:
-        """x and dx have a matrix for each offset. Each of `gradients` gets a row for each frame, or their sum."""
-        count, reads = self._offsets or 1, self.reads
-        taps = tuple(x) if x and reads.x else (None,) * count
-        summed = tuple(name in gradients and gradients[name].rows != dy.rows for name in self._arguments)
-        given = taps, self._offsets > 0, y if reads.y else None, dy, dy.cols == 1, tuple(self._arguments.values())
+        """Each of `gradients` gets a row for each frame or, if it has just one row, their sum."""
+        backward = self._backward_from_column if dy.cols == 1 else self._backward
+        given = x, y, dy, *self._arguments(owner)
+        if self._num_offsets and isinstance(dx, tuple):
+            for view in dx:  # the views overlap, so each needs a launch of its own
+                only_this = tuple(added(view) if other is view else None for other in dx)
+                backward(None, *given, out=(only_this, None))
+            dx = None
+        if gradients:
+            wanted = tuple(gradients.get(name) for name in self.argument_names)
+            backward(tuple(map(_sum_that_fills, wanted)), *given, out=(dx, wanted))
+        else:
+            backward(None, *given, out=(dx, None))
 
-        def run(d_taps: Output, d_arguments: Output) -> None:
-            _backward(self._function, *given, summed, out=(d_taps, d_arguments))
 
-        d_arguments = tuple(gradients.get(name) for name in self._arguments)
-        if not self._offsets:
-            run(tuple(dx) if dx else None, d_arguments)
-            return
-        run(None, d_arguments)
-        for number, view in enumerate(dx or ()):  # the views overlap, so each needs a launch of its own
-            run(tuple(added(view) if other == number else None for other in range(count)), None)
+def _kind_of(value: object) -> str:
+    is_one_number = isinstance(value, Real) or (isinstance(value, Matrix) and value.cols == 1)
+    return SCALAR if is_one_number else MATRIX
+
+
+def _sum_that_fills(gradient: Matrix | None) -> Callable[[Expr], Expr] | None:
+    """The reduction, if any, that brings a value for each element to the shape of this matrix."""
+    if gradient is None or gradient.rows > 1:
+        return None
+    return total if gradient.cols == 1 else column_sum
+
+
+def _output(function: Kernel, num_offsets: int, inputs: Sequence[Expr], arguments: Sequence[object]) -> Expr:
+    return as_expr(function(tuple(inputs) if num_offsets else inputs[0], *arguments))
+
+
+@cache
+def _analyse(function: Kernel, num_offsets: int, stand_ins: tuple[object, ...]) -> Analysis:
+    kinds: list[str] = []
+
+    def load(kind: str) -> Expr:
+        kinds.append(kind)
+        return Expr("load", constant=len(kinds) - 1)
+
+    inputs = [load(MATRIX) for _ in range(num_offsets or 1)]
+    arguments: list[object] = []
+    trained: list[Expr] = []
+    for stand_in in stand_ins:
+        if isinstance(stand_in, _Traced):
+            arguments.append(symbol := load(stand_in.kind))
+            if stand_in.is_trained:
+                trained.append(symbol)
+        else:
+            arguments.append(stand_in)
+
+    output = _output(function, num_offsets, inputs, arguments)
+    y, dy = load(MATRIX), load(MATRIX)
+    trace = Trace(function.name, kinds, [(y.constant, output, False)])
+    gives_one_column = not trace.code[trace.results[0].value].varies
+
+    # y is worth keeping only where that saves keeping x, as for a sigmoid. If y is one column, x gives the width.
+    used = set(subexpressions(backpropagate(output, dy, [*inputs, *trained], stored=y)))
+    reads_x = gives_one_column or not used.isdisjoint(inputs)
+    return Analysis(reads_x, y in used and not reads_x, gives_one_column)
+
+
+@cache
+def _backward_kernel(function: Kernel, num_offsets: int, dy_is_one_column: bool) -> Kernel:
+    @kernel
+    def backward(
+        sums: tuple[Callable[[Expr], Expr] | None, ...] | None,
+        x: Expr | tuple[Expr, ...] | None,
+        y: Expr | None,
+        dy: Expr,
+        *arguments: Expr,
+    ) -> tuple[Expr | tuple[Expr, ...], tuple[Expr, ...]]:
+        """dx, and the gradient of each argument after its reduction in `sums`. x and y may be None if unread."""
+        if dy_is_one_column:  # it is then repeated along the row, and must count once
+            dy = dy * (column() < 1)
+        if x is None:
+            inputs = [Expr("load") for _ in range(num_offsets or 1)]
+        else:
+            inputs = list(x) if isinstance(x, tuple) else [x]
+        output = _output(function, num_offsets, inputs, arguments)
+        derivatives = backpropagate(output, dy, [*inputs, *arguments], stored=y)
+        d_inputs, gradients = derivatives[: len(inputs)], derivatives[len(inputs) :]
+        if sums:
+            gradients = [reduce(rows) if reduce else rows for reduce, rows in zip(sums, gradients)]
+        return tuple(d_inputs) if num_offsets else d_inputs[0], tuple(gradients)
+
+    return backward

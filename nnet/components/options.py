@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,13 +15,20 @@ from nnet.errors import ConfigError, located
 from nnet.formats import files
 from nnet.formats.config import ConfigLine, to_bool, to_float, to_int, to_ints
 
-REQUIRED: Any = object()
+REQUIRED: Any = object()  # in place of a default
+_MOST_LISTED = 100_000
+
+Keywords: TypeAlias = dict[str, object]  # config keys with underscores, and their values
+Seed: TypeAlias = "np.random.Generator | int | np.integer | None"
+T = TypeVar("T")
 
 
-def _as_text(value: Any) -> str:
-    if isinstance(value, list | tuple | range | np.ndarray):
-        return ",".join(map(str, value)) if np.size(value) < 100_000 else "..."
-    return str(value)
+def _as_text(value: object) -> str:
+    if not isinstance(value, list | tuple | range | np.ndarray) or not np.ndim(value):
+        return str(value)
+    if np.size(value) >= _MOST_LISTED:  # so it is an array of weights, which `Options.matrix` takes as it is
+        return "..."
+    return ",".join(map(str, value))
 
 
 def _inline_array(text: str) -> np.ndarray:
@@ -33,14 +40,16 @@ def _inline_array(text: str) -> np.ndarray:
 
 
 class Options:
-    """Each getter marks its key as used; without a default, the key is required."""
+    """Each getter marks its key as used. A key is required unless the call or its `config_key` gives a default."""
 
-    def __init__(self, line: ConfigLine, rng: np.random.Generator | int | None = None) -> None:
-        self.line, self._seed = line, rng
-        self.objects: dict[str, Any] = {}  # keywords as they were given
+    def __init__(self, line: ConfigLine, rng: Seed = None) -> None:
+        self.line = line
+        self.objects: dict[str, object] = {}  # keywords as they were given
+        self.defaults: dict[str, Any] = {}  # those that the component declares
+        self._seed = rng
 
     @classmethod
-    def of(cls, keywords: dict[str, Any], rng: np.random.Generator | int | None = None) -> Options:
+    def of(cls, keywords: Keywords, rng: Seed = None) -> Options:
         objects = {key.replace("_", "-"): value for key, value in keywords.items() if value is not None}
         options = cls(ConfigLine(values={key: _as_text(value) for key, value in objects.items()}), rng)
         options.objects = objects
@@ -53,26 +62,28 @@ class Options:
     def __contains__(self, key: str) -> bool:
         return key in self.line
 
-    def take(self, key: str, convert: Callable[[str], Any], default: Any = REQUIRED) -> Any:
+    def take(self, key: str, convert: Callable[[str], T], default: T = REQUIRED) -> T:
+        if default is REQUIRED:
+            default = self.defaults.get(key, REQUIRED)
         return self.line.take(key, convert) if default is REQUIRED else self.line.take(key, convert, default)
 
-    def integer(self, key: str, default: Any = REQUIRED) -> int:
+    def integer(self, key: str, default: int = REQUIRED) -> int:
         return self.take(key, to_int, default)
 
-    def dim(self, key: str, default: Any = REQUIRED) -> int:
+    def dim(self, key: str, default: int = REQUIRED) -> int:
         """An integer that is fit to be a number of columns."""
         if not 0 < (value := self.integer(key, default)) <= limits.MAX_DIM:
             raise ConfigError(f"{key}={value}: expected a dimension from 1 to {limits.MAX_DIM}")
         return value
 
-    def number(self, key: str, default: Any = REQUIRED) -> float:
+    def number(self, key: str, default: float = REQUIRED) -> float:
         """Rounded to float32, as it will be in a file."""
         return float(np.float32(self.take(key, to_float, default)))
 
-    def boolean(self, key: str, default: Any = REQUIRED) -> bool:
+    def boolean(self, key: str, default: bool = REQUIRED) -> bool:
         return self.take(key, to_bool, default)
 
-    def integers(self, key: str, default: Any = REQUIRED) -> list[int]:
+    def integers(self, key: str, default: list[int] = REQUIRED) -> list[int]:
         return self.take(key, to_ints, default)
 
     def matrix(self, key: str) -> np.ndarray:
@@ -82,7 +93,7 @@ class Options:
     def vector(self, key: str) -> np.ndarray:
         return self._array(key, files.read_vector, 1)
 
-    def _array(self, key: str, read: Callable[[Any], np.ndarray], ndim: int) -> np.ndarray:
+    def _array(self, key: str, read: Callable[[str], np.ndarray], ndim: int) -> np.ndarray:
         text = self.take(key, str)
         if not isinstance(self.objects.get(key, ""), str | os.PathLike):
             array = np.asarray(self.objects[key], float)
@@ -90,10 +101,11 @@ class Options:
             array = self.take(key, _inline_array)
             array = array.ravel() if ndim == 1 else array
         else:
+            is_command = text.endswith("|")
             with located(f"{key}="):
-                array = read(os.path.join(self.line.folder or "", text) if not text.endswith("|") else text)
+                array = read(text if is_command else os.path.join(self.line.folder or "", text))
         if array.ndim != ndim or not array.size or not np.isfinite(array).all():
-            raise ConfigError(f"{key}= needs a {('vector', 'matrix')[ndim - 1]} of finite numbers")
+            raise ConfigError(f"{key}= needs a {'vector' if ndim == 1 else 'matrix'} of finite numbers")
         return array
 
     def normal(self, shape: tuple[int, ...], stddev: float = 1.0, mean: float = 0.0) -> np.ndarray:

@@ -5,10 +5,15 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import ClassVar, Protocol, Self, runtime_checkable
 
-from nnet.components.base import Component, defining_class
-from nnet.devices import Matrix
+from numpy.typing import ArrayLike
+
+from nnet.components.base import Component
+from nnet.components.call import Call
+from nnet.components.flags import Property
+from nnet.components.inheritance import still_describes
+from nnet.devices import Matrix, Spliced
 
 
 @runtime_checkable
@@ -23,6 +28,23 @@ class HasDropout(Protocol):
     """Edits and the dropout schedule set its proportion. A field of this name declares it."""
 
     dropout_proportion: float
+
+
+@runtime_checkable
+class HeedsExact(Protocol):
+    """It has an `inexact_derivative`, yet gives the true one if `call.exact`. Ask with `is_exact_on_request`."""
+
+    @property
+    def heeds_exact(self) -> bool: ...
+
+
+def is_exact_on_request(component: Component) -> bool:
+    """Whether its backprop is the true derivative when `call.exact` is set."""
+    if not component.inexact_derivative:
+        return True
+    described = "propagate", "backprop", "inexact_derivative"
+    is_current = still_describes(type(component), "heeds_exact", *described)
+    return is_current and isinstance(component, HeedsExact) and component.heeds_exact
 
 
 class RunningStatistics(Component, registered=False):
@@ -44,15 +66,53 @@ class LinearMap(Component, registered=False):
     linear_params: Matrix
     bias_params: Matrix
     orthonormal_constraint: float = 0.0  # the trainer keeps W / this semi-orthogonal; if negative, at any scale
-    is_plain: ClassVar[bool] = False
+    is_plain: ClassVar[bool] = True  # not in a subclass that redefines propagate or backprop
 
     def __init_subclass__(cls, registered: bool = True) -> None:
         super().__init_subclass__(registered)
-        cls.is_plain = cls.is_plain and _speaks_for(cls, "is_plain", "propagate", "backprop")
+        cls.is_plain = cls.is_plain and still_describes(cls, "is_plain", "propagate", "backprop")
 
     @property
     def bias(self) -> Matrix | None:
         return self.bias_params if self.bias_params.size else None
+
+    @property
+    def input_dim(self) -> int:
+        return self.linear_params.cols
+
+    @property
+    def output_dim(self) -> int:
+        return self.linear_params.rows
+
+    def check(self) -> None:
+        super().check()
+        if Property.PROPAGATE_ADDS not in self.properties:  # as it does without a bias
+            biases = self.bias_params.cols
+            self.require(biases == self.output_dim, f"{biases} biases do not fit {self.output_dim} outputs")
+
+    def propagate(self, x: Matrix | Spliced, y: Matrix, call: Call) -> None:
+        self._spliced(x, y.rows, call).project(y, self.linear_params, plus=self.bias or y)
+
+    def backprop(
+        self,
+        x: Matrix | Spliced,
+        y: Matrix,
+        dy: Matrix,
+        dx: Matrix | Spliced | None,
+        to_update: Self | None,
+        call: Call,
+    ) -> None:
+        if dx is not None:
+            self._spliced(dx, dy.rows, call).add_product(dy, self.linear_params)
+        if to_update is not None:
+            to_update._update(x, dy, call)
+
+    def _spliced(self, x: Matrix | Spliced, rows: int, call: Call) -> Spliced:
+        """The blocks of x or dx that stand side by side against the weights."""
+        return Spliced.of(x)
+
+    def _update(self, x: Matrix | Spliced, dy: Matrix, call: Call) -> None:
+        """Take the gradient, if it is trained."""
 
 
 class Container(Component, registered=False):
@@ -62,7 +122,7 @@ class Container(Component, registered=False):
 
 
 class OnnxGraph(Protocol):
-    def __call__(self, op: str, *inputs: Any, **attributes: Any) -> str:
+    def __call__(self, op: str, *inputs: ArrayLike, **attributes: object) -> str:
         """Add an operator, and give the name of its output. An input is such a name, a number or an array."""
 
 
@@ -73,16 +133,11 @@ class ExportsItself(Component, registered=False):
 
     def __init_subclass__(cls, registered: bool = True) -> None:
         super().__init_subclass__(registered)
-        cls.export_is_current = _speaks_for(cls, "export", "propagate", "function")
+        cls.export_is_current = still_describes(cls, "export", "propagate", "function")
 
     def export(self, graph: OnnxGraph, inputs: list[str]) -> str:
         """From its input as a tensor [rows, input-dim], or one for each offset, to its output in row order."""
         raise NotImplementedError
-
-
-def _speaks_for(cls: type, promise: str, *methods: str) -> bool:
-    """Whether no subclass has redefined the methods since the promise about them was made."""
-    return all(issubclass(defining_class(cls, promise), defining_class(cls, method)) for method in methods)
 
 
 def leaves(component: Component) -> list[Component]:

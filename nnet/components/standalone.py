@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 
 from nnet.components.call import Call
 from nnet.components.flags import Property
+from nnet.components.options import Seed
 from nnet.devices import Device, Matrix
 from nnet.errors import ConfigError
 from nnet.indexes import Indexes, Keys, Mask, Positions, distinct, find, frames, locate, widen
 
 
-class Runnable(Protocol):
+class ComponentLike(Protocol):
     """As much of a `Component` as is needed here."""
 
     device: Device
@@ -35,7 +36,18 @@ class Runnable(Protocol):
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None: ...
     def store_stats(self, x: Matrix, y: Matrix, call: Call) -> None: ...
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix, to_update: Any, call: Call) -> None: ...
-    def require_like(self, other: Any) -> None: ...
+    def parameters(self) -> dict[str, Matrix]: ...
+
+
+def require_alike(first: ComponentLike, second: ComponentLike) -> None:
+    """That the parameters of one could be added to those of the other."""
+
+    def outline(component: ComponentLike) -> tuple[object, ...]:
+        shapes = [matrix.shape for matrix in component.parameters().values()]
+        return component.type, component.input_dim, component.output_dim, shapes
+
+    if outline(first) != outline(second):
+        raise ConfigError(f"{first!r} and {second!r} differ in type or shape")
 
 
 class Arrangement(NamedTuple):
@@ -47,18 +59,24 @@ class Arrangement(NamedTuple):
     results: Positions  # the output rows that are not padding, in order of key
 
     @classmethod
-    def of(cls, component: Runnable, offered: Keys, wanted: Keys, sequences: int = 1) -> Arrangement:
+    def of(cls, component: ComponentLike, offered: Keys, wanted: Keys, sequences: int = 1) -> Arrangement:
         """For those of the sorted keys `wanted` that can be computed from the sorted keys `offered`."""
         needs = component.needs(wanted)
         present = find(offered, needs) >= 0
-        ok = component.computable(wanted, present)
-        if not ok.any():
+        is_computable = component.computable(wanted, present)
+        if not is_computable.any():
             raise ConfigError(f"{component.type}: {len(offered)} frames are too few to compute any output")
-        used = distinct(needs[ok][present[ok]])
-        inputs, outputs = component.arrange(used, wanted[ok])
+        computed = wanted[is_computable]
+        used = distinct(needs[is_computable][present[is_computable]])
+        inputs, outputs = component.arrange(used, computed)
         sources = np.where(find(used, inputs) >= 0, find(offered, inputs), -1)
-        rows = widen(sources, sequences), widen(locate(outputs, wanted[ok]), sequences)
-        return cls(Indexes(inputs, sequences), Indexes(outputs, sequences), *rows)
+        results = locate(outputs, computed)
+        return cls(
+            Indexes(inputs, sequences),
+            Indexes(outputs, sequences),
+            widen(sources, sequences),
+            widen(results, sequences),
+        )
 
 
 def _to_rows(array: np.ndarray, dim: int, what: str) -> np.ndarray:
@@ -69,9 +87,11 @@ def _to_rows(array: np.ndarray, dim: int, what: str) -> np.ndarray:
 
 
 def forward_alone(
-    component: Runnable, x: np.ndarray, training: bool, rng: Any
-) -> tuple[np.ndarray, Callable[..., Any]]:
-    device, given = component.device, _to_rows(x, component.input_dim, f"the input of {component.type}")
+    component: ComponentLike, x: np.ndarray, training: bool, rng: Seed
+) -> tuple[np.ndarray, Callable[..., np.ndarray]]:
+    """See `Component.forward`."""
+    device = component.device
+    given = _to_rows(x, component.input_dim, f"the input of {component.type}")
     keys = frames(0, x.shape[-2])
     rows = Arrangement.of(component, keys, keys, len(given) // len(keys))
     call = Call(training, np.random.default_rng(rng), component.layout(rows.inputs, rows.outputs))
@@ -87,11 +107,11 @@ def forward_alone(
 
     y = from_rows(outputs.numpy()[rows.results])
 
-    def backward(dy: ArrayLike, to_update: Runnable | None = None) -> np.ndarray:
+    def backward(dy: ArrayLike, to_update: ComponentLike | None = None) -> np.ndarray:
         if np.shape(dy) != y.shape:
             raise ConfigError(f"{component.type}: dy has shape {np.shape(dy)}, but the output has {y.shape}")
         if to_update is not None:
-            component.require_like(to_update)
+            require_alike(component, to_update)
         padded, dx = np.zeros(outputs.shape), device.zeros(*inputs.shape)
         padded[rows.results] = _to_rows(np.asarray(dy), component.output_dim, "dy")
         component.backprop(inputs, outputs, device.matrix(padded), dx, to_update, call)

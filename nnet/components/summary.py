@@ -2,12 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet.devices import Matrix
 
 _PERCENTILES = ((0, 1, 2, 5), (10, 20, 50, 80, 90), (95, 98, 99, 100))
+_shows_singular_values = ContextVar("shows_singular_values", default=False)
+
+
+@contextmanager
+def showing_singular_values() -> Iterator[None]:
+    """Inside it, `info` also gives the singular values of weights, as Kaldi's does with --verbose=2."""
+    token = _shows_singular_values.set(True)
+    try:
+        yield
+    finally:
+        _shows_singular_values.reset(token)
+
+
+def settings(**values: object) -> list[str]:
+    """Items of `info`: `settings(block_dim=4, test_mode=True)` gives `block-dim=4` and `test-mode=true`."""
+    return [f"{name.replace('_', '-')}={_as_printed(value)}" for name, value in values.items()]
+
+
+def _as_printed(value: object) -> str:
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    return f"{value:g}" if isinstance(value, float | np.floating) else str(value)
 
 
 def _host(values: Matrix | ArrayLike) -> np.ndarray:
@@ -16,7 +42,11 @@ def _host(values: Matrix | ArrayLike) -> np.ndarray:
 
 def _brief(value: float) -> str:
     size = abs(value)
-    return format(value, ".0f" if 10 <= size < 10000 else ".1f" if size >= 0.995 else ".2f" if size >= 0.01 else ".1g")
+    if 10 <= size < 10000:
+        return f"{value:.0f}"
+    if size >= 0.995:
+        return f"{value:.1f}"
+    return f"{value:.2f}" if size >= 0.01 else f"{value:.1g}"
 
 
 @np.errstate(all="ignore")
@@ -54,3 +84,9 @@ def parameter_stats(
         values = np.linalg.svd(array, compute_uv=False) if finite else np.full(min(array.shape), np.nan)
         items.append(f"{name}-singular-values={summarize_vector(values)}")
     return items
+
+
+def weight_stats(name: str, weights: Matrix) -> list[str]:
+    """Items of `info` for the weights of a trained linear map."""
+    singular_values = _shows_singular_values.get()
+    return parameter_stats(name, weights, row_norms=True, column_norms=True, singular_values=singular_values)

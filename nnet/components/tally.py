@@ -31,6 +31,9 @@ class Tally:
         elif other._value:
             assign(self._value, other._value, alpha, add=True)
 
+    def share_of(self, whole: float) -> float:
+        return float(self) / whole if whole > 0 else 0.0
+
     def __float__(self) -> float:
         return self._value.item() if isinstance(self._value, Matrix) else self._value
 

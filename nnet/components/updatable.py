@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 from nnet.components.base import Component
 from nnet.components.fields import BOOL, FLOAT, field
 from nnet.components.flags import Property
-from nnet.components.function import argument_names
-from nnet.components.options import Options
+from nnet.components.options import Options, Seed
 from nnet.components.protocols import leaves
+from nnet.components.standalone import require_alike
+from nnet.components.summary import settings
 from nnet.devices import Device, Matrix, dot
 from nnet.errors import ConfigError
 from nnet.optim.gradients import Accumulator, Fisher, Gradient, RowSum
@@ -27,6 +28,7 @@ class UpdatableComponent(Component, registered=False):
     max_change: float = field("MaxChange", FLOAT, 0.0, absent=0.0, when=lambda self: self.max_change > 0)
     l2_regularize: float = field("L2Regularize", FLOAT, 0.0, absent=0.0, when=lambda self: self.l2_regularize > 0)
     learning_rate: float = field("LearningRate", FLOAT, 0.001, absent=0.001)
+    _is_trained = True
 
     def _configure(self, options: Options, device: Device) -> None:
         super()._configure(options, device)
@@ -34,11 +36,16 @@ class UpdatableComponent(Component, registered=False):
             self.require(getattr(self, name) >= 0, f"{name.replace('_', '-')} cannot be negative")
 
     def details(self) -> list[str]:
-        items = [*super().details(), f"learning-rate={self.learning_rate:g}"]
-        items += ["is-gradient=true"] * self.is_gradient
-        items += [f"l2-regularize={self.l2_regularize:g}"] * (self.l2_regularize != 0)
-        items += [f"learning-rate-factor={self.learning_rate_factor:g}"] * (self.learning_rate_factor != 1)
-        return items + [f"max-change={self.max_change:g}"] * (self.max_change > 0)
+        items = super().details() + settings(learning_rate=self.learning_rate)
+        if self.is_gradient:
+            items += settings(is_gradient=True)
+        if self.l2_regularize != 0:
+            items += settings(l2_regularize=self.l2_regularize)
+        if self.learning_rate_factor != 1:
+            items += settings(learning_rate_factor=self.learning_rate_factor)
+        if self.max_change > 0:
+            items += settings(max_change=self.max_change)
+        return items
 
     def set_learning_rate(self, rate: float) -> None:
         """The stored rate is this one times the learning-rate factor."""
@@ -66,8 +73,7 @@ class UpdatableComponent(Component, registered=False):
         """The natural gradient needs a row for each frame. Otherwise their sum will do."""
         gradients = {}
         for name, vector in self.parameters().items():
-            if name in argument_names(type(self).function):
-                self.require(vector.shape == (1, self.input_dim), f"'{name}' must have one number for each column")
+            if name in self._function.argument_names:
                 is_natural = self._fisher(name) is not None and not self.is_gradient
                 gradients[name] = self.device.empty(rows if is_natural else 1, vector.cols)
         return gradients
@@ -81,13 +87,13 @@ class UpdatableComponent(Component, registered=False):
         return sum(matrix.size for matrix in self.parameters().values())
 
     def dot(self, other: Self) -> float:
-        self.require_like(other)
+        require_alike(self, other)
         result = self.device.zeros(1, 1)
         for mine, theirs in zip(self.parameters().values(), other.parameters().values()):
             dot(result, mine, theirs, add=True)
         return result.item()
 
-    def perturb(self, stddev: float, rng: np.random.Generator | int | None = None) -> None:
+    def perturb(self, stddev: float, rng: Seed = None) -> None:
         """Add Gaussian noise to the parameters."""
         self.unvectorize(self.vectorize() + stddev * np.random.default_rng(rng).standard_normal(self.num_parameters))
 

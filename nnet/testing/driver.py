@@ -3,37 +3,41 @@
 from __future__ import annotations
 
 import zlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from nnet.components import Component, Property
+from nnet.components import Component
+from nnet.components.options import Keywords
+from nnet.components.protocols import HasTestMode
 from nnet.devices import Device, get_device
 from nnet.testing import function_checks, state_checks
-from nnet.testing.trial import CheckError, Trial
+from nnet.testing.trial import CheckError, Trial, as_trained
 
 CHECKS = [*state_checks.CHECKS, *function_checks.CHECKS]
 
 
 class Failure(NamedTuple):
+    """Which check failed and why, with the keywords of the component."""
+
     check: str
     complaint: str
-    config: dict[str, Any]
+    config: Keywords
 
     def __str__(self) -> str:
-        settings = " ".join(
-            f"{key.replace('_', '-')}={value}" for key, value in self.config.items() if value is not None
-        )
-        return f"{self.check}: {self.complaint} [{settings}]"
+        settings = [f"{key.replace('_', '-')}={value}" for key, value in self.config.items() if value is not None]
+        return f"{self.check}: {self.complaint} [{' '.join(settings)}]"
 
 
 def check_component(kind: type[Component], device: str | Device = "cpu", seed: int = 0, draw: int = 0) -> list[Failure]:
     """What is wrong with one random component of this class. The same seed and draw give the same verdict."""
-    entropy = [seed % 2**64, draw, zlib.crc32(kind.__name__.encode())]
-    rng, config = np.random.default_rng(entropy), {}
+    entropy = [int(seed) % 2**64, int(draw), zlib.crc32(kind.__name__.encode())]
+    rng = np.random.default_rng(entropy)
+    config: Keywords = {}
     try:
         config = kind.random_config(rng)
-        component = _used(kind(device=get_device(device), rng=rng, **config), rng)
+        component = kind(device=get_device(device), rng=rng, **config)
+        _put_to_use(component, rng)
     except Exception as error:
         return [Failure("setting up", _complaint(error), config)]
     failures = []
@@ -52,20 +56,18 @@ def _complaint(error: Exception) -> str:
     return f"{type(error).__name__}: {error}{hint}"
 
 
-def _used(component: Any, rng: np.random.Generator) -> Component:
-    """With statistics in it, and parameters that have left their starting values."""
-    trial, has = Trial(component, 65, rng), component.properties
-    if Property.UPDATABLE in has:
-        component.perturb(0.1, rng)
-    test_mode = getattr(component, "test_mode", False)
-    if test_mode:
+def _put_to_use(component: Component, rng: np.random.Generator) -> None:
+    """Give it statistics, even in test mode, and parameters that have left their starting values."""
+    if isinstance(component, HasTestMode) and component.test_mode:
         component.test_mode = False
-    call, change = trial.call(component), component.copy()
-    component.propagate(x := component.device.matrix(trial.x), y := component.device.zeros(*trial.dy.shape), call)
-    component.store_stats(x, y, call)
+        _put_to_use(component, rng)
+        component.test_mode = True
+        return
+    trial = Trial(component, 65, rng)
+    if trained := as_trained(component):
+        trained.perturb(0.1, rng)
+    change = component.copy()
     change.scale(0.0)
+    trial.store_stats(component)
     trial.run(component, to_update=change)
     component.add(1.0, change)
-    if test_mode:
-        component.test_mode = True
-    return component

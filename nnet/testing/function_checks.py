@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
 
-from nnet.components import Component, Property
+from nnet.components import Component, Property, UpdatableComponent
+from nnet.components.inheritance import defining_class
+from nnet.components.protocols import is_exact_on_request
 from nnet.devices.reference import ReferenceDevice
-from nnet.testing.trial import ROWS, Outcome, Trial, empty_gradient, expect, expect_close, single
+from nnet.testing.trial import (
+    SHAPES,
+    Check,
+    Outcome,
+    Trial,
+    as_float32,
+    as_trained,
+    empty_gradient,
+    expect,
+    expect_close,
+)
 
 _STEP = 1e-6  # of a finite difference
+_HELD = 3.0  # what y and dx hold beforehand, to see whether they are added to
 _LARGE = 100.0  # exp overflows a float32 at 89
 
 
@@ -21,86 +34,98 @@ def _expect_same(got: Outcome, wanted: Outcome, what: str) -> None:
 
 
 def flags(component: Component, rng: np.random.Generator) -> None:
-    trial, has = Trial(component, 65, rng), component.properties
+    trial, promised = Trial(component, 65, rng), component.properties
 
-    def run(**how: Any) -> Outcome:
-        return trial.run(component, to_update=empty_gradient(component), **how)
+    def run(held: float = 0.0, in_place: bool = False, strided: bool = False, with_dx: bool = True) -> Outcome:
+        gradient = empty_gradient(component)
+        return trial.run(component, held=held, in_place=in_place, strided=strided, with_dx=with_dx, to_update=gradient)
 
     plain = run()
-    y, dx = plain.y + 3 * (Property.PROPAGATE_ADDS in has), plain.dx + 3 * (Property.BACKPROP_ADDS in has)
-    held = run(held=3.0)
-    expect_close(held.y, y, "y, if it held numbers before (see PROPAGATE_ADDS)")
-    if not (Property.PROPAGATE_ADDS in has and Property.BACKPROP_NEEDS_OUTPUT in has):
-        expect_close(held.dx, dx, "dx, if it held numbers before (see BACKPROP_ADDS)")
+    _check_adding(promised, plain, run(held=_HELD))
     _expect_same(run(in_place=True), plain, "in place")
     _expect_same(run(strided=True), plain, "on strided matrices (see the CONTIGUOUS flags)")
     expect_close(run(with_dx=False).gradient, plain.gradient, "the gradient without dx")
     if not component.inexact_derivative:
         expect_close(trial.run(component).dx, plain.dx, "dx without a component to update")
-    expect(plain.memo is None or Property.USES_MEMO in has, "it leaves a memo, without USES_MEMO")
+    expect(plain.memo is None or Property.USES_MEMO in promised, "it leaves a memo, without USES_MEMO")
     expect(np.array_equal(run().y, plain.y), "the same seed gives another output")
-    same = np.array_equal(trial.output(component, seed=1), trial.output(component))
-    expect(same or Property.RANDOM in has, "the output depends on the seed, without RANDOM")
-    _check_index_flags(component, trial, rng)
-
-
-def _check_index_flags(component: Component, trial: Trial, rng: np.random.Generator) -> None:
-    has, own = component.properties, type(component)
-    expect(own.arrange is Component.arrange or Property.REORDERS_INDEXES in has, "arrange needs REORDERS_INDEXES")
-    if Property.STORES_STATS not in has:
-        twin, call = component.copy(), trial.call(component)
-        twin.propagate(x := twin.device.matrix(trial.x), y := twin.device.zeros(*trial.dy.shape), call)
-        twin.store_stats(x, y, call)
+    ignores_seed = np.array_equal(trial.output(component, seed=1), trial.output(component))
+    expect(ignores_seed or Property.RANDOM in promised, "the output depends on the seed, without RANDOM")
+    if Property.STORES_STATS not in promised:
+        trial.store_stats(twin := component.copy())
         expect(twin.to_bytes() == component.to_bytes(), "it stores statistics, without STORES_STATS")
-    if Property.SIMPLE in has:
+    _check_order_of_rows(component, trial, rng)
+
+
+def _check_adding(promised: Property, plain: Outcome, held: Outcome) -> None:
+    y = plain.y + _HELD if Property.PROPAGATE_ADDS in promised else plain.y
+    expect_close(held.y, y, "y, if it held numbers before (see PROPAGATE_ADDS)")
+    if Property.PROPAGATE_ADDS in promised and Property.BACKPROP_NEEDS_OUTPUT in promised:
+        return  # backprop has then read another y
+    dx = plain.dx + _HELD if Property.BACKPROP_ADDS in promised else plain.dx
+    expect_close(held.dx, dx, "dx, if it held numbers before (see BACKPROP_ADDS)")
+
+
+def _check_order_of_rows(component: Component, trial: Trial, rng: np.random.Generator) -> None:
+    promised = component.properties
+    has_own_arrange = defining_class(type(component), "arrange") is not Component
+    expect(Property.REORDERS_INDEXES in promised or not has_own_arrange, "arrange needs REORDERS_INDEXES")
+    if Property.SIMPLE in promised:
         expect(not component.picks_frames, "a SIMPLE component cannot define needs")
         order = rng.permutation(len(trial.x))
-        shuffled, plain = (trial.output(component, x, training=False) for x in (trial.x[order], trial.x))
-        expect_close(shuffled, plain[order], "y on shuffled rows (see SIMPLE)")
+        shuffled = trial.output(component, trial.x[order], training=False)
+        expect_close(shuffled, trial.output(component, training=False)[order], "y on shuffled rows (see SIMPLE)")
 
 
 def _expect_slope(
     objective: Callable[[np.ndarray], float], point: np.ndarray, gradient: np.ndarray, direction: np.ndarray, what: str
 ) -> None:
     measured = (objective(point + _STEP * direction) - objective(point - _STEP * direction)) / (2 * _STEP)
-    claimed, allowed = (gradient * direction).sum(), 1e-5 * max(float(np.linalg.norm(gradient)), 0.01)
+    claimed = (gradient * direction).sum()
+    allowed = 1e-5 * max(float(np.linalg.norm(gradient)), 0.01)
     expect(abs(measured - claimed) <= allowed, f"{what} gives a slope of {claimed:.8g}, but it is {measured:.8g}")
 
 
 def derivatives(component: Component, rng: np.random.Generator) -> None:
-    """In float64, along random directions."""
-    if component.inexact_derivative:
-        return
-    exact: Any = component.copy("reference")
-    trial, moved = Trial(exact, 65, rng), exact.copy()
-    outcome = trial.run(exact, to_update=empty_gradient(exact))
+    """In float64, along random directions: the usual backprop unless it is inexact, and that with `call.exact`."""
+    reference = component.copy("reference")
+    if not component.inexact_derivative:
+        _check_slopes(reference, Trial(reference, 65, rng), rng)
+    if is_exact_on_request(component):
+        _check_slopes(reference, Trial(reference, 65, rng, exact=True), rng)
 
-    def with_parameters(vector: np.ndarray) -> float:
-        moved.unvectorize(vector)
-        return trial.objective(moved)
 
+def _check_slopes(component: Component, trial: Trial, rng: np.random.Generator) -> None:
+    outcome = trial.run(component, to_update=empty_gradient(component))
+    mode = " with call.exact" if trial.exact else ""
     for _ in range(3):
         direction = rng.standard_normal(trial.x.shape)
-        direction[:, exact.fixed_columns()] = 0
-        _expect_slope(lambda x: trial.objective(exact, x), trial.x, outcome.dx, direction, "dx")
-        if len(outcome.gradient):
-            direction = rng.standard_normal(len(outcome.gradient))
-            _expect_slope(with_parameters, exact.vectorize(), outcome.gradient, direction, "the gradient")
+        direction[:, component.fixed_columns()] = 0
+        _expect_slope(partial(trial.objective, component), trial.x, outcome.dx, direction, f"dx{mode}")
+        if trained := as_trained(component):
+            direction = rng.standard_normal(trained.num_parameters)
+            objective = partial(_objective_at, trial, trained.copy())
+            _expect_slope(objective, trained.vectorize(), outcome.gradient, direction, f"the gradient{mode}")
 
 
-def update_helps(component: Any, rng: np.random.Generator) -> None:
+def _objective_at(trial: Trial, component: UpdatableComponent, parameters: np.ndarray) -> float:
+    component.unvectorize(parameters)
+    return trial.objective(component)
+
+
+def update_helps(component: Component, rng: np.random.Generator) -> None:
     """The component's own update, natural gradient and all, cut to a short step."""
-    if Property.UPDATABLE not in component.properties:
+    if not (trained := as_trained(component)):
         return
-    trial, change = Trial(component, 65, rng), component.copy()
+    trial, change = Trial(trained, 65, rng), trained.copy()
     change.scale(0.0)
     change.set_learning_rate(0.01)
-    step = trial.run(component, to_update=change).gradient.astype(float)
+    step = trial.run(trained, to_update=change).gradient.astype(float)
     expect(np.isfinite(step).all() and step.any(), "the update is zero or not finite")
-    exact = component.copy("reference")
-    before = trial.objective(exact)
-    exact.unvectorize(exact.vectorize() + 1e-5 * step / np.linalg.norm(step))
-    expect(trial.objective(exact) > before, "a small update makes the objective worse")
+    reference = trained.copy("reference")
+    before = trial.objective(reference)
+    after = _objective_at(trial, reference, reference.vectorize() + 1e-5 * step / np.linalg.norm(step))
+    expect(after > before, "a small update makes the objective worse")
 
 
 class _Jittery(ReferenceDevice):
@@ -121,28 +146,24 @@ def _outcome(trial: Trial, component: Component, x: np.ndarray) -> dict[str, np.
 
 
 def agreement(component: Component, rng: np.random.Generator) -> None:
-    exact = component.copy("reference")
-    for rows in ROWS:
+    reference = component.copy("reference")
+    for rows in SHAPES:
         trial = Trial(component, rows, rng)
         got = _outcome(trial, component, trial.x)
-        for name, wanted in _outcome(trial, exact, trial.x).items():
+        for name, wanted in _outcome(trial, reference, trial.x).items():
             expect_close(got[name], wanted, f"{name} on {rows} rows")
 
 
 def large_arguments(component: Component, rng: np.random.Generator) -> None:
     """Here a saturated slope, whose float32 error is absolute, may be multiplied by 1e4. That error is allowed for."""
     trial = Trial(component, 65, rng)
-    x, jittery = single(trial.x * _LARGE), component.copy(_Jittery(rng))
-    got, samples = _outcome(trial, component, x), [_outcome(trial, jittery, x) for _ in range(3)]
+    x = as_float32(trial.x * _LARGE)
+    got = _outcome(trial, component, x)
+    jittery = component.copy(_Jittery(rng))
+    samples = [_outcome(trial, jittery, x) for _ in range(3)]
     for name, wanted in _outcome(trial, component.copy("reference"), x).items():
         rounding = max(np.abs(sample[name] - wanted).max(initial=0) for sample in samples)
         expect_close(got[name], wanted, name, slack=10 * rounding)
 
 
-CHECKS: list[Callable[[Any, np.random.Generator], None]] = [
-    flags,
-    derivatives,
-    update_helps,
-    agreement,
-    large_arguments,
-]
+CHECKS: list[Check] = [flags, derivatives, update_helps, agreement, large_arguments]

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from nnet.components import Component, Property
 from nnet.components.fields import Role
+from nnet.components.protocols import Container
 from nnet.components.tally import Tally
-from nnet.devices import Matrix
-from nnet.testing.trial import Trial, expect, expect_close
+from nnet.testing.trial import Check, Trial, as_trained, expect, expect_close
 
 
-def _values(component: Component, *roles: Role) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _values(component: Component, *roles: Role) -> dict[str, np.ndarray]:
+    """Those of its fields, and of its children's, that have these roles."""
+    found = {}
+    children = component.children if isinstance(component, Container) else None
     for entry in component.fields:
         value = getattr(component, entry.name)
-        if isinstance(value, list) and value and isinstance(value[0], Component):
-            found |= {f"{n}.{k}": v for n, child in enumerate(value) for k, v in _values(child, *roles).items()}
-        elif entry.role in roles:
-            value = float(value) if isinstance(value, Tally) else value
-            found[entry.name] = value.numpy() if isinstance(value, Matrix) else value
+        if entry.role in roles and (children is None or value is not children):
+            found[entry.name] = np.asarray(float(value) if isinstance(value, Tally) else value)
+    for number, child in enumerate(children or [], 1):
+        found |= {f"{number}.{name}": value for name, value in _values(child, *roles).items()}
     return found
 
 
@@ -38,7 +36,8 @@ def _expect_same(twin: Component, component: Component, trial: Trial, what: str,
 def round_trip(component: Component, rng: np.random.Generator) -> None:
     trial = Trial(component, 9, rng)
     for binary, tolerance in ((True, 0.0), (False, 1e-6)):
-        data, what = component.to_bytes(binary), f"a {'binary' if binary else 'text'} round trip"
+        what = "a binary round trip" if binary else "a text round trip"
+        data = component.to_bytes(binary)
         twin = Component.from_bytes(data, component.device)
         _expect_same(twin, component, trial, what, tolerance)
         expect(not binary or twin.to_bytes() == data, f"{what} changes the bytes")
@@ -59,23 +58,29 @@ def scale_and_add(component: Component, rng: np.random.Generator) -> None:
     summed.add(2.0, component)
     growing = (Role.SUM, Role.PARAMETER) if Property.UPDATABLE in component.properties else (Role.SUM,)
     for what, result in (("scale", scaled), ("add", summed)):
-        for roles, factor in ((growing, 3), ((Role.MEAN, Role.RMS), 1)):
-            for (name, got), value in zip(_values(result, *roles).items(), _values(component, *roles).values()):
-                expect_close(got, factor * value, f"{name} after {what}", 1e-5)
+        _expect_multiple(result, component, growing, 3, what)
+        _expect_multiple(result, component, (Role.MEAN, Role.RMS), 1, what)
         for got, value in zip(result.parameters().values(), component.parameters().values()):
             expect_close(got.numpy(), 3 * value.numpy(), f"the parameters after {what}", 1e-5)
 
 
-def parameter_vector(component: Any, rng: np.random.Generator) -> None:
-    updatable = Property.UPDATABLE in component.properties
-    expect(updatable == bool(component.parameters()), "UPDATABLE must be set exactly when there are parameters")
-    if not updatable:
+def _expect_multiple(result: Component, original: Component, roles: tuple[Role, ...], factor: int, what: str) -> None:
+    got = _values(result, *roles)
+    for name, value in _values(original, *roles).items():
+        expect_close(got[name], factor * value, f"{name} after {what}", 1e-5)
+
+
+def parameter_vector(component: Component, rng: np.random.Generator) -> None:
+    trained = as_trained(component)
+    expect(bool(trained) == bool(component.parameters()), "UPDATABLE must be set exactly when there are parameters")
+    if not trained:
         return
-    mine, twin = component.vectorize().astype(float), component.copy()
-    other = rng.standard_normal(component.num_parameters)
+    mine, twin = trained.vectorize().astype(float), trained.copy()
+    other = rng.standard_normal(trained.num_parameters)
     twin.unvectorize(other)
     expect_close(twin.vectorize(), other, "vectorize after unvectorize", 1e-6)
-    expect_close(component.dot(twin), mine @ other, "the dot product", 1e-5, 1e-6 * np.abs(mine) @ np.abs(other))
+    rounding = 1e-6 * float(np.abs(mine) @ np.abs(other))
+    expect_close(trained.dot(twin), mine @ other, "the dot product", 1e-5, slack=rounding)
     twin.perturb(0.5, 1)
     noise = np.random.default_rng(1).standard_normal(len(other))
     expect_close(twin.vectorize(), other + 0.5 * noise, "perturb", 1e-6)
@@ -83,4 +88,4 @@ def parameter_vector(component: Any, rng: np.random.Generator) -> None:
     expect(twin.is_gradient and twin.learning_rate == 1, "set_as_gradient must set is_gradient and a rate of 1")
 
 
-CHECKS: list[Callable[[Any, np.random.Generator], None]] = [round_trip, copy, scale_and_add, parameter_vector]
+CHECKS: list[Check] = [round_trip, copy, scale_and_add, parameter_vector]

@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from nnet.components import Call, Component, Property
+from nnet.components import Call, Component, Property, UpdatableComponent
 from nnet.components.standalone import Arrangement
 from nnet.devices import Device, Matrix
 from nnet.indexes import distinct, find, pack
 
-ROWS = {1: (1, 1, 1), 4: (2, 2, 1), 5: (5, 1, 1), 8: (2, 1, 4), 9: (3, 3, 1), 65: (13, 1, 5)}  # times, xs, sequences
+
+class Shape(NamedTuple):
+    """Of the outputs that a trial asks for."""
+
+    times: int
+    xs: int
+    sequences: int
+
+
+# By their number of rows, which straddle the widths of a CPU's vectors and of a GPU's tiles.
+SHAPES = {
+    1: Shape(1, 1, 1),
+    4: Shape(2, 2, 1),
+    5: Shape(5, 1, 1),
+    8: Shape(2, 1, 4),
+    9: Shape(3, 3, 1),
+    65: Shape(13, 1, 5),
+}
 _MARGIN = 7.0  # what surrounds a strided matrix
 
 
@@ -24,7 +43,7 @@ def expect(condition: object, complaint: str) -> None:
         raise CheckError(complaint)
 
 
-def expect_close(got: Any, wanted: Any, what: str, tolerance: float = 1e-4, slack: float = 0.0) -> None:
+def expect_close(got: ArrayLike, wanted: ArrayLike, what: str, tolerance: float = 1e-4, slack: float = 0.0) -> None:
     """To `tolerance` times the largest number wanted (or 1, if that is larger), plus `slack`."""
     expect(np.shape(got) == np.shape(wanted), f"{what}: the shape is {np.shape(got)}, not {np.shape(wanted)}")
     error = np.abs(np.subtract(got, wanted, dtype=float)).max(initial=0)
@@ -32,7 +51,7 @@ def expect_close(got: Any, wanted: Any, what: str, tolerance: float = 1e-4, slac
     expect(error <= allowed, f"{what}: off by {error:.3g}, where {allowed:.3g} is allowed")
 
 
-def single(array: np.ndarray) -> np.ndarray:
+def as_float32(array: np.ndarray) -> np.ndarray:
     """Rounded to float32, so that every device starts from the same numbers."""
     return array.astype(np.float32).astype(np.float64)
 
@@ -41,36 +60,50 @@ class Outcome(NamedTuple):
     y: np.ndarray
     dx: np.ndarray
     gradient: np.ndarray
-    memo: Any
+    memo: object
 
 
 class Trial:
-    """The objective is sum(y * dy)."""
+    """A random x and dy for one component. The objective is sum(y * dy). `exact` goes into each `Call`."""
 
-    def __init__(self, component: Component, rows: int, rng: np.random.Generator) -> None:
-        times, xs, sequences = ROWS[rows]
-        wanted = pack(np.arange(times)[:, None] * rng.integers(1, 4), np.arange(xs)).ravel()
+    def __init__(self, component: Component, rows: int, rng: np.random.Generator, exact: bool = False) -> None:
+        times, xs, sequences = SHAPES[rows]
+        subsampling = rng.integers(1, 4)
+        wanted = pack(np.arange(times)[:, None] * subsampling, np.arange(xs)).ravel()
         needs = component.needs(wanted)
         offered = distinct(needs)
         if component.computable(wanted, find(offered[1:], needs) >= 0).all():  # try it without an optional input
             offered = offered[1:]
         self.rows = Arrangement.of(component, offered, wanted, sequences)
-        self.x = single(component.random_input(rng, self.rows.inputs.rows)) * (self.rows.sources >= 0)[:, None]
+
+        self.x = as_float32(component.random_input(rng, self.rows.inputs.rows))
+        self.x[self.rows.sources < 0] = 0  # padding
         self.dy = np.zeros((self.rows.outputs.rows, component.output_dim))
-        self.dy[self.rows.results] = single(rng.standard_normal((len(self.rows.results), component.output_dim)))
+        self.dy[self.rows.results] = as_float32(rng.standard_normal((len(self.rows.results), component.output_dim)))
         self.seed = int(rng.integers(1 << 30))
+        self.exact = exact
 
     def call(self, component: Component, training: bool = True, seed: int = 0) -> Call:
         layout = component.layout(self.rows.inputs, self.rows.outputs)
-        return Call(training, np.random.default_rng(self.seed + seed), layout)
+        return Call(training, np.random.default_rng(self.seed + seed), layout, self.exact)
 
-    def output(self, component: Component, x: np.ndarray | None = None, **how: Any) -> np.ndarray:
+    def output(
+        self, component: Component, x: np.ndarray | None = None, training: bool = True, seed: int = 0
+    ) -> np.ndarray:
         y = component.device.zeros(*self.dy.shape)
-        component.propagate(component.device.matrix(self.x if x is None else x), y, self.call(component, **how))
+        component.propagate(
+            component.device.matrix(self.x if x is None else x), y, self.call(component, training, seed)
+        )
         return y.numpy()
 
     def objective(self, component: Component, x: np.ndarray | None = None) -> float:
         return float((self.output(component, x) * self.dy).sum())
+
+    def store_stats(self, component: Component) -> None:
+        x, y = component.device.matrix(self.x), component.device.zeros(*self.dy.shape)
+        call = self.call(component)
+        component.propagate(x, y, call)
+        component.store_stats(x, y, call)
 
     def run(
         self,
@@ -81,43 +114,76 @@ class Trial:
         held: float = 0.0,
         in_place: bool = False,
         with_dx: bool = True,
-        to_update: Any = None,
+        to_update: Component | None = None,
     ) -> Outcome:
         """y and dx start out holding `held`. Backprop gets only the matrices that the flags ask for."""
-        flags, device, x = component.properties, component.device, self.x if x is None else x
-        gaps = [strided and flag not in flags for flag in (Property.INPUT_CONTIGUOUS, Property.OUTPUT_CONTIGUOUS)]
-        arrays = x, np.full(self.dy.shape, held), np.full(x.shape, held), self.dy
-        frames, (source, y, dx, dy) = zip(*(_framed(device, *each) for each in zip(arrays, gaps * 2)))
-        call, square = self.call(component), in_place and x.shape == self.dy.shape
-        y = source if square and Property.PROPAGATE_IN_PLACE in flags else y
-        dx = dy if square and Property.BACKPROP_IN_PLACE in flags else dx
+        flags, device = component.properties, component.device
+        x_values = self.x if x is None else x
+        inputs = _Margins(device, strided and Property.INPUT_CONTIGUOUS not in flags)
+        outputs = _Margins(device, strided and Property.OUTPUT_CONTIGUOUS not in flags)
+        source, dx = inputs.matrix(x_values), inputs.matrix(np.full(x_values.shape, held))
+        y, dy = outputs.matrix(np.full(self.dy.shape, held)), outputs.matrix(self.dy)
+        if in_place and source.shape == y.shape:
+            y = source if Property.PROPAGATE_IN_PLACE in flags else y
+            dx = dy if Property.BACKPROP_IN_PLACE in flags else dx
+
+        call = self.call(component)
         component.propagate(source, y, call)
-        output = y.numpy()
-        source = device.matrix(x) if y is source else source
-        x_given: Any = source if Property.BACKPROP_NEEDS_INPUT in flags else None
-        y_given: Any = y if Property.BACKPROP_NEEDS_OUTPUT in flags else None
-        component.backprop(x_given, y_given, dy, dx if with_dx else None, to_update, call)
-        for name, matrix, before in (("x", source, x), ("y", y, output), ("dy", dy, self.dy)):
-            expect(
-                matrix is dx or np.array_equal(matrix.numpy(), before.astype(device.dtype), True), f"it changes {name}"
-            )
-        for frame in filter(None, frames):
-            expect((frame.numpy()[:, [0, -2, -1]] == _MARGIN).all(), "it writes outside a strided matrix")
-        gradient = to_update.vectorize() if to_update and Property.UPDATABLE in flags else np.zeros(0)
-        return Outcome(output, dx.numpy(), gradient, call.memo)
+        y_values = y.numpy()
+        if y is source:
+            source = device.matrix(x_values)
+        component.backprop(
+            source if Property.BACKPROP_NEEDS_INPUT in flags else None,  # type: ignore[arg-type]
+            y if Property.BACKPROP_NEEDS_OUTPUT in flags else None,  # type: ignore[arg-type]
+            dy,
+            dx if with_dx else None,
+            to_update,
+            call,
+        )
+
+        for name, matrix, before in (("x", source, x_values), ("y", y, y_values), ("dy", dy, self.dy)):
+            is_unchanged = np.array_equal(matrix.numpy(), before.astype(device.dtype), equal_nan=True)
+            expect(is_unchanged or matrix is dx, f"it changes {name}")
+        expect(inputs.are_intact() and outputs.are_intact(), "it writes outside a strided matrix")
+        gradient = to_update.vectorize() if isinstance(to_update, UpdatableComponent) else np.zeros(0)
+        return Outcome(y_values, dx.numpy(), gradient, call.memo)
 
 
-def _framed(device: Device, array: np.ndarray, gaps: bool) -> tuple[Matrix | None, Matrix]:
-    if not gaps:
-        return None, device.matrix(array)
-    frame = device.matrix(np.pad(array, ((0, 0), (1, 2)), constant_values=_MARGIN))
-    return frame, frame[:, 1:-2]
+class _Margins:
+    """Makes matrices that, if `wanted`, lie within wider ones: one column from the left and two from the right."""
+
+    def __init__(self, device: Device, wanted: bool) -> None:
+        self._device = device
+        self._wanted = wanted
+        self._wider: list[Matrix] = []
+
+    def matrix(self, values: np.ndarray) -> Matrix:
+        if not self._wanted:
+            return self._device.matrix(values)
+        wider = self._device.matrix(np.pad(values, ((0, 0), (1, 2)), constant_values=_MARGIN))
+        self._wider.append(wider)
+        return wider[:, 1:-2]
+
+    def are_intact(self) -> bool:
+        return all((wider.numpy()[:, [0, -2, -1]] == _MARGIN).all() for wider in self._wider)
 
 
-def empty_gradient(component: Any) -> Any:
+def as_trained(component: Component) -> UpdatableComponent | None:
+    """The component itself, if it has parameters to train."""
+    if Property.UPDATABLE not in component.properties:
+        return None
+    if not isinstance(component, UpdatableComponent):
+        raise CheckError("only an UpdatableComponent can be UPDATABLE")
+    return component
+
+
+def empty_gradient(component: Component) -> Component:
     """A copy to which backprop adds the plain gradient."""
     twin = component.copy()
     twin.scale(0.0)
-    if Property.UPDATABLE in twin.properties:
-        twin.set_as_gradient()
+    if trained := as_trained(twin):
+        trained.set_as_gradient()
     return twin
+
+
+Check = Callable[[Component, np.random.Generator], None]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from nnet.components.base import Component
 from nnet.components.call import Call
 from nnet.components.fields import FLOAT, INT, TALLY, average, field, statistic
 from nnet.components.flags import IN_PLACE, Property
-from nnet.components.summary import summarize_vector
+from nnet.components.options import Keywords
+from nnet.components.summary import settings, summarize_vector
 from nnet.components.tally import Tally
 from nnet.devices import (
     Expr,
@@ -31,25 +32,30 @@ from nnet.devices import (
     tanh,
     total,
 )
+from nnet.devices.kernels.derivative import backpropagate
+from nnet.devices.kernels.expression import as_expr
 
 Formula = Callable[..., Expr]
 
 REPAIR_PROBABILITY = 0.5  # self-repair acts on this share of minibatches, and is that much stronger when it does
+_STATS_PROBABILITY = 0.5  # the share of minibatches that go into the means of y and of the slope
+_ODERIV_PROBABILITY = 0.75  # and into the root mean square of dy
 _UNSET = -1000.0  # stands for the default threshold
 
 
 @kernel
-def _forward(function: Formula, x: Expr) -> Expr:
-    return function(x)
+def _backward(derivative: Formula, y: Expr, dy: Expr) -> tuple[Expr, Expr]:
+    return derivative(y, dy), column_sum(dy * dy)
 
 
 @kernel
-def _backward(derivative: Formula, y: Expr, dy: Expr, push: Expr | None) -> tuple[Expr, Expr]:
-    return derivative(y, dy) if push is None else derivative(y, dy, push), column_sum(dy * dy)
+def _backward_with_repair(derivative: Formula, repaired: Formula, y: Expr, dy: Expr, push: Expr) -> tuple[Expr, Expr]:
+    dx, squares = _backward(derivative, y, dy)
+    return repaired(dx, y, push), squares
 
 
 @kernel
-def _column_means(derivative: Formula, y: Expr, weight: Expr) -> tuple[Expr, Expr]:
+def _mean_value_and_slope(derivative: Formula, y: Expr, weight: Expr) -> tuple[Expr, Expr]:
     return column_sum(y * weight), column_sum(derivative(y, 1.0) * weight)
 
 
@@ -60,6 +66,7 @@ def _root_mean(sum_of_squares: Expr, rows: Expr) -> Expr:
 
 @kernel
 def _push(slope: Expr, lower: Expr, upper: Expr, strength: Expr) -> tuple[Expr, Expr]:
+    """The push on each unit, and the number of units that get one."""
     direction = (slope <= lower) - (slope > upper)
     return direction * strength, total(abs(direction))
 
@@ -72,12 +79,13 @@ def _column_mean(x: Expr, weight: Expr) -> Expr:
 class Nonlinearity(Component, registered=False):
     """y = function(x), with running means of y, of the slope, and of the squared derivative that reaches it.
 
-    Backprop keeps its statistics in `to_update`, and repairs only if there is one.
+    Backprop keeps its statistics in `to_update`, and repairs only if there is one. A subclass that changes only
+    `function` gets the true derivative of that, with no statistics and no self-repair.
     """
 
     properties = Property.SIMPLE | Property.BACKPROP_NEEDS_OUTPUT | Property.STORES_STATS | IN_PLACE
     dim: int = field("Dim", INT)
-    block_dim: int = field("BlockDim", INT, lambda self: self.dim, omit=True)
+    block_dim: int = field("BlockDim", INT, lambda self: self.dim, omit=True, about="by default dim")
     value_avg: Matrix = average("ValueAvg", "count")
     deriv_avg: Matrix = average("DerivAvg", "count")
     count: float = statistic("Count")
@@ -85,11 +93,24 @@ class Nonlinearity(Component, registered=False):
     oderiv_count: float = statistic("OderivCount", absent=0.0)
     num_dims_self_repaired: Tally = statistic("NumDimsSelfRepaired", TALLY, absent=0.0)
     num_dims_processed: float = statistic("NumDimsProcessed", absent=0.0)
-    self_repair_lower_threshold: float = field("SelfRepairLowerThreshold", FLOAT, _UNSET, omit=True)
-    self_repair_upper_threshold: float = field("SelfRepairUpperThreshold", FLOAT, _UNSET, omit=True)
+    self_repair_lower_threshold: float = field(
+        "SelfRepairLowerThreshold", FLOAT, _UNSET, omit=True, about="which means 0.2 for tanh, and else 0.05"
+    )
+    self_repair_upper_threshold: float = field(
+        "SelfRepairUpperThreshold", FLOAT, _UNSET, omit=True, about="which means 0.95; only for a ReLU"
+    )
     self_repair_scale: float = field("SelfRepairScale", FLOAT, 0.0, omit=True)
 
-    derivative: Any  # (y, dy) -> dx, as a kernel; one that repairs itself also takes each column's push
+    @classmethod
+    def derivative(cls, y: Expr, dy: Expr) -> Expr:
+        """dx, which must not need x. By default it is derived from `function`."""
+        x = Expr("load")
+        return backpropagate(cls.function(x), as_expr(dy), [x], stored=y)[0]
+
+    @classmethod
+    def _drop_parents_derivative(cls) -> None:
+        if "derivative" not in vars(cls):
+            super()._drop_parents_derivative()
 
     def check(self) -> None:
         self.require(self.block_dim > 0 and self.dim % self.block_dim == 0, "block-dim must divide dim")
@@ -98,110 +119,134 @@ class Nonlinearity(Component, registered=False):
             self.require(stats.cols in (0, self.dim), f"{stats.cols} statistics do not fit dim={self.dim}")
 
     def details(self) -> list[str]:
-        items = [f"dim={self.dim}"] + [f"block-dim={self.block_dim}"] * (self.block_dim != self.dim)
-        for name, default in (("lower-threshold", _UNSET), ("upper-threshold", _UNSET), ("scale", 0)):
-            value = getattr(self, "self_repair_" + name.replace("-", "_"))
-            items += [f"self-repair-{name}={value:g}"] * (value != default)
+        items = settings(dim=self.dim)
+        if self.block_dim != self.dim:
+            items += settings(block_dim=self.block_dim)
+        if self.self_repair_lower_threshold != _UNSET:
+            items += settings(self_repair_lower_threshold=self.self_repair_lower_threshold)
+        if self.self_repair_upper_threshold != _UNSET:
+            items += settings(self_repair_upper_threshold=self.self_repair_upper_threshold)
+        if self.self_repair_scale:
+            items += settings(self_repair_scale=self.self_repair_scale)
+        return items + self._stats_details()
+
+    def _stats_details(self) -> list[str]:
+        items = []
         if self.count > 0 and self.value_avg.size:
-            share = float(self.num_dims_self_repaired) / self.num_dims_processed if self.num_dims_processed > 0 else 0
-            items += [f"count={self.count:.3g}", f"self-repaired-proportion={share:g}"]
+            repaired = self.num_dims_self_repaired.share_of(self.num_dims_processed)
+            items += [f"count={self.count:.3g}", f"self-repaired-proportion={repaired:g}"]
             items.append(f"value-avg={summarize_vector(self.value_avg)}")
-            items += [f"deriv-avg={summarize_vector(self.deriv_avg)}"] * bool(self.deriv_avg.size)
+            if self.deriv_avg.size:
+                items.append(f"deriv-avg={summarize_vector(self.deriv_avg)}")
         if self.oderiv_count > 0 and self.oderiv_rms.size:
             items += [f"oderiv-rms={summarize_vector(self.oderiv_rms)}", f"oderiv-count={self.oderiv_count:g}"]
         return items
 
-    def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        _forward(self.function, x, out=y)
-
-    def record(self, y: Matrix, slopes: bool) -> None:
-        """Bring these rows into the mean of y, and into that of the slope if `slopes`."""
-        if not self.value_avg.size or (slopes and not self.deriv_avg.size):
+    def _add_to_means(self, y: Matrix, with_slopes: bool) -> None:
+        if not self.value_avg.size or (with_slopes and not self.deriv_avg.size):
             self.count = 0.0
-        value, slope = self.device.empty(1, self.dim), self.device.empty(1, self.dim) if slopes else None
-        _column_means(self.derivative, y, 1 / y.rows, out=(value, slope))
+        value = self.device.empty(1, self.dim)
+        slope = self.device.empty(1, self.dim) if with_slopes else None
+        _mean_value_and_slope(self.derivative, y, 1 / y.rows, out=(value, slope))
         self.value_avg = blended(self.value_avg, self.count, value, y.rows)
         if slope:
             self.deriv_avg = blended(self.deriv_avg, self.count, slope, y.rows)
         self.count += y.rows
 
-    def repair(self, to_update: Self, call: Call) -> Matrix | None:
-        """The push on each column, if this minibatch gets one."""
-        return None
-
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         if to_update is None or not call.training or call.exact:
-            _backward(self.derivative, y, dy, None, out=(dx, None))
+            _backward(self.derivative, y, dy, out=(dx, None))
             return
-        sampled = not to_update.oderiv_count or call.rng.random() < 0.75
-        squares = self.device.empty(1, self.dim) if sampled else None
-        _backward(self.derivative, y, dy, self.repair(to_update, call) if dx else None, out=(dx, squares))
+        is_sampled = not to_update.oderiv_count or call.rng.random() < _ODERIV_PROBABILITY
+        squares = self.device.empty(1, self.dim) if is_sampled else None
+        if dx and (push := self._repair(to_update, call)):
+            _backward_with_repair(self.derivative, self._repaired, y, dy, push, out=(dx, squares))
+        else:
+            _backward(self.derivative, y, dy, out=(dx, squares))
         if squares:
             _root_mean(squares, dy.rows, out=squares)
             to_update.oderiv_rms = blended(to_update.oderiv_rms, to_update.oderiv_count, squares, dy.rows, rms=True)
             to_update.oderiv_count += dy.rows
 
+    def _repair(self, to_update: Self, call: Call) -> Matrix | None:
+        """The push on each column, if this minibatch gets one."""
+        return None
+
+    @staticmethod
+    def _repaired(dx: Expr, y: Expr, push: Expr) -> Expr:
+        return dx + push
+
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return {"dim": rng.integers(1, 70)}
 
 
 class SelfRepairing(Nonlinearity, registered=False):
     """A function of each element. A unit whose mean slope is outside the thresholds is pushed back into use."""
 
-    default_lower_threshold: float
+    heeds_exact = True
+    _default_lower_threshold = 0.05
 
     @property
     def inexact_derivative(self) -> str:
         return "self-repair adds to the derivative" if self.self_repair_scale else ""
 
     def store_stats(self, x: Matrix, y: Matrix, call: Call) -> None:
-        if not self.count or call.rng.random() < 0.5:  # half of the minibatches are enough
-            self.record(y, slopes=True)
+        """An exact pass draws no random number here, so that its dropout masks follow from the seed alone."""
+        if call.exact or not self.count or call.rng.random() < _STATS_PROBABILITY:
+            self._add_to_means(y, with_slopes=True)
 
-    def repairs_now(self, call: Call) -> bool:
-        ready = self.self_repair_scale and self.count and self.deriv_avg.size
-        return bool(ready and call.rng.random() < REPAIR_PROBABILITY)
+    def _repairs_now(self, call: Call) -> bool:
+        is_ready = self.self_repair_scale and self.count and self.deriv_avg.size
+        return bool(is_ready and call.rng.random() < REPAIR_PROBABILITY)
 
-    def push(self, slopes: Matrix, upper: float, to_update: Self) -> Matrix:
+    def _push_for(self, slopes: Matrix, upper: float, to_update: Self) -> Matrix:
         lower = self.self_repair_lower_threshold
-        lower = self.default_lower_threshold if lower == _UNSET else lower
-        push, repaired = self.device.empty(*slopes.shape), to_update.num_dims_self_repaired.cell(self.device)
-        _push(slopes, lower, upper, self.self_repair_scale / REPAIR_PROBABILITY, out=(push, added(repaired)))
+        if lower == _UNSET:
+            lower = self._default_lower_threshold
+        push = self.device.empty(*slopes.shape)
+        num_repaired = to_update.num_dims_self_repaired.cell(self.device)
+        _push(slopes, lower, upper, self.self_repair_scale / REPAIR_PROBABILITY, out=(push, added(num_repaired)))
         return push
 
-    def repair(self, to_update: Self, call: Call) -> Matrix | None:
+    def _repair(self, to_update: Self, call: Call) -> Matrix | None:
         to_update.num_dims_processed += self.dim
-        return self.push(self.deriv_avg, np.inf, to_update) if self.repairs_now(call) else None
+        return self._push_for(self.deriv_avg, np.inf, to_update) if self._repairs_now(call) else None
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
-        repair = {"self_repair_scale": 1e-5, "self_repair_lower_threshold": rng.choice([_UNSET, 0.1])}
-        return super().random_config(rng) | (repair if rng.random() < 0.3 else {})
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
+        config = super().random_config(rng)
+        if rng.random() < 0.3:
+            config |= {"self_repair_scale": 1e-5, "self_repair_lower_threshold": rng.choice([_UNSET, 0.1])}
+        return config
 
 
 class SigmoidComponent(SelfRepairing):
     """y = 1 / (1 + exp(-x)). Self-repair pushes the input of a saturated unit towards zero."""
 
-    default_lower_threshold = 0.05
-    function = staticmethod(sigmoid)
+    @kernel
+    @staticmethod
+    def function(x: Expr) -> Expr:
+        return sigmoid(x)
 
     @staticmethod
-    def derivative(y: Expr, dy: Expr, push: Expr | None = None) -> Expr:
-        dx = dy * y * (1 - y)
-        return dx if push is None else dx + push * (1 - 2 * y)
+    def _repaired(dx: Expr, y: Expr, push: Expr) -> Expr:
+        return dx + push * (1 - 2 * y)
 
 
 class TanhComponent(SelfRepairing):
     """y = tanh(x). Self-repair pushes the input of a saturated unit towards zero."""
 
-    default_lower_threshold = 0.2
-    function = staticmethod(tanh)
+    _default_lower_threshold = 0.2
+
+    @kernel
+    @staticmethod
+    def function(x: Expr) -> Expr:
+        return tanh(x)
 
     @staticmethod
-    def derivative(y: Expr, dy: Expr, push: Expr | None = None) -> Expr:
-        dx = dy * (1 - y * y)
-        return dx if push is None else dx - push * y
+    def _repaired(dx: Expr, y: Expr, push: Expr) -> Expr:
+        return dx - push * y
 
 
 class RectifiedLinearComponent(SelfRepairing):
@@ -210,38 +255,37 @@ class RectifiedLinearComponent(SelfRepairing):
     With `block-dim`, the units at the same place in each block are judged together.
     """
 
-    default_lower_threshold = 0.05
-
+    @kernel
     @staticmethod
     def function(x: Expr) -> Expr:
         return maximum(x, 0)
 
-    @staticmethod
-    def derivative(y: Expr, dy: Expr, push: Expr | None = None) -> Expr:
-        dx = (y > 0) * dy
-        return dx if push is None else dx + push
-
-    def repair(self, to_update: Self, call: Call) -> Matrix | None:
-        if not self.repairs_now(call):
+    def _repair(self, to_update: Self, call: Call) -> Matrix | None:
+        if not self._repairs_now(call):
             return None
         to_update.num_dims_processed += self.block_dim
         upper = 0.95 if self.self_repair_upper_threshold == _UNSET else self.self_repair_upper_threshold
         if self.block_dim == self.dim:
-            return self.push(self.deriv_avg, upper, to_update)
-        slopes, push = self.device.empty(1, self.block_dim), self.device.empty(1, self.dim)
+            return self._push_for(self.deriv_avg, upper, to_update)
+        slopes = self.device.empty(1, self.block_dim)
         _column_mean(self.deriv_avg.blocks(self.block_dim), self.block_dim / self.dim, out=slopes)
-        assign(push.blocks(self.block_dim), self.push(slopes, upper, to_update))
+        push = self.device.empty(1, self.dim)
+        assign(push.blocks(self.block_dim), self._push_for(slopes, upper, to_update))
         return push
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
-        config = super().random_config(rng)
-        return config | {"block_dim": config["dim"], "dim": config["dim"] * rng.integers(1, 3)}
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
+        block_dim = rng.integers(1, 70)
+        return super().random_config(rng) | {"block_dim": block_dim, "dim": block_dim * rng.integers(1, 3)}
+
+
+# The derived backprop of the two softmaxes would keep x and compute them again, so they have their own.
 
 
 class SoftmaxComponent(Nonlinearity):
     """y = exp(x) / sum(exp(x)) over each row, and at least 1e-20 so that its logarithm is finite."""
 
+    @kernel
     @staticmethod
     def function(x: Expr) -> Expr:
         weight = exp(x - row_max(x))
@@ -252,12 +296,13 @@ class SoftmaxComponent(Nonlinearity):
         return y * (dy - row_sum(y * dy))
 
     def store_stats(self, x: Matrix, y: Matrix, call: Call) -> None:
-        self.record(y, slopes=False)
+        self._add_to_means(y, with_slopes=False)
 
 
 class LogSoftmaxComponent(Nonlinearity):
     """y = x - log(sum(exp(x))) over each row."""
 
+    @kernel
     @staticmethod
     def function(x: Expr) -> Expr:
         shifted = x - row_max(x)

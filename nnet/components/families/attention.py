@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,18 +12,21 @@ from nnet.components.call import Call
 from nnet.components.families.activation import SoftmaxComponent
 from nnet.components.fields import BOOL, DOUBLE_MATRIX, DOUBLE_VECTOR, FLOAT, INT, field, statistic
 from nnet.components.flags import Property
-from nnet.components.options import Options
+from nnet.components.options import Keywords, Options
+from nnet.components.summary import settings
 from nnet.devices import Expr, Matrix, added, assign, column_sum, kernel, log, maximum, row_sum, total
+
+_HEADS_IN_INFO = 5
 
 
 @kernel
-def _match(a: Expr, b: Expr, scale: Expr) -> Expr:
+def _scaled_dot(a: Expr, b: Expr, scale: Expr) -> Expr:
     return row_sum(a * b) * scale
 
 
 @kernel
-def _softmax(matches: Expr, positions: Expr) -> Expr:
-    return SoftmaxComponent.function(matches + positions)
+def _softmax(dots: Expr, positions: Expr) -> Expr:
+    return SoftmaxComponent.function(dots + positions)
 
 
 @kernel
@@ -38,6 +41,7 @@ def _weighted(x: Expr, weight: Expr, scale: Expr) -> Expr:
 
 @kernel
 def _weight_sums(weights: Expr) -> tuple[Expr, Expr]:
+    """The sum of each offset's weights, and that of the entropies."""
     return column_sum(weights), total(-weights * log(maximum(weights, 1e-20)))
 
 
@@ -47,7 +51,7 @@ class _Head(NamedTuple):
     keys: list[Matrix]
     values: list[Matrix]
     query: Matrix
-    positions: Matrix
+    positions: Matrix  # a score for each offset
 
 
 class RestrictedAttentionComponent(ReadsOffsets):
@@ -70,10 +74,10 @@ class RestrictedAttentionComponent(ReadsOffsets):
     num_left_inputs: int = field("NumLeftInputs", INT)
     num_right_inputs: int = field("NumRightInputs", INT)
     time_stride: int = field("TimeStride", INT, 1)
-    num_left_inputs_required: int = field("NumLeftInputsRequired", INT, -1)
-    num_right_inputs_required: int = field("NumRightInputsRequired", INT, -1)
+    num_left_inputs_required: int = field("NumLeftInputsRequired", INT, -1, about="which means all")
+    num_right_inputs_required: int = field("NumRightInputsRequired", INT, -1, about="which means all")
     output_context: bool = field("OutputContext", BOOL, True)
-    key_scale: float = field("KeyScale", FLOAT, -1.0)
+    key_scale: float = field("KeyScale", FLOAT, -1.0, about="which means 1 / sqrt(key-dim)")
     stats_count: float = statistic("StatsCount")
     entropy_stats: Matrix = statistic("EntropyStats", DOUBLE_VECTOR, ())
     posterior_stats: Matrix = statistic("PosteriorStats", DOUBLE_MATRIX, ())
@@ -88,7 +92,7 @@ class RestrictedAttentionComponent(ReadsOffsets):
 
     @property
     def output_dim(self) -> int:
-        return self.num_heads * (self.value_dim + self.context_dim * self.output_context)
+        return self.num_heads * (self.value_dim + self.context_dim if self.output_context else self.value_dim)
 
     @property
     def time_offsets(self) -> range:  # type: ignore[override]
@@ -117,41 +121,56 @@ class RestrictedAttentionComponent(ReadsOffsets):
         valid = 0 <= left <= self.num_left_inputs and 0 <= right <= self.num_right_inputs
         self.require(valid, "the inputs required on each side must be from 0 to the number used")
         self.require(0 < self.key_scale < np.inf, "key-scale must be positive")
-        shapes = self.entropy_stats.cols, *self.posterior_stats.shape
-        empty = not self.entropy_stats.size and not self.posterior_stats.size
-        self.require(empty or shapes == (self.num_heads, self.num_heads, self.context_dim), "the statistics do not fit")
+        if self.entropy_stats.size or self.posterior_stats.size:
+            self.require(self.entropy_stats.cols == self.num_heads, "the statistics do not fit")
+            self.require(self.posterior_stats.shape == (self.num_heads, self.context_dim), "the statistics do not fit")
 
     def details(self) -> list[str]:
-        names = "num-heads time-stride key-dim value-dim num-left-inputs num-right-inputs context-dim"
-        names += " num-left-inputs-required num-right-inputs-required output-context"
-        items = super().details() + [
-            f"{name}={getattr(self, name.replace('-', '_'))}".lower() for name in names.split()
-        ]
-        items.append(f"key-scale={self.key_scale:g}")
+        items = super().details() + settings(
+            num_heads=self.num_heads,
+            time_stride=self.time_stride,
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
+            num_left_inputs=self.num_left_inputs,
+            num_right_inputs=self.num_right_inputs,
+            context_dim=self.context_dim,
+            num_left_inputs_required=self.num_left_inputs_required,
+            num_right_inputs_required=self.num_right_inputs_required,
+            output_context=self.output_context,
+            key_scale=self.key_scale,
+        )
         if self.stats_count:
-            rows = [*self.entropy_stats.numpy(), *self.posterior_stats.numpy()[:5]]
-            labels = ["entropy", *(f"posterior-stats[{head}]" for head in range(5))]
-            items += [
-                f"{label}={','.join(f'{v / self.stats_count:g}' for v in row)}" for label, row in zip(labels, rows)
-            ]
-            items.append(f"stats-count={self.stats_count:g}")
+            for entropies in self.entropy_stats.numpy():
+                items.append(f"entropy={self._listed_means(entropies)}")
+            for head, posteriors in enumerate(self.posterior_stats.numpy()[:_HEADS_IN_INFO]):
+                items.append(f"posterior-stats[{head}]={self._listed_means(posteriors)}")
+            items += settings(stats_count=self.stats_count)
         return items
 
-    def _heads(self, x: Matrix, rows: int, call: Call) -> list[_Head]:
-        heads, key, value = [], self.key_dim, self.value_dim
+    def _listed_means(self, sums: np.ndarray) -> str:
+        return ",".join(f"{value / self.stats_count:g}" for value in sums)
+
+    def _heads(self, x: Matrix, call: Call) -> list[_Head]:
+        key_dim, value_dim = self.key_dim, self.value_dim
+        heads = []
         for columns in x.split(self.num_heads):
-            taps = call.at_offsets(columns)
-            keys, values = [tap.columns(0, key) for tap in taps], [tap.columns(key, value) for tap in taps]
-            now = taps[self.num_left_inputs]
-            heads.append(_Head(keys, values, now.columns(key + value, key), now[:, 2 * key + value :]))
+            frames = call.at_offsets(columns)
+            now = frames[self.num_left_inputs]
+            head = _Head(
+                keys=[frame.columns(0, key_dim) for frame in frames],
+                values=[frame.columns(key_dim, value_dim) for frame in frames],
+                query=now.columns(key_dim + value_dim, key_dim),
+                positions=now[:, 2 * key_dim + value_dim :],
+            )
+            heads.append(head)
         return heads
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
         call.memo = [self.device.empty(y.rows, self.context_dim) for _ in range(self.num_heads)]
-        for head, out, weights in zip(self._heads(x, y.rows, call), y.split(self.num_heads), call.memo):
+        for head, out, weights in zip(self._heads(x, call), y.split(self.num_heads), call.memo):
             columns = weights.split(self.context_dim)
             for key, weight in zip(head.keys, columns):
-                _match(head.query, key, self.key_scale, out=weight)
+                _scaled_dot(head.query, key, self.key_scale, out=weight)
             _softmax(weights, head.positions, out=weights)
             for value, weight in zip(head.values, columns):
                 assign(out.columns(0, self.value_dim), value, weight, add=True)
@@ -163,32 +182,33 @@ class RestrictedAttentionComponent(ReadsOffsets):
             self.entropy_stats, self.stats_count = self.device.zeros(1, self.num_heads), 0.0
             self.posterior_stats = self.device.zeros(self.num_heads, self.context_dim)
         for head, weights in enumerate(call.memo):
-            sums = self.posterior_stats.row_range(head, 1), self.entropy_stats.columns(head, 1)
-            _weight_sums(weights, out=tuple(map(added, sums)))
+            posteriors, entropy = self.posterior_stats.row_range(head, 1), self.entropy_stats.columns(head, 1)
+            _weight_sums(weights, out=(added(posteriors), added(entropy)))
         self.stats_count += y.rows
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         if dx is None:
             return
-        heads = self._heads(x, dy.rows, call), self._heads(dx, dy.rows, call), dy.split(self.num_heads), call.memo
-        for head, d_head, d_out, weights in zip(*heads):
-            d_value, d_scores = d_out.columns(0, self.value_dim), self.device.empty(*weights.shape)
-            d_columns = d_scores.split(self.context_dim)
-            for value, total_value, weight, column in zip(
-                head.values, d_head.values, weights.split(weights.cols), d_columns
-            ):
-                _match(d_value, value, 1.0, out=column)
-                assign(total_value, d_value, weight, add=True)
-            _softmax_backward(
-                weights, d_scores, d_out[:, self.value_dim :] if self.output_context else 0.0, out=d_scores
-            )
-            assign(d_head.positions, d_scores, add=True)
-            for key, d_key, column in zip(head.keys, d_head.keys, d_columns):
-                _weighted(key, column, self.key_scale, out=added(d_head.query))
-                _weighted(head.query, column, self.key_scale, out=added(d_key))
+        heads, d_heads = self._heads(x, call), self._heads(dx, call)
+        for head, d_head, d_out, weights in zip(heads, d_heads, dy.split(self.num_heads), call.memo):
+            self._backprop_head(head, d_head, d_out, weights)
+
+    def _backprop_head(self, head: _Head, d_head: _Head, d_out: Matrix, weights: Matrix) -> None:
+        d_mixture = d_out.columns(0, self.value_dim)
+        d_context = d_out[:, self.value_dim :] if self.output_context else 0.0
+        d_scores = self.device.empty(*weights.shape)  # at first it holds the derivative of the weights
+        weight_columns, d_columns = weights.split(self.context_dim), d_scores.split(self.context_dim)
+        for value, d_value, weight, d_weight in zip(head.values, d_head.values, weight_columns, d_columns):
+            _scaled_dot(d_mixture, value, 1.0, out=d_weight)
+            assign(d_value, d_mixture, weight, add=True)
+        _softmax_backward(weights, d_scores, d_context, out=d_scores)
+        assign(d_head.positions, d_scores, add=True)
+        for key, d_key, d_score in zip(head.keys, d_head.keys, d_columns):
+            _weighted(key, d_score, self.key_scale, out=added(d_head.query))
+            _weighted(head.query, d_score, self.key_scale, out=added(d_key))
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return {
             "num_heads": rng.integers(1, 4),
             "key_dim": rng.integers(1, 20),

@@ -2,55 +2,70 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from nnet.components.call import Call
-from nnet.components.families.affine import bias_gradient
+from nnet.components.config_keys import config_key
 from nnet.components.fields import BOOL, INT, VECTOR, field, legacy, parameter
 from nnet.components.flags import Property
-from nnet.components.options import Options
-from nnet.components.summary import parameter_stats
+from nnet.components.options import Keywords, Options
+from nnet.components.summary import parameter_stats, settings
 from nnet.components.updatable import UpdatableComponent
-from nnet.devices import Matrix, added, assign, matmul
-from nnet.optim.gradients import Fisher, Summed
+from nnet.devices import Expr, Matrix, Spliced, assign, column_sum, kernel, matmul
+from nnet.optim.gradients import Fisher, OuterProduct, RowSum, Summed
 
 _TRAINED = Property.SIMPLE | Property.UPDATABLE | Property.BACKPROP_NEEDS_INPUT | Property.BACKPROP_ADDS
 
 
+@kernel
+def _sum_rows(dy: Expr) -> Expr:
+    return column_sum(dy)
+
+
 def joint_gradient(weights: Matrix, dy: Matrix) -> tuple[Matrix, Matrix]:
     """A matrix whose last column is the bias gradient of these rows, and a view of its other columns, all zero."""
-    gradient, sums = dy.device.zeros(weights.rows, weights.cols + 1), dy.device.empty(1, dy.cols)
-    bias_gradient(dy, 1.0, out=sums)
+    gradient = dy.device.zeros(weights.rows, weights.cols + 1)
+    sums = dy.device.empty(1, dy.cols)
+    _sum_rows(dy, out=sums)
     assign(gradient[:, -1:], sums.blocks(1))
     return gradient, gradient[:, :-1]
 
 
+def _random_blocks(rng: np.random.Generator, key: str) -> Keywords:
+    count = rng.integers(1, 5)
+    dims: Keywords = {"input_dim": count * rng.integers(1, 20), "output_dim": count * rng.integers(1, 20)}
+    return dims | {key: count, "bias_stddev": 0.5}
+
+
 class Blockwise(UpdatableComponent, registered=False):
+    """Each block of the input's columns gives the same block of the output's."""
+
     linear_params: Matrix
     bias_params: Matrix
+    _input_dim = config_key()
+    _output_dim = config_key()
+    _param_stddev = config_key(about="by default 1 / sqrt(the columns of an input block)")
+    _bias_mean = config_key(0.0)
 
-    def draw(self, options: Options, count: int, shared: bool) -> None:
+    def _block_shape(self, options: Options, count: int) -> tuple[int, int]:
+        """Of the weights of one block."""
         inputs, outputs = options.dim("input-dim"), options.dim("output-dim")
         self.require(count > 0 and inputs % count == outputs % count == 0, f"{count} blocks do not divide the dims")
-        shape = outputs // count if shared else outputs, inputs // count
-        self.linear_params = self.device.matrix(options.normal(shape, options.number("param-stddev", shape[1] ** -0.5)))
-        stddev, mean = options.number("bias-stddev", float(not shared)), options.number("bias-mean", 0.0)
-        self.bias_params = self.device.matrix(options.normal(shape[:1], stddev, mean))
+        return outputs // count, inputs // count
+
+    def _draw_parameters(self, options: Options, rows: int, cols: int) -> None:
+        weights = options.normal((rows, cols), options.number("param-stddev", cols**-0.5))
+        bias = options.normal((rows,), options.number("bias-stddev"), options.number("bias-mean"))
+        self.linear_params, self.bias_params = self.device.matrix(weights), self.device.matrix(bias)
 
     def check(self) -> None:
         self.require(self.bias_params.cols == self.linear_params.rows, "the biases do not fit the weights")
 
-    def _details(self, count: str) -> list[str]:
+    def _parameter_details(self) -> list[str]:
         weights = parameter_stats("linear-params", self.linear_params)
-        return [*super().details(), count, *weights, *parameter_stats("bias", self.bias_params, mean=True)]
-
-    @classmethod
-    def random_dims(cls, rng: np.random.Generator, key: str) -> dict[str, Any]:
-        count = rng.integers(1, 5)
-        dims = {"input_dim": count * rng.integers(1, 20), "output_dim": count * rng.integers(1, 20)}
-        return dims | {key: count, "bias_stddev": 0.5}
+        return weights + parameter_stats("bias", self.bias_params, mean=True)
 
 
 class BlockAffineComponent(Blockwise):
@@ -61,6 +76,7 @@ class BlockAffineComponent(Blockwise):
     linear_params: Matrix = parameter("LinearParams")  # the blocks, one below another
     bias_params: Matrix = parameter("BiasParams", VECTOR)
     _is_gradient = legacy("IsGradient", BOOL, into="is_gradient")
+    _bias_stddev = config_key(1.0)
 
     @property
     def input_dim(self) -> int:
@@ -71,16 +87,16 @@ class BlockAffineComponent(Blockwise):
         return self.linear_params.rows
 
     def initialize(self, options: Options) -> None:
-        self.draw(options, self.num_blocks, shared=False)
+        rows, cols = self._block_shape(options, self.num_blocks)
+        self._draw_parameters(options, rows * self.num_blocks, cols)
 
     def check(self) -> None:
         super().check()
-        self.require(
-            self.num_blocks > 0 and self.output_dim % self.num_blocks == 0, "num-blocks must divide output-dim"
-        )
+        divides = self.num_blocks > 0 and self.output_dim % self.num_blocks == 0
+        self.require(divides, "num-blocks must divide output-dim")
 
     def details(self) -> list[str]:
-        return self._details(f"num-blocks={self.num_blocks}")
+        return super().details() + settings(num_blocks=self.num_blocks) + self._parameter_details()
 
     def _weights(self) -> list[Matrix]:
         height = self.output_dim // self.num_blocks
@@ -98,12 +114,12 @@ class BlockAffineComponent(Blockwise):
                 matmul(dx_block, dy_block, weights, plus=dx_block)
         if to_update:
             for weights, x_block, dy_block in zip(to_update._weights(), x.split(self.num_blocks), dy_blocks):
-                matmul(weights, dy_block.T, x_block, to_update.learning_rate, plus=weights)
-            bias_gradient(dy, to_update.learning_rate, out=added(to_update.bias_params))
+                to_update.add_gradient(OuterProduct(weights, None, Spliced.of(x_block), dy_block))
+            to_update.add_gradient(RowSum(to_update.bias_params, dy))
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
-        return cls.random_dims(rng, "num_blocks")
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
+        return _random_blocks(rng, "num_blocks")
 
 
 class RepeatedAffineComponent(Blockwise):
@@ -114,6 +130,7 @@ class RepeatedAffineComponent(Blockwise):
     linear_params: Matrix = parameter("LinearParams")
     bias_params: Matrix = parameter("BiasParams", VECTOR)
     _is_gradient = legacy("IsGradient", BOOL, into="is_gradient")
+    _bias_stddev = config_key(0.0)
 
     @property
     def input_dim(self) -> int:
@@ -124,10 +141,10 @@ class RepeatedAffineComponent(Blockwise):
         return self.linear_params.rows * self.num_repeats
 
     def initialize(self, options: Options) -> None:
-        self.draw(options, self.num_repeats, shared=True)
+        self._draw_parameters(options, *self._block_shape(options, self.num_repeats))
 
     def details(self) -> list[str]:
-        return self._details(f"num-repeats={self.num_repeats}")
+        return super().details() + settings(num_repeats=self.num_repeats) + self._parameter_details()
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
         weights = self.linear_params
@@ -144,8 +161,8 @@ class RepeatedAffineComponent(Blockwise):
             to_update.add_gradient(Summed(to_update.linear_params, to_update.bias_params, gradient, self._fisher("in")))
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
-        return cls.random_dims(rng, "num_repeats")
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
+        return _random_blocks(rng, "num_repeats")
 
 
 class NaturalGradientRepeatedAffineComponent(RepeatedAffineComponent):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -13,10 +13,14 @@ from nnet.components.call import Call
 from nnet.components.families.activation import REPAIR_PROBABILITY
 from nnet.components.fields import BOOL, DOUBLE, FLOAT, INT, TALLY, VECTOR, Kind, field, legacy, statistic
 from nnet.components.flags import IN_PLACE, Property
+from nnet.components.options import Keywords
+from nnet.components.summary import settings
 from nnet.components.tally import Tally
 from nnet.devices import Expr, Matrix, added, assign, clip, column_sum, kernel, row_sum, sqrt, where
 from nnet.formats.stream import Reader, Writer
 from nnet.indexes import Indexes
+
+_NO_LIMIT = 1e10
 
 
 def _write_whole(writer: Writer, count: Tally | float) -> None:
@@ -32,10 +36,6 @@ def _norm(x: Expr) -> Expr:
     return sqrt(row_sum(x * x))
 
 
-def _ratio(part: Tally, whole: float) -> float:
-    return float(part) / whole if whole > 0 else 0.0
-
-
 @kernel
 def _clip_elements(dy: Expr, threshold: Expr) -> Expr:
     return clip(dy, -threshold, threshold)
@@ -43,18 +43,21 @@ def _clip_elements(dy: Expr, threshold: Expr) -> Expr:
 
 @kernel
 def _clip_rows(dy: Expr, threshold: Expr) -> tuple[Expr, Expr]:
+    """dx, and the number of rows clipped."""
     norm = _norm(dy)
     return dy * where(norm > threshold, threshold / norm, 1), column_sum(norm >= threshold)
 
 
 @kernel
 def _truncate(dy: Expr, scale: Expr, boundary: Expr, clipping: Expr, zeroing: Expr) -> tuple[Expr, Expr, Expr]:
+    """dx, and the numbers of rows clipped and zeroed. `boundary` is 1 in the rows that may be zeroed."""
     dx, clipped = _clip_rows(dy * scale, clipping)
     zeroed = boundary * (_norm(dy * scale) > zeroing)
     return dx * (1 - zeroed), clipped, column_sum(zeroed)
 
 
 def _excess(y: Expr, target: Expr) -> Expr:
+    """How far y is outside the target."""
     return y - clip(y, -target, target)
 
 
@@ -67,6 +70,7 @@ def _norm_sums(dx: Expr, y: Expr, target: Expr) -> tuple[Expr, Expr]:
 def _repair_gain(
     clipped: Expr, count: Expr, threshold: Expr, strength: Expr, size: Expr, excess_size: Expr
 ) -> tuple[Expr, Expr]:
+    """The factor that makes the pull `strength * share` times the size of dx, and whether there is any pull."""
     share = clipped / count
     active = share > threshold
     return where(active * (excess_size > 0), strength * share * size / excess_size, 0), active
@@ -74,6 +78,7 @@ def _repair_gain(
 
 @kernel
 def _pull_back(dx: Expr, y: Expr, target: Expr, gain: Expr) -> tuple[Expr, Expr]:
+    """dx with the pull, and the sum of the norms of its rows."""
     repaired = dx - gain * _excess(y, target)
     return repaired, column_sum(_norm(repaired))
 
@@ -96,13 +101,17 @@ class NoOpComponent(Component):
     _num_dims_self_repaired = legacy("NumDimsSelfRepaired", DOUBLE)
     _num_dims_processed = legacy("NumDimsProcessed", DOUBLE)
     backprop_scale: float = field("BackpropScale", FLOAT, 1.0, absent=1.0)
+    heeds_exact = True
 
     @property
     def inexact_derivative(self) -> str:
         return "backprop-scale scales the derivative" if self.backprop_scale != 1 else ""
 
     def details(self) -> list[str]:
-        return [f"dim={self.dim}"] + [f"backprop-scale={self.backprop_scale:g}"] * (self.backprop_scale != 1)
+        items = settings(dim=self.dim)
+        if self.backprop_scale != 1:
+            items += settings(backprop_scale=self.backprop_scale)
+        return items
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
         assign(y, x)
@@ -112,7 +121,7 @@ class NoOpComponent(Component):
             assign(dx, dy, 1.0 if call.exact else self.backprop_scale)
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return {"dim": rng.integers(1, 70), "backprop_scale": rng.choice([1, 1, 0.5])}
 
 
@@ -123,6 +132,7 @@ class ClipGradientComponent(Component):
     """
 
     inexact_derivative = "the derivative is clipped"
+    heeds_exact = True
     dim: int = field("Dim", INT)
     clipping_threshold: float = field("ClippingThreshold", FLOAT, 15.0)
     norm_based_clipping: bool = field("NormBasedClipping", BOOL, False)
@@ -138,26 +148,36 @@ class ClipGradientComponent(Component):
     num_backpropped: int = field("NumBackpropped", _WHOLE, 0, key=False, absent=0)
 
     @property
-    def repairs(self) -> bool:
+    def _repairs(self) -> bool:
         return self.self_repair_scale != 0 and self.self_repair_clipped_proportion_threshold < 1
 
     @property
     def properties(self) -> Property:
-        return Property.SIMPLE | IN_PLACE | (Property.BACKPROP_NEEDS_OUTPUT if self.repairs else Property(0))
+        flags = Property.SIMPLE | IN_PLACE
+        return flags | Property.BACKPROP_NEEDS_OUTPUT if self._repairs else flags
 
     def _repair_settings(self) -> dict[str, float]:
-        names = "self_repair_clipped_proportion_threshold", "self_repair_target", "self_repair_scale"
-        return {name.replace("_", "-"): getattr(self, name) for name in names}
+        return {
+            "self_repair_clipped_proportion_threshold": self.self_repair_clipped_proportion_threshold,
+            "self_repair_target": self.self_repair_target,
+            "self_repair_scale": self.self_repair_scale,
+        }
 
     def check(self) -> None:
-        for key, value in {"clipping-threshold": self.clipping_threshold, **self._repair_settings()}.items():
-            self.require(value >= 0, f"{key} cannot be negative")
+        self.require(self.clipping_threshold >= 0, "clipping-threshold cannot be negative")
+        for name, value in self._repair_settings().items():
+            self.require(value >= 0, f"{name.replace('_', '-')} cannot be negative")
 
     def details(self) -> list[str]:
-        items = [f"dim={self.dim}", f"norm-based-clipping={self.norm_based_clipping}".lower()]
-        items.append(f"clipping-threshold={self.clipping_threshold:g}")
-        items.append(f"clipped-proportion={_ratio(self.num_clipped, self.count):g}")
-        return items + [f"{key}={value:g}" for key, value in self._repair_settings().items() if self.self_repair_scale]
+        items = settings(
+            dim=self.dim,
+            norm_based_clipping=self.norm_based_clipping,
+            clipping_threshold=self.clipping_threshold,
+            clipped_proportion=self.num_clipped.share_of(self.count),
+        )
+        if self.self_repair_scale:
+            items += settings(**self._repair_settings())
+        return items
 
     def zero_stats(self) -> None:
         super().zero_stats()
@@ -184,7 +204,7 @@ class ClipGradientComponent(Component):
             to_update.count += dy.rows
         if to_update is not None:
             to_update.num_backpropped += 1
-            if self.repairs and self.count > 0 and call.training and call.rng.random() < REPAIR_PROBABILITY:
+            if self._repairs and self.count > 0 and call.training and call.rng.random() < REPAIR_PROBABILITY:
                 self._repair(y, dx, to_update.num_self_repaired)
 
     def _repair(self, y: Matrix, dx: Matrix, repairs: Tally) -> None:
@@ -193,15 +213,18 @@ class ClipGradientComponent(Component):
         That share is on the device, so when it is under its threshold the pull is made with a gain of zero.
         """
         size, excess_size, gain, new_size = (self.device.empty(1, 1) for _ in range(4))
-        clipped, threshold = self.num_clipped.cell(self.device), self.self_repair_clipped_proportion_threshold
-        strength, counter = self.self_repair_scale / REPAIR_PROBABILITY, added(repairs.cell(self.device))
+        clipped = self.num_clipped.cell(self.device)
+        threshold = self.self_repair_clipped_proportion_threshold
+        strength = self.self_repair_scale / REPAIR_PROBABILITY
         _norm_sums(dx, y, self.self_repair_target, out=(size, excess_size))
-        _repair_gain(clipped, self.count, threshold, strength, size, excess_size, out=(gain, counter))
+        _repair_gain(
+            clipped, self.count, threshold, strength, size, excess_size, out=(gain, added(repairs.cell(self.device)))
+        )
         _pull_back(dx, y, self.self_repair_target, gain, out=(dx, new_size))
         _resize(dx, new_size, size, out=dx)
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return {
             "dim": rng.integers(1, 70),
             "clipping_threshold": rng.choice([0.5, 4, 15]),
@@ -220,6 +243,7 @@ class BackpropTruncationComponent(Component):
 
     properties = IN_PLACE
     inexact_derivative = "the derivative is clipped, and zeroed at intervals"
+    heeds_exact = True
     dim: int = field("Dim", INT)
     factor: float = field("Scale", FLOAT, 1.0, key="scale", absent=1.0)
     clipping_threshold: float = field("ClippingThreshold", FLOAT, 30.0)
@@ -245,10 +269,10 @@ class BackpropTruncationComponent(Component):
             f"count={self.count:.3g}",
             f"recurrence-interval={self.recurrence_interval}",
             f"clipping-threshold={self.clipping_threshold:g}",
-            f"clipped-proportion={_ratio(self.num_clipped, self.count):g}",
+            f"clipped-proportion={self.num_clipped.share_of(self.count):g}",
             f"zeroing-threshold={self.zeroing_threshold:g}",
             f"zeroing-interval={self.zeroing_interval}",
-            f"zeroed-proportion={_ratio(self.num_zeroed, self.count_zeroing_boundaries):g}",
+            f"zeroed-proportion={self.num_zeroed.share_of(self.count_zeroing_boundaries):g}",
             f"count-zeroing-boundaries={int(self.count_zeroing_boundaries)}",
         ]
 
@@ -276,11 +300,11 @@ class BackpropTruncationComponent(Component):
             clipped, zeroed = to_update.num_clipped.cell(self.device), to_update.num_zeroed.cell(self.device)
             to_update.count += dy.rows
             to_update.count_zeroing_boundaries += count
-        thresholds = self.clipping_threshold or 1e10, self.zeroing_threshold or 1e10
+        thresholds = self.clipping_threshold or _NO_LIMIT, self.zeroing_threshold or _NO_LIMIT
         _truncate(dy, self.factor, boundaries, *thresholds, out=(dx, added(clipped), added(zeroed)))
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return {
             "dim": rng.integers(1, 70),
             "scale": rng.choice([1, 0.75]),

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from nnet.components.base import Component
 from nnet.components.call import Call
+from nnet.components.config_keys import config_key
 from nnet.components.fields import FLOAT, INT, INTS, VECTOR, field
 from nnet.components.flags import Property
-from nnet.components.options import Options
+from nnet.components.options import Keywords, Options
 from nnet.devices import Expr, Matrix, Selection, assign, equal, gather_columns, kernel, row_sum, sqrt, where
 from nnet.formats.stream import Reader
 
@@ -47,7 +48,7 @@ class Reduction(Component, registered=False):
         self.require(divides, f"output-dim={self.output_dim} must divide input-dim={self.input_dim}")
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         output_dim = rng.integers(1, 20)
         return {"input_dim": output_dim * rng.integers(2, 5), "output_dim": output_dim}
 
@@ -90,13 +91,16 @@ class ElementwiseProductComponent(Reduction):
         """It undoes one factor at a time, so that nothing is divided and a zero does no harm."""
         if not dx:
             return
-        (first, *factors), (d_first, *d_factors) = x.split(self.group_size), dx.split(self.group_size)
-        earlier = [first, *d_factors[1:]]  # the product before each factor, kept in dx until that is computed
-        for product, factor, following in zip(earlier, factors, earlier[1:]):
-            assign(following, product, factor)
-        for product, factor, d_factor in reversed(list(zip(earlier, factors, d_factors))):
-            product_backward(product, factor, dy, out=(d_first, d_factor))
-            dy = d_first
+        first, *factors = x.split(self.group_size)
+        d_first, *d_factors = dx.split(self.group_size)
+        # For a b c d, the products a, a b and a b c. dx holds the last two until their places are needed.
+        products = [first, *d_factors[1:]]
+        for product, factor, next_product in zip(products, factors, products[1:]):
+            assign(next_product, product, factor)
+        d_product = dy
+        for product, factor, d_factor in reversed(list(zip(products, factors, d_factors))):
+            product_backward(product, factor, d_product, out=(d_first, d_factor))
+            d_product = d_first
 
 
 class ColumnSums(Component, registered=False):
@@ -105,20 +109,21 @@ class ColumnSums(Component, registered=False):
     properties = Property.SIMPLE
     factor = 1.0
 
-    def destinations(self) -> np.ndarray:
+    def _destinations(self) -> np.ndarray:
         """The output column of each input column."""
         raise NotImplementedError
 
     @cached_property
-    def _backward(self) -> Selection:
-        return Selection.of(self.destinations(), self.output_dim)
+    def _spread(self) -> Selection:
+        """It gives each input column its output column. Its transpose makes the sums."""
+        return Selection.of(self._destinations(), self.output_dim)
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        gather_columns(y, x, self._backward.T, self.factor)
+        gather_columns(y, x, self._spread.T, self.factor)
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         if dx:
-            gather_columns(dx, dy, self._backward, self.factor)
+            gather_columns(dx, dy, self._spread, self.factor)
 
 
 class SumBlockComponent(Reduction, ColumnSums):
@@ -130,14 +135,14 @@ class SumBlockComponent(Reduction, ColumnSums):
         super().check()
         self.require(np.isfinite(self.factor), "scale must be finite")
 
-    def destinations(self) -> np.ndarray:
+    def _destinations(self) -> np.ndarray:
         return np.arange(self.input_dim) % self.output_dim
 
     def details(self) -> list[str]:
         return [*super().details(), f"scale={self.factor:g}"]
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return super().random_config(rng) | {"scale": rng.choice([1, 0.5, -2])}
 
 
@@ -145,6 +150,9 @@ class SumGroupComponent(ColumnSums):
     """The sum of each group of neighbouring columns. The groups have the given `sizes`, or are all alike."""
 
     sizes: list[int] = field("Sizes", INTS, key=False)
+    _sizes = config_key(about="required, unless there are both dims")
+    _input_dim = config_key(about="with output-dim, for groups that are all alike")
+    _output_dim = config_key(about="the number of such groups")
 
     @cached_property
     def input_dim(self) -> int:
@@ -165,14 +173,14 @@ class SumGroupComponent(ColumnSums):
     def check(self) -> None:
         self.require(min(self.sizes, default=0) > 0, "sizes must be one or more positive numbers")
 
-    def destinations(self) -> np.ndarray:
+    def _destinations(self) -> np.ndarray:
         return np.repeat(np.arange(self.output_dim), self.sizes)
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
-        return (
-            {"sizes": rng.integers(1, 6, rng.integers(1, 20))} if rng.random() < 0.7 else Reduction.random_config(rng)
-        )
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
+        if rng.random() < 0.3:
+            return Reduction.random_config(rng)
+        return {"sizes": rng.integers(1, 6, size=rng.integers(1, 20))}
 
 
 def _read_column_map(reader: Reader) -> list[int]:
@@ -196,13 +204,15 @@ class PermuteComponent(ColumnSums):
         missing = set(range(self.input_dim)).difference(self.column_map)
         self.require(not missing, f"column-map is not a permutation: it lacks {min(missing, default=0)}")
 
-    def destinations(self) -> np.ndarray:
+    def _destinations(self) -> np.ndarray:
         return np.argsort(self.column_map)
 
     def details(self) -> list[str]:
-        shown = [*map(str, self.column_map[:5]), *["..."] * (self.input_dim > 5)]
-        return [f"dim={self.input_dim} ", f"column-map=[ {' '.join(shown)} ]"]
+        shown = " ".join(map(str, self.column_map[:5]))
+        if self.input_dim > 5:
+            shown += " ..."
+        return [f"dim={self.input_dim} ", f"column-map=[ {shown} ]"]  # the space after the dim is Kaldi's
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return {"column_map": rng.permutation(rng.integers(1, 70))}

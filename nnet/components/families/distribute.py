@@ -22,7 +22,9 @@ class DistributeComponent(Reduction):
         return pack(time_of(outputs), x_of(outputs) // self.group_size)[:, None]
 
     def layout(self, inputs: Indexes, outputs: Indexes) -> list[Selection]:
-        sources, blocks = locate(inputs.keys, self.needs(outputs.keys)[:, 0]), x_of(outputs.keys) % self.group_size
+        """For each block, the input row of each output row that takes that block."""
+        sources = locate(inputs.keys, self.needs(outputs.keys)[:, 0])
+        blocks = x_of(outputs.keys) % self.group_size
         tables = (np.where(blocks == block, sources, -1) for block in range(self.group_size))
         return [Selection.of(widen(table, inputs.sequences), inputs.rows) for table in tables]
 
@@ -31,5 +33,7 @@ class DistributeComponent(Reduction):
             gather_rows(y, block, selection, add=number > 0)
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
-        for block, selection in zip(dx.split(self.group_size), call.layout) if dx else ():
+        if dx is None:
+            return
+        for block, selection in zip(dx.split(self.group_size), call.layout):
             gather_rows(block, dy, selection.T)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, cached_property, partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -13,8 +13,12 @@ from nnet.components.base import Component
 from nnet.components.call import Call
 from nnet.components.fields import BOOL, FLAG, FLOAT, INT, field
 from nnet.components.flags import IN_PLACE, Property
+from nnet.components.options import Keywords
+from nnet.components.summary import settings
 from nnet.devices import Expr, Matrix, Selection, assign, fill, gather_columns, gather_rows, kernel, uniform
 from nnet.indexes import Indexes, Keys, time_of, widen
+
+ApplyMask = Callable[[Matrix, Matrix], None]  # from a source to a destination
 
 _MASKS = Property.RANDOM | Property.USES_MEMO | IN_PLACE
 _MAX_REGIONS = 1000
@@ -43,16 +47,16 @@ class Masking(Component, registered=False):
 
     test_mode: bool
 
-    def draw(self, rows: int, call: Call) -> Callable[..., None] | None:
-        """A function `(source, out=)` that applies a new mask, or None if there is nothing to mask."""
+    def _draw_mask(self, rows: int, call: Call) -> ApplyMask | None:
+        """A function that applies a new mask, or None if there is nothing to mask."""
         raise NotImplementedError
 
     @property
-    def expected_mask(self) -> float:
+    def _mask_at_inference(self) -> float:
         return 1.0
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        call.memo = self.draw(y.rows, call) if call.training and not self.test_mode else None
+        call.memo = self._draw_mask(y.rows, call) if call.training and not self.test_mode else None
         self._apply(x, y, call)
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
@@ -61,9 +65,9 @@ class Masking(Component, registered=False):
 
     def _apply(self, source: Matrix, out: Matrix, call: Call) -> None:
         if call.memo:
-            call.memo(source, out=out)
+            call.memo(source, out)
         else:
-            assign(out, source, self.expected_mask)
+            assign(out, source, self._mask_at_inference)
 
 
 def _multiply(mask: Matrix, source: Matrix, out: Matrix) -> None:
@@ -84,18 +88,20 @@ class DropoutComponent(Masking):
     test_mode: bool = field("TestMode", BOOL, False, absent=False)
 
     @property
-    def expected_mask(self) -> float:
+    def _mask_at_inference(self) -> float:
         return 1 - self.dropout_proportion
 
     def check(self) -> None:
         _check_proportion(self, self.dropout_proportion)
 
     def details(self) -> list[str]:
-        per_frame = f"dropout-per-frame={self.dropout_per_frame}".lower()
-        return [f"dim={self.dim}", f"dropout-proportion={self.dropout_proportion:g}", per_frame]
+        return settings(
+            dim=self.dim, dropout_proportion=self.dropout_proportion, dropout_per_frame=self.dropout_per_frame
+        )
 
-    def draw(self, rows: int, call: Call) -> Callable[..., None] | None:
-        if not (proportion := self.dropout_proportion):
+    def _draw_mask(self, rows: int, call: Call) -> ApplyMask | None:
+        proportion = self.dropout_proportion
+        if not proportion:
             return None
         seed = call.seed()
         if not self.dropout_per_frame:  # the seed gives the same mask again, so it is never stored
@@ -105,7 +111,7 @@ class DropoutComponent(Masking):
         return partial(_multiply, mask)
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return {
             "dim": rng.integers(1, 70),
             "dropout_proportion": rng.choice([0, 0.125, 0.25, 0.5]),
@@ -118,7 +124,8 @@ class _SharedRows:
     """Which row of the mask goes with each row of the input. Inference never asks, so it is worked out on demand."""
 
     def __init__(self, indexes: Indexes, time_period: int) -> None:
-        self.indexes, self.time_period = indexes, time_period
+        self.indexes = indexes
+        self.time_period = time_period
 
     @cached_property
     def selection(self) -> Selection:
@@ -141,18 +148,20 @@ class _SharedRows:
 
 @cache
 def _tiling(width: int, dim: int) -> Selection:
+    """It repeats `width` columns to make `dim`."""
     return Selection.of(np.arange(dim) % width, width)
 
 
 def _band_masks(rng: np.random.Generator, rows: int, bins: int, proportion: float, regions: int) -> np.ndarray:
     """Each row has one band of zeros, which may wrap around. Mirroring a random half of the circle may split it."""
     widths = rng.integers(int(bins * proportion + 0.5) + 1, size=(rows, 1))
-    mask = (np.arange(bins) - rng.integers(bins, size=(rows, 1))) % bins >= widths
-    each, steps = np.arange(rows)[:, None], np.arange(bins // 4)
+    band_starts = rng.integers(bins, size=(rows, 1))
+    mask = (np.arange(bins) - band_starts) % bins >= widths
+    row, steps = np.arange(rows)[:, None], np.arange(bins // 4)
     for _ in range(regions - 1):
         start = rng.integers(bins, size=(rows, 1))
         left, right = (start + steps) % bins, (start + bins // 2 - steps) % bins
-        mask[each, left], mask[each, right] = mask[each, right], mask[each, left]
+        mask[row, left], mask[row, right] = mask[row, right], mask[row, left]
     return mask.astype(np.float32)
 
 
@@ -165,7 +174,7 @@ class GeneralDropoutComponent(Masking):
 
     properties = _MASKS
     dim: int = field("Dim", INT)
-    block_dim: int = field("BlockDim", INT, lambda self: self.dim)
+    block_dim: int = field("BlockDim", INT, lambda self: self.dim, about="by default dim")
     time_period: int = field("TimePeriod", INT, 0)
     dropout_proportion: float = field("DropoutProportion", FLOAT, 0.5)
     specaugment_max_proportion: float = field("SpecAugmentMaxProportion", FLOAT, 0.0, omit=True)
@@ -190,17 +199,20 @@ class GeneralDropoutComponent(Masking):
             self.require(0 < regions <= _MAX_REGIONS, f"specaugment-max-regions must be from 1 to {_MAX_REGIONS}")
 
     def details(self) -> list[str]:
-        items = [f"dim={self.dim}", f"block-dim={self.block_dim}", f"dropout-proportion={self.dropout_proportion:g}"]
-        items += ["continuous=true"] * self.continuous
+        items = settings(dim=self.dim, block_dim=self.block_dim, dropout_proportion=self.dropout_proportion)
+        if self.continuous:
+            items += settings(continuous=True)
         if self.specaugment_max_proportion:
-            items.append(f"specaugment-max-proportion={self.specaugment_max_proportion:g}")
-            items.append(f"specaugment-max-regions={self.specaugment_max_regions}")
-        return items + [f"time-period={self.time_period}"] * (self.time_period > 0)
+            items += settings(specaugment_max_proportion=self.specaugment_max_proportion)
+            items += settings(specaugment_max_regions=self.specaugment_max_regions)
+        if self.time_period > 0:
+            items += settings(time_period=self.time_period)
+        return items
 
     def layout(self, inputs: Indexes, outputs: Indexes) -> _SharedRows:
         return _SharedRows(outputs, self.time_period)
 
-    def draw(self, rows: int, call: Call) -> Callable[..., None] | None:
+    def _draw_mask(self, rows: int, call: Call) -> ApplyMask | None:
         if not (self.dropout_proportion or self.specaugment_max_proportion):
             return None
         mask = self.device.empty(call.layout.selection.sources, self.block_dim)
@@ -217,19 +229,22 @@ class GeneralDropoutComponent(Masking):
         elif self.continuous:
             _around_one(call.seed(), proportion, out=mask)
         else:
-            _drop(1 / (1 - proportion) if proportion < 1 else 0.0, call.seed(), proportion, out=mask)
+            kept_value = 1 / (1 - proportion) if proportion < 1 else 0.0
+            _drop(kept_value, call.seed(), proportion, out=mask)
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         block_dim = rng.integers(1, 40)
-        bands = {"specaugment_max_proportion": 0.4, "specaugment_max_regions": rng.integers(1, 4)}
-        return {
+        config: Keywords = {
             "dim": block_dim * rng.integers(1, 4),
             "block_dim": block_dim,
             "time_period": rng.choice([0, 0, 1, 3]),
             "dropout_proportion": rng.choice([0, 0.125, 0.25, 0.5]),
             "test_mode": rng.random() < 0.2,
-        } | (bands if rng.random() < 0.3 else {"continuous": rng.random() < 0.5})
+        }
+        if rng.random() < 0.3:
+            return config | {"specaugment_max_proportion": 0.4, "specaugment_max_regions": rng.integers(1, 4)}
+        return config | {"continuous": rng.random() < 0.5}
 
 
 class SpecAugmentTimeMaskComponent(Masking):
@@ -247,30 +262,34 @@ class SpecAugmentTimeMaskComponent(Masking):
         self.require(1 < self.time_mask_max_frames <= longest, f"time-mask-max-frames must be from 2 to {longest}")
 
     def details(self) -> list[str]:
-        longest = f"time-mask-max-frames={self.time_mask_max_frames}"
-        return [f"dim={self.dim}", f"zeroed-proportion={self.zeroed_proportion:g}", longest]
+        return settings(
+            dim=self.dim, zeroed_proportion=self.zeroed_proportion, time_mask_max_frames=self.time_mask_max_frames
+        )
 
     def layout(self, inputs: Indexes, outputs: Indexes) -> int:
         return outputs.sequences
 
-    def draw(self, rows: int, call: Call) -> Callable[..., None] | None:
+    def _draw_mask(self, rows: int, call: Call) -> ApplyMask | None:
         if not self.zeroed_proportion:
             return None
-        kept = self._kept_frames(call.rng, rows // call.layout, call.layout)
+        sequences = call.layout
+        kept = self._kept_frames(call.rng, rows // sequences, sequences)
         return partial(_multiply, self.device.matrix(kept.reshape(rows, 1)))
 
     def _kept_frames(self, rng: np.random.Generator, frames: int, sequences: int) -> np.ndarray:
         """[frames, sequences]: kept and zeroed runs of random lengths take turns."""
         zeroed, longest = self.zeroed_proportion, self.time_mask_max_frames
         longest_kept = int(np.clip(longest * (1 - zeroed) / zeroed + 1e-4, 1, 2**31))  # 1e-4 undoes float32 rounding
-        lengths = rng.integers(1, [[longest_kept], [longest]], (frames // 2 + 1, 2, sequences), endpoint=True)
+        shape = frames // 2 + 1, 2, sequences  # more than enough pairs of a kept and a zeroed run
+        lengths = rng.integers(1, [[longest_kept], [longest]], shape, endpoint=True)
         lengths[0, 0] *= rng.random(sequences) < zeroed  # as in Kaldi, most sequences start with a zeroed run
-        turns = np.zeros((frames + 1, sequences), int)
-        turns[np.minimum(lengths.reshape(-1, sequences).cumsum(axis=0), frames), np.arange(sequences)] = 1
-        return 1 - turns[:-1].cumsum(axis=0) % 2
+        run_ends = np.minimum(lengths.reshape(-1, sequences).cumsum(axis=0), frames)
+        is_switch = np.zeros((frames + 1, sequences), int)
+        is_switch[run_ends, np.arange(sequences)] = 1
+        return 1 - is_switch[:-1].cumsum(axis=0) % 2
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return {
             "dim": rng.integers(1, 70),
             "zeroed_proportion": rng.choice([0, 0.25, 0.5]),
@@ -295,8 +314,10 @@ class DropoutMaskComponent(Component):
         _check_proportion(self, self.dropout_proportion)
 
     def details(self) -> list[str]:
-        items = [f"output-dim={self.dim}", f"dropout-proportion={self.dropout_proportion:g}"]
-        return items + ["continuous=true"] * self.continuous
+        items = settings(output_dim=self.dim, dropout_proportion=self.dropout_proportion)
+        if self.continuous:
+            items += settings(continuous=True)
+        return items
 
     def needs(self, outputs: Keys) -> Keys:
         return np.empty((len(outputs), 0), np.int64)
@@ -317,7 +338,7 @@ class DropoutMaskComponent(Component):
             fill(dx, 0.0)
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return {
             "output_dim": rng.choice([1, 2, 3, 20]),
             "dropout_proportion": rng.choice([0, 0.125, 0.25, 0.5]),

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Self
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from nnet.components.arithmetic import blended
 from nnet.components.call import Call
+from nnet.components.config_keys import config_key
 from nnet.components.fields import BOOL, MATRIX, VECTOR, Kind, average, field, parameter, statistic
 from nnet.components.flags import Property
-from nnet.components.options import Options
-from nnet.components.summary import parameter_stats, summarize_vector
+from nnet.components.options import Keywords, Options
+from nnet.components.summary import parameter_stats, settings, summarize_vector
 from nnet.components.updatable import UpdatableComponent
 from nnet.devices import Expr, Matrix, column_sum, fill, kernel, sigmoid, tanh, total, where
 from nnet.optim.gradients import Fisher, Summed
 
-# The five nonlinearities, in the order of every statistic.
-_UNITS = "i_t_sigmoid", "f_t_sigmoid", "c_t_tanh", "o_t_sigmoid", "m_t_tanh"
+T = TypeVar("T", covariant=True)  # a matrix or a number outside a kernel, and an expression inside
+
+_UNIT_NAMES = "i_t_sigmoid", "f_t_sigmoid", "c_t_tanh", "o_t_sigmoid", "m_t_tanh"  # in `info`
 _FISHER = Fisher("peepholes", rank=20, update_period=2, num_samples_history=1000.0)
 _HOST_VECTOR = Kind(
     VECTOR.read,
@@ -26,67 +28,112 @@ _HOST_VECTOR = Kind(
 )
 
 
-class _Cell(NamedTuple):
-    """What both kernels are given about one cell at one frame."""
+class _Parts(NamedTuple, Generic[T]):
+    """The blocks of x or dx: the inputs of four nonlinearities, short of the peepholes, and the last state."""
 
-    i_part: Expr
-    f_part: Expr
-    g_part: Expr
-    o_part: Expr
-    c_before: Expr
-    w_ic: Expr
-    w_fc: Expr
-    w_oc: Expr
-    i_mask: Expr
-    f_mask: Expr
-    o_mask: Expr
+    input: T
+    forget: T
+    candidate: T
+    output: T
+    c_before: T
 
-    def evaluate(self) -> tuple[Expr, list[Expr]]:
-        """The new state c, and the value of each of the five nonlinearities."""
-        i = sigmoid(self.i_part + self.w_ic * self.c_before)
-        f = sigmoid(self.f_part + self.w_fc * self.c_before)
-        g = tanh(self.g_part)
-        c = f * self.f_mask * self.c_before + i * self.i_mask * g
-        return c, [i, f, g, sigmoid(self.o_part + self.w_oc * c), tanh(c)]
+
+class _Gates(NamedTuple, Generic[T]):
+    """Something for each gate."""
+
+    input: T
+    forget: T
+    output: T
+
+
+class _Units(NamedTuple, Generic[T]):
+    """Something for each nonlinearity, in the order of every statistic. `state` is tanh(c)."""
+
+    input: T
+    forget: T
+    candidate: T
+    output: T
+    state: T
+
+
+class _Repair(NamedTuple, Generic[T]):
+    """A unit is saturated if `share` * its mean slope is below its threshold. Its scale then says how hard to pull."""
+
+    share: T
+    mean_slopes: _Units[T]
+    thresholds: _Units[T]
+    scales: _Units[T]
+
+
+class _Sums(NamedTuple, Generic[T]):
+    """What backprop adds up over the rows."""
+
+    peephole_gradients: _Gates[T]
+    mean_values: _Units[T]
+    mean_slopes: _Units[T]
+
+
+_NO_MASKS = _Gates(1.0, 1.0, 1.0)
+_NO_REPAIR = _Units(0.0, 0.0, 0.0, 0.0, 0.0)
+
+
+def _step(x: _Parts[Expr], peepholes: _Gates[Expr], masks: _Gates[Expr]) -> tuple[Expr, _Units[Expr]]:
+    """The new state c, and the value of each nonlinearity."""
+    i = sigmoid(x.input + peepholes.input * x.c_before)
+    f = sigmoid(x.forget + peepholes.forget * x.c_before)
+    g = tanh(x.candidate)
+    c = f * masks.forget * x.c_before + i * masks.input * g
+    o = sigmoid(x.output + peepholes.output * c)
+    return c, _Units(i, f, g, o, tanh(c))
+
+
+def _is_saturated(repair: _Repair[Expr]) -> _Units[Expr]:
+    return _Units(*(slope * repair.share < least for slope, least in zip(repair.mean_slopes, repair.thresholds)))
 
 
 @kernel
-def _lstm_forward(*operands: Expr) -> tuple[Expr, Expr]:
-    cell = _Cell(*operands)
-    c, (*_, o, h) = cell.evaluate()
-    return c, o * cell.o_mask * h
+def _lstm_forward(x: _Parts[Expr], peepholes: _Gates[Expr], masks: _Gates[Expr]) -> tuple[Expr, Expr]:
+    c, values = _step(x, peepholes, masks)
+    return c, values.output * masks.output * values.state
 
 
 @kernel
-def _lstm_backward(dc: Expr, dm: Expr, share: Expr, weight: Expr, *operands: Expr) -> tuple[Expr, ...]:
-    """The operands are five mean slopes, thresholds and repair scales, then a `_Cell`.
-
-    It gives the five parts of dx, the three gradients, and `weight` times the sums of the five values and slopes.
-    """
-    means, thresholds, scales, cell = operands[:5], operands[5:10], operands[10:15], _Cell(*operands[15:])
-    c, values = cell.evaluate()
+def _lstm_backward(
+    x: _Parts[Expr],
+    peepholes: _Gates[Expr],
+    masks: _Gates[Expr],
+    dc: Expr,
+    dm: Expr,
+    repair: _Repair[Expr],
+    weight: Expr,
+) -> tuple[_Parts[Expr], _Sums[Expr]]:
+    """`weight` is 1 / the number of rows. Self-repair enters at each nonlinearity, so this cannot be derived."""
+    c, values = _step(x, peepholes, masks)
     i, f, g, o, h = values
-    slopes = [i * (1 - i), f * (1 - f), 1 - g * g, o * (1 - o), 1 - h * h]
-    centred = [2 * i - 1, 2 * f - 1, g, 2 * o - 1, h]
+    slopes = _Units(i * (1 - i), f * (1 - f), 1 - g * g, o * (1 - o), 1 - h * h)
+    centred = _Units(2 * i - 1, 2 * f - 1, g, 2 * o - 1, h)
+    strengths = (where(saturated, scale, 0) for saturated, scale in zip(_is_saturated(repair), repair.scales))
+    pulls = _Units(*(strength * value for strength, value in zip(strengths, centred)))
 
-    def through(unit: int, derivative: Expr) -> Expr:
-        repair = where(means[unit] * share < thresholds[unit], scales[unit], 0)
-        return derivative * slopes[unit] - repair * centred[unit]
+    do = dm * masks.output * h * slopes.output - pulls.output
+    dc = dc + (dm * masks.output * o * slopes.state - pulls.state) + do * peepholes.output
+    di = dc * masks.input * g * slopes.input - pulls.input
+    df = dc * masks.forget * x.c_before * slopes.forget - pulls.forget
+    dg = dc * masks.input * i * slopes.candidate - pulls.candidate
+    dc_before = di * peepholes.input + df * peepholes.forget + dc * masks.forget * f
 
-    do = through(3, dm * cell.o_mask * h)
-    dc = dc + through(4, dm * cell.o_mask * o) + do * cell.w_oc
-    di = through(0, dc * cell.i_mask * g)
-    df = through(1, dc * cell.f_mask * cell.c_before)
-    dg = through(2, dc * cell.i_mask * i)
-    dc_before = di * cell.w_ic + df * cell.w_fc + dc * cell.f_mask * f
-    terms = [di * cell.c_before, df * cell.c_before, do * c, *(weight * value for value in values + slopes)]
-    return di, df, dg, do, dc_before, *map(column_sum, terms)
+    sums = _Sums(
+        peephole_gradients=_Gates(column_sum(di * x.c_before), column_sum(df * x.c_before), column_sum(do * c)),
+        mean_values=_Units(*(column_sum(weight * value) for value in values)),
+        mean_slopes=_Units(*(column_sum(weight * slope) for slope in slopes)),
+    )
+    return _Parts(di, df, dg, do, dc_before), sums
 
 
 @kernel
-def _count_saturated(share: Expr, weight: Expr, *operands: Expr) -> tuple[Expr, ...]:
-    """`weight` times the number of cells under repair, from five mean slopes and their thresholds."""
-    return tuple(total((mean * share < threshold) * weight) for mean, threshold in zip(operands[:5], operands[5:]))
+def _saturated_shares(repair: _Repair[Expr], weight: Expr) -> _Units[Expr]:
+    """`weight` is 1 / the number of cells."""
+    return _Units(*(total(saturated * weight) for saturated in _is_saturated(repair)))
 
 
 def _rows(matrix: Matrix) -> list[Matrix]:
@@ -110,6 +157,12 @@ class LstmNonlinearityComponent(UpdatableComponent):
     self_repair_prob: Matrix = average("SelfRepairProb", "count")
     use_dropout: bool = field("UseDropout", BOOL, False, omit=True)
     count: float = statistic("Count")
+    _cell_dim = config_key()
+    _param_stddev = config_key(1.0)
+    _sigmoid_self_repair_threshold = config_key(0.05)
+    _tanh_self_repair_threshold = config_key(0.2)
+    _self_repair_scale = config_key(1e-5)
+    heeds_exact = True
 
     @property
     def cell_dim(self) -> int:
@@ -117,7 +170,7 @@ class LstmNonlinearityComponent(UpdatableComponent):
 
     @property
     def input_dim(self) -> int:
-        return 5 * self.cell_dim + 3 * self.use_dropout
+        return 5 * self.cell_dim + (3 if self.use_dropout else 0)
 
     @property
     def output_dim(self) -> int:
@@ -131,18 +184,21 @@ class LstmNonlinearityComponent(UpdatableComponent):
         return list(range(5 * self.cell_dim, self.input_dim))
 
     def initialize(self, options: Options) -> None:
-        def bounded(key: str, default: float, most: float) -> float:
-            value = options.number(key, default)
+        def bounded(key: str, most: float) -> float:
+            value = options.number(key)
             self.require(0 <= value <= np.float32(most), f"{key} must be from 0 to {most:g}, not {value:g}")
             return value
 
         dim = options.dim("cell-dim")
-        self.peepholes = self.device.matrix(options.normal((3, dim), options.number("param-stddev", 1.0)))
-        self.value_avg, self.deriv_avg = (self.device.matrix(np.zeros((5, dim))) for _ in range(2))
+        self.peepholes = self.device.matrix(options.normal((3, dim), options.number("param-stddev")))
+        self.value_avg = self.device.matrix(np.zeros((5, dim)))
+        self.deriv_avg = self.device.matrix(np.zeros((5, dim)))
         self.self_repair_prob = self.device.matrix(np.zeros(5))
-        gate = bounded("sigmoid-self-repair-threshold", 0.05, 0.25)
-        squash = bounded("tanh-self-repair-threshold", 0.2, 1)
-        self.self_repair_config = [gate, gate, squash, gate, squash] + 5 * [bounded("self-repair-scale", 1e-5, 0.1)]
+        of_sigmoid = bounded("sigmoid-self-repair-threshold", 0.25)
+        of_tanh = bounded("tanh-self-repair-threshold", 1)
+        thresholds = _Units(input=of_sigmoid, forget=of_sigmoid, candidate=of_tanh, output=of_sigmoid, state=of_tanh)
+        scale = bounded("self-repair-scale", 0.1)
+        self.self_repair_config = [*thresholds, *(scale for _ in thresholds)]
 
     def check(self) -> None:
         self.require(self.peepholes.rows == 3, f"it needs 3 rows of peephole weights, not {self.peepholes.rows}")
@@ -152,15 +208,18 @@ class LstmNonlinearityComponent(UpdatableComponent):
         self.require(sizes == (10, 5), f"self-repair needs 10 settings and 5 proportions, not {sizes}")
 
     def details(self) -> list[str]:
-        items = [*super().details(), f"cell-dim={self.cell_dim}", f"use-dropout={str(self.use_dropout).lower()}"]
+        items = super().details() + settings(cell_dim=self.cell_dim, use_dropout=self.use_dropout)
         for name, weights in zip(("w_ic", "w_fc", "w_oc"), self.peepholes.numpy()):
             items += parameter_stats(name, weights)
-        items += [f"count={self.count:.3g}"] * (self.count > 0)
-        return items + [f"{name}={{ {', '.join(self._unit_details(unit))} }}" for unit, name in enumerate(_UNITS)]
+        if self.count > 0:
+            items.append(f"count={self.count:.3g}")
+        for unit, name in enumerate(_UNIT_NAMES):
+            items.append(name + "={ " + ", ".join(self._unit_details(unit)) + " }")
+        return items
 
     def _unit_details(self, unit: int) -> list[str]:
-        threshold, scale = self.self_repair_config[unit::5]
-        items = [f"self-repair-lower-threshold={threshold:g}", f"self-repair-scale={scale:g}"]
+        threshold, scale = self.self_repair_config[unit], self.self_repair_config[5 + unit]
+        items = settings(self_repair_lower_threshold=threshold, self_repair_scale=scale)
         if self.count:
             items += [
                 f"self-repaired-proportion={self.self_repair_prob.columns(unit, 1).item():g}",
@@ -169,46 +228,55 @@ class LstmNonlinearityComponent(UpdatableComponent):
             ]
         return items
 
-    def _parts(self, x: Matrix) -> list[Matrix]:
+    def _parts(self, x: Matrix) -> _Parts[Matrix]:
         dim = self.cell_dim
-        return [x.columns(start, dim) for start in range(0, 5 * dim, dim)]
+        return _Parts(*[x.columns(start, dim) for start in range(0, 5 * dim, dim)])
 
-    def _cell(self, x: Matrix) -> list[Matrix | float]:
-        masks = x.columns(x.cols - 3, 3).split(3) if self.use_dropout else [1.0] * 3
-        return [*self._parts(x), *_rows(self.peepholes), *masks]
+    def _masks(self, x: Matrix) -> _Gates[Matrix] | _Gates[float]:
+        return _Gates(*x.columns(x.cols - 3, 3).split(3)) if self.use_dropout else _NO_MASKS
+
+    def _repair(self, call: Call) -> _Repair[object]:
+        share = self.count / ((self.count + 1) or 1.0)  # as in Kaldi, the means count one more row, of zeros
+        thresholds = _Units(*self.self_repair_config[:5])
+        scales = _NO_REPAIR if call.exact else _Units(*self.self_repair_config[5:])
+        return _Repair(share, _Units(*_rows(self.deriv_avg)), thresholds, scales)
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        _lstm_forward(*self._cell(x), out=tuple(y.split(2)))
+        _lstm_forward(self._parts(x), _Gates(*_rows(self.peepholes)), self._masks(x), out=tuple(y.split(2)))
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         if not dy.rows:
             return
-        share = self.count / (self.count + 1 or 1.0)  # the mean slopes count one more row, of zeros
-        repair = [*_rows(self.deriv_avg), *self.self_repair_config]
-        if call.exact:
-            repair[10:] = [0.0] * 5
-        sums = self.device.empty(13, self.cell_dim) if to_update else None
-        outputs = *(self._parts(dx) if dx else [None] * 5), *(_rows(sums) if sums else [None] * 13)
-        _lstm_backward(*dy.split(2), share, 1 / dy.rows, *repair, *self._cell(x), out=outputs)
+        dc, dm = dy.split(2)
+        repair = self._repair(call)
+        given = self._parts(x), _Gates(*_rows(self.peepholes)), self._masks(x), dc, dm, repair, 1 / dy.rows
+        dx_parts = self._parts(dx) if dx else None
         if dx and self.use_dropout:
             fill(dx.columns(dx.cols - 3, 3), 0.0)
-        if to_update and sums:
-            repaired = self.device.empty(1, 5)
-            _count_saturated(share, 1 / self.cell_dim, *repair[:10], out=tuple(repaired.split(5)))
-            to_update._add_stats(sums[3:8], sums[8:], repaired, dy.rows)
-            to_update.add_gradient(Summed(to_update.peepholes, None, sums[:3], _FISHER))
+        if to_update is None:
+            _lstm_backward(*given, out=(dx_parts, None))
+            return
 
-    def _add_stats(self, values: Matrix, slopes: Matrix, repaired: Matrix, rows: int) -> None:
-        for mean, latest in ((self.value_avg, values), (self.deriv_avg, slopes), (self.self_repair_prob, repaired)):
-            blended(mean, self.count, latest, rows)
+        gradient, values, slopes = (self.device.empty(rows, self.cell_dim) for rows in (3, 5, 5))
+        sums = _Sums(_Gates(*_rows(gradient)), _Units(*_rows(values)), _Units(*_rows(slopes)))
+        _lstm_backward(*given, out=(dx_parts, sums))
+        saturated = self.device.empty(1, 5)
+        _saturated_shares(repair, 1 / self.cell_dim, out=_Units(*saturated.split(5)))
+        to_update._add_stats(values, slopes, saturated, dy.rows)
+        to_update.add_gradient(Summed(to_update.peepholes, None, gradient, _FISHER))
+
+    def _add_stats(self, values: Matrix, slopes: Matrix, saturated: Matrix, rows: int) -> None:
+        blended(self.value_avg, self.count, values, rows)
+        blended(self.deriv_avg, self.count, slopes, rows)
+        blended(self.self_repair_prob, self.count, saturated, rows)
         self.count += rows
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return {
             "cell_dim": rng.integers(1, 40),
             "param_stddev": rng.choice([0.3, 1]),
-            "use_dropout": rng.random() < 0.25,
+            "use_dropout": rng.random() < 0.8,  # without it the masks are ones, which hide a mistake
             "self_repair_scale": rng.choice([0, 0, 1e-5]),
             "sigmoid_self_repair_threshold": rng.choice([0.05, 0.2]),
             "tanh_self_repair_threshold": rng.choice([0.2, 0.6]),

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from nnet.components.base import Component
 from nnet.components.call import Call
+from nnet.components.config_keys import config_key
 from nnet.components.fields import BOOL, DOUBLE, FLOAT, INT, VECTOR, average, field, legacy, statistic
 from nnet.components.flags import IN_PLACE, Property
-from nnet.components.options import Options
+from nnet.components.options import Keywords, Options
 from nnet.components.protocols import RunningStatistics
-from nnet.components.summary import summarize_vector
+from nnet.components.standalone import require_alike
+from nnet.components.summary import settings, summarize_vector
 from nnet.devices import Expr, Matrix, assign, column_sum, kernel, log, maximum, row_sum, sqrt, where
 
 _FLOOR = 2.0**-66  # of a row's mean square
@@ -22,8 +24,9 @@ _CONTIGUOUS = Property.INPUT_CONTIGUOUS | Property.OUTPUT_CONTIGUOUS
 
 @kernel
 def _normalize(x: Expr, dim: Expr, target: Expr) -> tuple[Expr, Expr]:
-    excess = sqrt(maximum(row_sum(x * x) / (dim * target * target), _FLOOR))
-    return x * (1 / excess), log(excess * target)
+    """y, and the logarithm of the root mean square of x."""
+    ratio = sqrt(maximum(row_sum(x * x) / (dim * target * target), _FLOOR))  # of that to the target
+    return x * (1 / ratio), log(ratio * target)
 
 
 @kernel
@@ -45,22 +48,29 @@ class NormalizeComponent(Component):
     """
 
     dim: int = field("InputDim", INT, key=False, absent=0)
-    _dim = legacy("Dim", INT, into="dim")
+    _older_dim = legacy("Dim", INT, into="dim")
     block_dim: int = field("BlockDim", INT, key=False, absent=lambda self: self.dim, omit=True)
     target_rms: float = field("TargetRms", FLOAT, 1.0, absent=1.0)
     add_log_stddev: bool = field("AddLogStddev", BOOL, False, absent=False)
     _value_avg = legacy("ValueAvg", VECTOR)
     _deriv_avg = legacy("DerivAvg", VECTOR)
     _count = legacy("Count", DOUBLE)
+    _dim = config_key(about="required, unless there is an input-dim")
+    _input_dim = config_key(about="another name for dim")
+    _block_dim = config_key(about="by default dim")
 
     @property
     def properties(self) -> Property:
-        flags = Property.SIMPLE | Property.BACKPROP_NEEDS_INPUT | (Property(0) if self.add_log_stddev else IN_PLACE)
-        return flags if self.block_dim == self.dim else flags | _CONTIGUOUS
+        flags = Property.SIMPLE | Property.BACKPROP_NEEDS_INPUT
+        if not self.add_log_stddev:
+            flags |= IN_PLACE
+        if self.block_dim != self.dim:
+            flags |= _CONTIGUOUS
+        return flags
 
     @property
     def output_dim(self) -> int:
-        return self.dim + self.add_log_stddev * self.dim // self.block_dim
+        return self.dim + self.dim // self.block_dim if self.add_log_stddev else self.dim
 
     def initialize(self, options: Options) -> None:
         self.dim = options.dim("input-dim" if "input-dim" in options else "dim")
@@ -71,10 +81,12 @@ class NormalizeComponent(Component):
         self.require(0 < self.target_rms < np.inf, "target-rms must be positive")
 
     def details(self) -> list[str]:
-        items = [*super().details(), f"target-rms={self.target_rms:g}", f"add-log-stddev={self.add_log_stddev}".lower()]
-        return items + [f"block-dim={self.block_dim}"] * (self.block_dim != self.dim)
+        items = super().details() + settings(target_rms=self.target_rms, add_log_stddev=self.add_log_stddev)
+        if self.block_dim != self.dim:
+            items += settings(block_dim=self.block_dim)
+        return items
 
-    def parts(self, output: Matrix) -> tuple[Matrix, Matrix | None]:
+    def _parts(self, output: Matrix) -> tuple[Matrix, Matrix | None]:
         """With a row per block: the scaled values, and the logarithms if there are any."""
         if not self.add_log_stddev:
             return output.blocks(self.block_dim), None
@@ -82,15 +94,15 @@ class NormalizeComponent(Component):
         return blocks.columns(0, self.block_dim), blocks.columns(self.block_dim, 1)
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        _normalize(x.blocks(self.block_dim), self.block_dim, self.target_rms, out=self.parts(y))
+        _normalize(x.blocks(self.block_dim), self.block_dim, self.target_rms, out=self._parts(y))
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         if dx is not None:
             width = self.block_dim
-            _normalize_backward(x.blocks(width), *self.parts(dy), width, self.target_rms, out=dx.blocks(width))
+            _normalize_backward(x.blocks(width), *self._parts(dy), width, self.target_rms, out=dx.blocks(width))
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         block_dim = rng.integers(3, 40)
         return {
             "dim": block_dim * rng.integers(1, 4),
@@ -149,12 +161,15 @@ def _scale_and_shift(x: Expr, scale: Expr, offset: Expr) -> Expr:
 def _pool(
     mean: Expr, variance: Expr, share: Expr, other_mean: Expr, other_variance: Expr, other_share: Expr
 ) -> tuple[Expr, Expr]:
+    """The mean and variance of two sets of rows together."""
     gap = mean - other_mean
     within = variance * share + other_variance * other_share
     return mean * share + other_mean * other_share, within + gap * gap * share * other_share
 
 
-class _Minibatch(NamedTuple):
+class _Standardization(NamedTuple):
+    """Of one minibatch: y = (x - mean) * gain."""
+
     mean: Matrix
     variance: Matrix
     gain: Matrix
@@ -168,7 +183,7 @@ class BatchNormComponent(RunningStatistics):
     """
 
     dim: int = field("Dim", INT)
-    block_dim: int = field("BlockDim", INT, lambda self: self.dim)
+    block_dim: int = field("BlockDim", INT, lambda self: self.dim, about="by default dim")
     epsilon: float = field("Epsilon", FLOAT, float(np.float32(1e-3)))
     target_rms: float = field("TargetRms", FLOAT, 1.0)
     test_mode: bool = field("TestMode", BOOL, False)
@@ -179,7 +194,7 @@ class BatchNormComponent(RunningStatistics):
     _inference: tuple[Matrix, Matrix] | None = None
     _warned = False
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         """Whatever changes the statistics also sets the count, and so drops what was derived from them."""
         super().__setattr__("_inference", None)
         super().__setattr__(name, value)
@@ -193,8 +208,10 @@ class BatchNormComponent(RunningStatistics):
         return flags if self.block_dim == self.dim else flags | _CONTIGUOUS
 
     def initialize(self, options: Options) -> None:
-        self.block_dim = options.dim("dim") if self.block_dim == -1 else options.dim("block-dim", options.dim("dim"))
-        self.stats_mean, self.stats_var = (self.device.matrix(np.zeros(self.block_dim)) for _ in range(2))
+        dim = options.dim("dim")
+        self.block_dim = dim if self.block_dim == -1 else options.dim("block-dim", dim)
+        self.stats_mean = self.device.matrix(np.zeros(self.block_dim))
+        self.stats_var = self.device.matrix(np.zeros(self.block_dim))
 
     def check(self) -> None:
         self.require(self.block_dim > 0 and self.dim % self.block_dim == 0, "block-dim must divide dim")
@@ -204,8 +221,8 @@ class BatchNormComponent(RunningStatistics):
             self.require(stats.cols == self.block_dim, f"{stats.cols} statistics do not fit block-dim={self.block_dim}")
 
     def details(self) -> list[str]:
-        items = [f"dim={self.dim}", f"block-dim={self.block_dim}", f"epsilon={self.epsilon:g}"]
-        items += [f"target-rms={self.target_rms:g}", f"count={self.count:g}", f"test-mode={self.test_mode}".lower()]
+        items = settings(dim=self.dim, block_dim=self.block_dim, epsilon=self.epsilon, target_rms=self.target_rms)
+        items += settings(count=self.count, test_mode=self.test_mode)
         if self.count > 0:
             stddev = np.sqrt(np.maximum(self.stats_var.numpy(), 0))
             items += [f"data-mean={summarize_vector(self.stats_mean)}", f"data-stddev={summarize_vector(stddev)}"]
@@ -232,7 +249,8 @@ class BatchNormComponent(RunningStatistics):
             _scale_and_shift(x, *self.scale_and_offset(), out=y)
             return
         x = x.blocks(self.block_dim)
-        mean, variance, gain = call.memo = _Minibatch(*(self.device.empty(1, x.cols) for _ in range(3)))
+        mean, variance, gain = (self.device.empty(1, x.cols) for _ in range(3))
+        call.memo = _Standardization(mean, variance, gain)
         _mean(x, 1 / x.rows, out=mean)
         _variance(x, mean, 1 / x.rows, out=variance)
         _gain(variance, self.epsilon, self.target_rms, out=gain)
@@ -254,15 +272,17 @@ class BatchNormComponent(RunningStatistics):
         _standardize_backward(y, dy, *means, call.memo.gain, self.target_rms, out=dx)
 
     def _include(self, mean: Matrix, variance: Matrix, count: float) -> None:
-        whole, mine = self.count + count, (self.stats_mean, self.stats_var)
-        shares = (self.count / whole, count / whole) if whole else (0.0, 0.0)
-        _pool(*mine, shares[0], mean, variance, shares[1], out=mine)
+        """Bring in the statistics of `count` more rows."""
+        whole = self.count + count
+        my_share, their_share = (self.count / whole, count / whole) if whole else (0.0, 0.0)
+        mine = self.stats_mean, self.stats_var
+        _pool(*mine, my_share, mean, variance, their_share, out=mine)
         self.count = whole
 
     def add(self, alpha: float, other: Self) -> None:
-        self.require_like(other)
+        require_alike(self, other)
         self.require(other.block_dim == self.block_dim, "statistics with different block-dims cannot be added")
-        self._include(other.stats_mean, other.stats_var, alpha * other.count)
+        self._include(other.stats_mean, other.stats_var, float(alpha) * other.count)
 
     def zero_stats(self) -> None:
         """In test mode the statistics define the function, and stay."""
@@ -270,7 +290,7 @@ class BatchNormComponent(RunningStatistics):
             super().zero_stats()
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         block_dim = rng.integers(1, 40)
         return {
             "dim": block_dim * rng.integers(1, 4),

@@ -1,23 +1,24 @@
-"""Components that hold one number for each column: scales, offsets and constants."""
+"""Components that hold one number for each column: scales and offsets."""
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from nnet.components.base import Component
 from nnet.components.call import Call
-from nnet.components.fields import BOOL, FLOAT, INT, VECTOR, Role, field, legacy, parameter, repeated
+from nnet.components.config_keys import config_key
+from nnet.components.fields import BOOL, FLOAT, INT, VECTOR, field, legacy, parameter, repeated
 from nnet.components.flags import IN_PLACE, Property
-from nnet.components.options import Options
-from nnet.components.summary import parameter_stats
+from nnet.components.options import Keywords, Options
+from nnet.components.summary import parameter_stats, settings
 from nnet.components.updatable import UpdatableComponent
 from nnet.devices import Expr, Matrix, assign, kernel, where
-from nnet.indexes import Keys
 from nnet.optim.gradients import Fisher, RowSum
 
 _TRAINED = Property.SIMPLE | Property.UPDATABLE | IN_PLACE
+_CONTIGUOUS = Property.INPUT_CONTIGUOUS | Property.OUTPUT_CONTIGUOUS
 _LEAST_SCALE = 1e-4  # so that the input can be recovered from the output
 
 
@@ -36,19 +37,25 @@ def _scaled_and_shifted(x: Expr, scale: Expr, offset: Expr) -> Expr:
 
 
 @kernel
-def _scale_gradients(y: Expr, dy: Expr, scale: Expr, offset: Expr) -> Expr:
-    return (y - offset) / _nonzero(scale) * dy
+def _scale_gradients(y: Expr, dy: Expr, scale: Expr, offset: Expr, exact: bool) -> Expr:
+    x = (y - offset) / _nonzero(scale)
+    return x * dy * (abs(scale) >= _LEAST_SCALE) if exact else x * dy
 
 
-def _drawn(options: Options, dim: int, mean: float, prefix: str = "param") -> Any:
-    return options.normal((dim,), options.number(f"{prefix}-stddev", 0.0), options.number(f"{prefix}-mean", mean))
+@kernel
+def _times_nonzero(dy: Expr, scale: Expr) -> Expr:
+    return dy * _nonzero(scale)
+
+
+def _random_parameters(options: Options, dim: int) -> np.ndarray:
+    return options.normal((dim,), options.number("param-stddev"), options.number("param-mean"))
 
 
 def _range_details(name: str, values: Matrix) -> list[str]:
     return [f"{name}-min={values.numpy().min():g}", f"{name}-max={values.numpy().max():g}"]
 
 
-def _random_blocks(rng: np.random.Generator) -> dict[str, Any]:
+def _random_blocks(rng: np.random.Generator) -> Keywords:
     block_dim = rng.integers(1, 40)
     return {"dim": block_dim * rng.integers(1, 4), "block_dim": block_dim, "use_natural_gradient": rng.random() < 0.7}
 
@@ -56,7 +63,11 @@ def _random_blocks(rng: np.random.Generator) -> dict[str, Any]:
 class FixedScaleComponent(Component):
     """y = x * scales, which are not trained."""
 
+    properties = Property.SIMPLE | IN_PLACE
     scales: Matrix = field("Scales", VECTOR)
+    _scales = config_key(about="a file or an array")
+    _dim = config_key(about="required, unless there are scales")
+    _scale = config_key(about="the same for every column; by default they are random")
 
     @property
     def input_dim(self) -> int:
@@ -65,8 +76,10 @@ class FixedScaleComponent(Component):
     def initialize(self, options: Options) -> None:
         if "scales" in options:
             values = options.vector("scales")
+        elif "scale" in options:
+            values = np.full(options.dim("dim"), options.number("scale"))
         else:
-            values = options.normal((options.dim("dim"),), float("scale" not in options), options.number("scale", 0.0))
+            values = options.normal((options.dim("dim"),))
         self.scales = self.device.matrix(values)
 
     def details(self) -> list[str]:
@@ -78,14 +91,17 @@ class FixedScaleComponent(Component):
         return x * scales
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
-        return {"dim": rng.integers(1, 70)} | ({"scale": 0.5} if rng.random() < 0.3 else {})
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
+        return {"dim": rng.integers(1, 70), "scale": 0.5 if rng.random() < 0.3 else None}
 
 
 class FixedBiasComponent(Component):
     """y = x + bias, which is not trained."""
 
+    properties = Property.SIMPLE | IN_PLACE
     bias: Matrix = field("Bias", VECTOR)
+    _bias = config_key(about="a file or an array; by default random")
+    _dim = config_key(about="required, unless there is a bias")
 
     @property
     def input_dim(self) -> int:
@@ -103,27 +119,37 @@ class FixedBiasComponent(Component):
     def function(x: Expr, bias: Expr) -> Expr:
         return x + bias
 
+    def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
+        """In place this launches nothing, where the derived backprop would copy dy onto itself."""
+        if dx:
+            assign(dx, dy)
+
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return {"dim": rng.integers(1, 70)}
 
 
 class PerElementScaleComponent(UpdatableComponent):
     """y = x * scales, with one trained scale per column."""
 
+    properties = _TRAINED | Property.BACKPROP_NEEDS_INPUT
     scales: Matrix = parameter("Params", VECTOR)
     _is_gradient = legacy("IsGradient", BOOL, into="is_gradient")
-    file_key = "vector"
+    _vector = config_key(about="a file or an array to start from")
+    _dim = config_key(about="required, unless the values are given")
+    _param_mean = config_key(1.0)
+    _param_stddev = config_key(0.0)
+    _key_of_values = "vector"
 
     @property
     def input_dim(self) -> int:
         return self.scales.cols
 
     def initialize(self, options: Options) -> None:
-        given = self.file_key in options
-        self.scales = self.device.matrix(
-            options.vector(self.file_key) if given else _drawn(options, options.dim("dim"), 1)
-        )
+        if self._key_of_values in options:
+            self.scales = self.device.matrix(options.vector(self._key_of_values))
+        else:
+            self.scales = self.device.matrix(_random_parameters(options, options.dim("dim")))
         self.require(options.integer("dim", self.input_dim) == self.input_dim, "dim disagrees with the vector")
 
     def details(self) -> list[str]:
@@ -136,7 +162,7 @@ class PerElementScaleComponent(UpdatableComponent):
         return x * scales
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return {"dim": rng.integers(1, 70), "param_stddev": rng.choice([0.1, 1])}
 
 
@@ -149,23 +175,21 @@ class NaturalGradientPerElementScaleComponent(PerElementScaleComponent):
     num_samples_history: float = field("NumSamplesHistory", FLOAT, 2000.0)
     alpha: float = field("Alpha", FLOAT, 4.0)
     _max_change_per_minibatch = legacy("MaxChangePerMinibatch", FLOAT)
-    file_key = "scales"
-
-    def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("rank", "update_period", "num_samples_history", "alpha")}
+    _scales = config_key(about="a file or an array to start from")
+    _vector = None  # type: ignore[assignment]  # `scales` takes its place
+    _key_of_values = "scales"
 
     def check(self) -> None:
-        self.require(
-            min(self.rank, self.update_period, self.num_samples_history) > 0,
-            "rank, period and history must be positive",
-        )
+        are_positive = min(self.rank, self.update_period, self.num_samples_history) > 0
+        self.require(are_positive, "rank, period and history must be positive")
         self.require(self.alpha >= 0, "alpha cannot be negative")
 
     def details(self) -> list[str]:
-        return super().details() + [f"{name.replace('_', '-')}={value:g}" for name, value in self._settings().items()]
+        items = super().details() + settings(rank=self.rank, update_period=self.update_period)
+        return items + settings(num_samples_history=self.num_samples_history, alpha=self.alpha)
 
     def _fisher(self, name: str) -> Fisher:
-        return Fisher(name, **self._settings())
+        return Fisher(name, self.rank, self.update_period, self.alpha, self.num_samples_history)
 
 
 class PerElementOffsetComponent(UpdatableComponent):
@@ -175,25 +199,30 @@ class PerElementOffsetComponent(UpdatableComponent):
     _is_gradient = legacy("IsGradient", BOOL, into="is_gradient")
     dim: int = field("Dim", INT, key=False, absent=lambda self: self.offsets.cols)
     use_natural_gradient: bool = field("UseNaturalGradient", BOOL, True, absent=True)
+    _dim = config_key(about="required, unless there is a vector")
+    _block_dim = config_key(about="by default dim")
+    _vector = config_key(about="a file or an array to start from")
+    _param_mean = config_key(0.0)
+    _param_stddev = config_key(0.0)
 
     @property
     def properties(self) -> Property:
-        blocked = Property.INPUT_CONTIGUOUS | Property.OUTPUT_CONTIGUOUS
-        return _TRAINED if self.dim == self.offsets.cols else _TRAINED | blocked
+        return _TRAINED if self.dim == self.offsets.cols else _TRAINED | _CONTIGUOUS
 
     def initialize(self, options: Options) -> None:
         if "vector" in options:
-            self.offsets = self.device.matrix(options.vector("vector"))
+            values = options.vector("vector")
         else:
-            self.offsets = self.device.matrix(_drawn(options, options.dim("block-dim", options.dim("dim")), 0))
+            values = _random_parameters(options, options.dim("block-dim", options.dim("dim")))
+        self.offsets = self.device.matrix(values)
         self.dim = options.dim("dim", self.offsets.cols)
 
     def check(self) -> None:
         self.require(self.offsets.size and self.dim % self.offsets.cols == 0, "block-dim must divide dim")
 
     def details(self) -> list[str]:
-        items = [*super().details(), *_range_details("offsets", self.offsets), f"block-dim={self.offsets.cols}"]
-        items.append(f"use-natural-gradient={self.use_natural_gradient}".lower())
+        items = super().details() + _range_details("offsets", self.offsets)
+        items += settings(block_dim=self.offsets.cols, use_natural_gradient=self.use_natural_gradient)
         return items + parameter_stats("offsets", self.offsets, mean=True)
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
@@ -207,7 +236,7 @@ class PerElementOffsetComponent(UpdatableComponent):
             to_update.add_gradient(RowSum(to_update.offsets, dy.blocks(self.offsets.cols), fisher))
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return _random_blocks(rng) | {"param_stddev": 1}
 
 
@@ -219,12 +248,13 @@ class ScaleAndOffsetComponent(UpdatableComponent):
     offsets: Matrix = parameter("Offsets", VECTOR)
     use_natural_gradient: bool = field("UseNaturalGradient", BOOL, True)
     rank: int = field("Rank", INT, 20)
+    _block_dim = config_key(about="by default dim")
     update_period = 1  # Kaldi's config line sets 4, but no file keeps that, so its trainer never sees it
 
     @property
     def properties(self) -> Property:
         flags = _TRAINED | Property.BACKPROP_NEEDS_OUTPUT
-        return flags if self.dim == self.scales.cols else flags | Property.INPUT_CONTIGUOUS | Property.OUTPUT_CONTIGUOUS
+        return flags if self.dim == self.scales.cols else flags | _CONTIGUOUS
 
     def initialize(self, options: Options) -> None:
         width = options.dim("block-dim", options.dim("dim"))
@@ -236,117 +266,35 @@ class ScaleAndOffsetComponent(UpdatableComponent):
         self.require(self.rank > 0, "rank must be positive")
 
     def details(self) -> list[str]:
-        items = [*super().details(), f"rank={self.rank}"]
-        items += [f"block-size={self.scales.cols}"] * (self.scales.cols != self.dim)
-        return items + parameter_stats("scales", self.scales, True) + parameter_stats("offsets", self.offsets, True)
+        items = super().details() + settings(rank=self.rank)
+        if self.scales.cols != self.dim:
+            items += settings(block_size=self.scales.cols)
+        items += parameter_stats("scales", self.scales, mean=True)
+        return items + parameter_stats("offsets", self.offsets, mean=True)
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
         _scaled_and_shifted(x.blocks(self.scales.cols), self.scales, self.offsets, out=y.blocks(self.scales.cols))
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
+        """dx may be dy, and `to_update` may be self, which fixes the order."""
         width = self.scales.cols
-        dy, gradients = dy.blocks(width), None
+        dy = dy.blocks(width)
+        scale_gradients = None
         if to_update:
-            gradients = self.device.empty(*dy.shape)
-            _scale_gradients(y.blocks(width), dy, self.scales, self.offsets, out=gradients)
+            scale_gradients = self.device.empty(*dy.shape)
+            _scale_gradients(y.blocks(width), dy, self.scales, self.offsets, call.exact, out=scale_gradients)
             to_update._update("offsets", dy)
-        if dx:
+        if dx and call.exact:
+            _times_nonzero(dy, self.scales, out=dx.blocks(width))
+        elif dx:
             assign(dx.blocks(width), dy, self.scales)
-        if to_update and gradients:
-            to_update._update("scales", gradients)
+        if to_update and scale_gradients:
+            to_update._update("scales", scale_gradients)
 
     def _update(self, name: str, gradients: Matrix) -> None:
         fisher = Fisher(name, self.rank, self.update_period) if self.use_natural_gradient else None
         self.add_gradient(RowSum(getattr(self, name), gradients, fisher))
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         return _random_blocks(rng) | {"rank": rng.choice([3, 20])}
-
-
-class ConstantOutput(UpdatableComponent, registered=False):
-    """Every row of y is `output`, which is trained if `is-updatable`."""
-
-    output: Matrix
-    is_updatable: bool
-    use_natural_gradient: bool
-
-    @property
-    def output_dim(self) -> int:
-        return self.output.cols
-
-    def initialize(self, options: Options) -> None:
-        self.output = self.device.matrix(_drawn(options, options.dim("output-dim"), 0, "output"))
-
-    def _details(self, dims: list[str]) -> list[str]:
-        flags = [f"is-updatable={self.is_updatable}", f"use-natural-gradient={self.use_natural_gradient}"]
-        items = [*super().details(), self.type, *dims, f"output-dim={self.output_dim}", *map(str.lower, flags)]
-        return items + parameter_stats("output", self.output, mean=True)
-
-    def parameters(self) -> dict[str, Matrix]:
-        return super().parameters() if self.is_updatable else {}
-
-    def _scale(self, factor: float, roles: tuple[Role, ...]) -> None:
-        if self.is_updatable:
-            super()._scale(factor, roles)
-
-    def add(self, alpha: float, other: Self) -> None:
-        if self.is_updatable:
-            super().add(alpha, other)
-
-    def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        assign(y, self.output)
-
-    def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
-        if to_update and to_update.is_updatable:
-            fisher = Fisher("output", rank=40) if to_update.use_natural_gradient else None
-            to_update.add_gradient(RowSum(to_update.output, dy, fisher))
-
-    @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
-        flags = {"is_updatable": rng.random() < 0.7, "use_natural_gradient": rng.random() < 0.7}
-        return flags | {"output_dim": rng.integers(1, 70), "output_stddev": 1}
-
-
-class ConstantFunctionComponent(ConstantOutput):
-    """Outputs a trained vector at every frame of its input, whose values it ignores."""
-
-    input_dim: int = field("InputDim", INT)
-    output: Matrix = parameter("Output", VECTOR)
-    is_updatable: bool = field("IsUpdatable", BOOL, True)
-    use_natural_gradient: bool = field("UseNaturalGradient", BOOL, True)
-
-    @property
-    def properties(self) -> Property:
-        flags = Property.SIMPLE | Property.BACKPROP_ADDS | Property(Property.UPDATABLE * self.is_updatable)
-        return flags | Property.PROPAGATE_IN_PLACE if self.input_dim == self.output_dim else flags
-
-    def details(self) -> list[str]:
-        return self._details([f"input-dim={self.input_dim}"])
-
-    @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
-        config = super().random_config(rng)
-        return config | {"input_dim": rng.choice([config["output_dim"], 7])}
-
-
-class ConstantComponent(ConstantOutput):
-    """Outputs a trained vector at any frame, and reads no input."""
-
-    output: Matrix = parameter("Output", VECTOR)
-    is_updatable: bool = field("IsUpdatable", BOOL, True)
-    use_natural_gradient: bool = field("UseNaturalGradient", BOOL, True)
-
-    @property
-    def properties(self) -> Property:
-        return Property(Property.UPDATABLE * self.is_updatable)
-
-    @property
-    def input_dim(self) -> int:
-        return self.output_dim
-
-    def details(self) -> list[str]:
-        return self._details([])
-
-    def needs(self, outputs: Keys) -> Keys:
-        return np.empty((len(outputs), 0), np.int64)

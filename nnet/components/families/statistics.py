@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from nnet import limits
-from nnet.components.across_time import ReadsWindow
+from nnet.components.across_time import ReadsWindow, Windows
 from nnet.components.call import Call
 from nnet.components.fields import BOOL, FLOAT, INT, field
 from nnet.components.flags import Property
-from nnet.devices import Expr, Matrix, fill, kernel, log, maximum, sqrt
+from nnet.components.options import Keywords
+from nnet.devices import Expr, Matrix, fill, kernel, log, maximum, sqrt, where
 from nnet.indexes import Keys, Mask, time_of
 
 
@@ -36,15 +37,19 @@ def _divided(x: Expr, count: Expr) -> Expr:
 
 
 @kernel
-def _mean_and_stddev(sums: Expr, squares: Expr, count: Expr, least: Expr) -> tuple[Expr, Expr]:
+def _mean_and_stddev(sums: Expr, squares: Expr, count: Expr, floor: Expr) -> tuple[Expr, Expr]:
     mean = _divided(sums, count)
-    return mean, sqrt(maximum(_divided(squares, count) - mean * mean, least))
+    return mean, sqrt(maximum(_divided(squares, count) - mean * mean, floor))
 
 
 @kernel
-def _mean_and_stddev_backward(mean: Expr, stddev: Expr, d_mean: Expr, d_stddev: Expr, count: Expr) -> tuple[Expr, Expr]:
-    """As in Kaldi, the floor of the variance is ignored."""
+def _mean_and_stddev_backward(
+    mean: Expr, stddev: Expr, d_mean: Expr, d_stddev: Expr, count: Expr, floor: Expr | None
+) -> tuple[Expr, Expr]:
+    """The derivatives of the sums and of the sums of squares. Kaldi's ignore the floor of the variance."""
     d_variance = 0.5 * d_stddev / stddev
+    if floor is not None:
+        d_variance = where(stddev > sqrt(floor), d_variance, 0)
     return _divided(d_mean - 2 * mean * d_variance, count), _divided(d_variance, count)
 
 
@@ -58,16 +63,15 @@ class StatisticsExtractionComponent(ReadsWindow):
 
     @property
     def properties(self) -> Property:
-        return Property(Property.BACKPROP_NEEDS_INPUT * self.include_variance)
+        return Property.BACKPROP_NEEDS_INPUT if self.include_variance else Property(0)
 
     @property
     def output_dim(self) -> int:
-        return 1 + self.input_dim * (1 + self.include_variance)
+        return 1 + (2 * self.input_dim if self.include_variance else self.input_dim)
 
     def check(self) -> None:
-        self.require(
-            0 < self.output_period <= limits.MAX_CONTEXT, f"output-period must be from 1 to {limits.MAX_CONTEXT}"
-        )
+        most = limits.MAX_CONTEXT
+        self.require(0 < self.output_period <= most, f"output-period must be from 1 to {most}")
         divides = self.input_period > 0 and self.output_period % self.input_period == 0
         self.require(divides, "input-period must divide output-period")
 
@@ -75,24 +79,31 @@ class StatisticsExtractionComponent(ReadsWindow):
         return range(0, self.output_period, self.input_period)
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        terms = self.device.empty(x.rows, y.cols) if call.layout.selection else y
-        fill(terms[:, :1], 1.0)
-        _moments(x, out=(*terms[:, 1:].split(1 + self.include_variance), None)[:2])
-        call.layout.sum(y, terms)
+        windows: Windows = call.layout
+        terms = self.device.empty(x.rows, y.cols) if windows.selection else y  # 1, x and x^2 for each frame
+        fill(terms.columns(0, 1), 1.0)
+        squares = terms.columns(1 + x.cols, x.cols) if self.include_variance else None
+        _moments(x, out=(terms.columns(1, x.cols), squares))
+        windows.sum(y, terms)
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
-        if dx and not self.include_variance:
-            call.layout.spread(dx, dy[:, 1:])
-        elif dx:
-            terms = dy[:, 1:]
-            if call.layout.selection:
-                call.layout.spread(terms := self.device.empty(dx.rows, terms.cols), dy[:, 1:])
-            _moments_backward(x, *terms.split(2), out=dx)
+        if dx is None:
+            return
+        windows: Windows = call.layout
+        d_sums = dy.columns(1, dy.cols - 1)
+        if not self.include_variance:
+            windows.spread(dx, d_sums)
+            return
+        d_terms = d_sums
+        if windows.selection:
+            d_terms = self.device.empty(dx.rows, d_sums.cols)
+            windows.spread(d_terms, d_sums)
+        _moments_backward(x, *d_terms.split(2), out=dx)
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         period = rng.integers(1, 3)
-        periods = {"input_period": period, "output_period": period * rng.integers(1, 4)}
+        periods: Keywords = {"input_period": period, "output_period": period * rng.integers(1, 4)}
         return periods | {"input_dim": rng.integers(1, 40), "include_variance": rng.random() < 0.7}
 
 
@@ -109,9 +120,8 @@ class StatisticsPoolingComponent(ReadsWindow):
 
     @property
     def properties(self) -> Property:
-        return (
-            Property.BACKPROP_ADDS | Property.USES_MEMO | Property(Property.BACKPROP_NEEDS_OUTPUT * self.output_stddevs)
-        )
+        flags = Property.BACKPROP_ADDS | Property.USES_MEMO
+        return flags | Property.BACKPROP_NEEDS_OUTPUT if self.output_stddevs else flags
 
     @property
     def output_dim(self) -> int:
@@ -136,8 +146,9 @@ class StatisticsPoolingComponent(ReadsWindow):
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
         sums = self.device.empty(y.rows, x.cols)
         call.layout.sum(sums, x)
-        count, moments, logs = sums[:, :1], y[:, self.num_log_count_features :], y[:, : self.num_log_count_features]
-        call.memo = count
+        count = call.memo = sums[:, :1]
+        logs = y[:, : self.num_log_count_features]
+        moments = y[:, self.num_log_count_features :]
         if logs.cols:
             _log(count, out=logs)
         if self.output_stddevs:
@@ -149,17 +160,21 @@ class StatisticsPoolingComponent(ReadsWindow):
         """The counts get no derivative: nothing that is trained can change them."""
         if dx is None:
             return
-        skip, d_sums = self.num_log_count_features, self.device.empty(dy.rows, dx.cols - 1)
+        count = call.memo
+        d_moments = dy[:, self.num_log_count_features :]
+        d_sums = self.device.empty(dy.rows, dx.cols - 1)
         if self.output_stddevs:
-            _mean_and_stddev_backward(
-                *y[:, skip:].split(2), *dy[:, skip:].split(2), call.memo, out=tuple(d_sums.split(2))
-            )
+            moments = y[:, self.num_log_count_features :]
+            floor = self.variance_floor if call.exact else None
+            _mean_and_stddev_backward(*moments.split(2), *d_moments.split(2), count, floor, out=tuple(d_sums.split(2)))
         else:
-            _divided(dy[:, skip:], call.memo, out=d_sums)
+            _divided(d_moments, count, out=d_sums)
         call.layout.spread(dx[:, 1:], d_sums, add=True)
 
     def random_input(self, rng: np.random.Generator, rows: int) -> np.ndarray:
-        counts, values = rng.integers(2, 5, (rows, 1)), super().random_input(rng, rows)[:, 1:]
+        """Counts and sums that could have come from real frames."""
+        counts = rng.integers(2, 5, (rows, 1))
+        values = super().random_input(rng, rows)[:, 1:]
         if self.output_stddevs:
             means, spreads = np.split(values, 2, axis=1)
             values = np.hstack([means, means**2 + spreads**2 + 0.5])
@@ -169,7 +184,7 @@ class StatisticsPoolingComponent(ReadsWindow):
         return [0]
 
     @classmethod
-    def random_config(cls, rng: np.random.Generator) -> dict[str, Any]:
+    def random_config(cls, rng: np.random.Generator) -> Keywords:
         period = rng.integers(1, 3)
         return {
             "input_dim": 1 + 2 * rng.integers(1, 20),

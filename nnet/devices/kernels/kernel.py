@@ -56,13 +56,13 @@ class Kernel:
         outs = out if isinstance(out, tuple) else (out,)
         operands: list[Operand] = []
         targets: list[Matrix] = []
-        form: list[object] = []  # whatever a trace depends on
-        _collect_targets(outs, targets, form)
+        form: list[object] = []  # whatever a trace depends on, short of the widths of the matrices
+        _flatten(outs, targets, form)
         if not targets:
             return None
-        _collect_operands(args, operands, form)
+        _flatten(args, operands, form)
         operands += targets
-        matrices = [operand for operand in operands if isinstance(operand, Matrix)]
+        matrices: list[Any] = [operand for operand in operands if type(operand) is not float]
         rows, cols = self._extent(matrices)
         key = (*form, *[matrix.cols == cols for matrix in matrices])
         trace = self._traces.get(key)
@@ -104,34 +104,29 @@ def kernel(function: Callable[..., Any]) -> Kernel:
     return Kernel(function)
 
 
-def _collect_operands(args: tuple[Any, ...], operands: list[Operand], form: list[object]) -> None:
-    for argument in args:
-        if isinstance(argument, Matrix):
-            operands.append(argument)
-            form.append(MATRIX)
-        elif type(argument) is float:
-            operands.append(argument)
-            form.append(SCALAR)
-        elif isinstance(argument, tuple):
-            form.append((type(argument), len(argument)))
-            _collect_operands(argument, operands, form)
-        elif is_fixed(argument):
-            form.append((argument,))
+def _flatten(items: tuple[Any, ...], operands: list[Any], form: list[object]) -> None:
+    """Add the matrices and floats among nested arguments or outputs to `operands`, and all else to `form`.
+
+    A recurrence runs this several times a frame, so the common cases come first.
+    """
+    form.append(tuple(map(type, items)))
+    for item in items:
+        if type(item) is Matrix or type(item) is float:
+            operands.append(item)
+        elif item is None:
+            continue
+        elif type(item) is Added:
+            operands.append(item.matrix)
+        elif type(item) is int:
+            operands.append(float(item))
+        elif isinstance(item, tuple):
+            _flatten(item, operands, form)
+        elif isinstance(item, Matrix):
+            operands.append(item)
+        elif is_fixed(item):
+            form.append(item)
         else:
-            operands.append(float(argument))
-            form.append(SCALAR)
-
-
-def _collect_targets(outs: tuple[Output, ...], targets: list[Matrix], form: list[object]) -> None:
-    for out in outs:
-        form.append(type(out))
-        if isinstance(out, Matrix):
-            targets.append(out)
-        elif isinstance(out, Added):
-            targets.append(out.matrix)
-        elif out is not None:
-            _collect_targets(out, targets, form)
-    form.append(len(outs))
+            operands.append(float(item))
 
 
 def _kind(operand: Operand, cols: int) -> str:

@@ -1,0 +1,12 @@
+"""Where in a family of classes something was defined. A promise about a method ends where the method is redefined."""
+
+
+def defining_class(cls: type, attribute: str) -> type:
+    """The class from which `cls` gets an attribute, or `object` if it has none."""
+    return next((ancestor for ancestor in cls.__mro__ if attribute in vars(ancestor)), object)
+
+
+def still_describes(cls: type, promise: str, *methods: str) -> bool:
+    """Whether none of the methods has been redefined below the class that set the attribute `promise`."""
+    promiser = defining_class(cls, promise)
+    return all(issubclass(promiser, defining_class(cls, method)) for method in methods)
