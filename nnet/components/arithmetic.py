@@ -32,8 +32,9 @@ def summed(value: Value, alpha: float, other: Value) -> Value:
     """value + alpha * other, in place where that is possible. An empty matrix counts as zeros."""
     if isinstance(value, Matrix) and isinstance(other, Matrix):
         if other.size:
-            value = value if value.size else value.device.zeros(*other.shape)
-            assign(value, other, alpha, add=True)
+            total = value if value.size else value.device.zeros(*other.shape)
+            assign(total, other, alpha, add=True)
+            return total  # type: ignore[return-value]
     elif isinstance(value, Tally) and isinstance(other, Tally):
         value.add(alpha, other)
     else:

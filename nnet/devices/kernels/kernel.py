@@ -119,6 +119,8 @@ def _flatten(items: tuple[Any, ...], operands: list[Any], form: list[object]) ->
             operands.append(item.matrix)
         elif type(item) is int:
             operands.append(float(item))
+        elif type(item) is bool:
+            form.append(item)
         elif isinstance(item, tuple):
             _flatten(item, operands, form)
         elif isinstance(item, Matrix):
