@@ -15,6 +15,10 @@ _capacity = itemgetter(0)
 _SLACK = 1 << 20  # elements that may always lie idle
 
 
+def _rounded(size: int) -> int:
+    return round_up_coarsely(round_up(max(size, 1), 16))
+
+
 class Pool:
     """Hands out the smallest free block that fits, and holds little more than the most that was ever in use."""
 
@@ -38,13 +42,15 @@ class Pool:
 
     def _lend(self, size: int) -> tuple[int, Any]:
         place = bisect_left(self._free, size, key=_capacity)
-        capacity = round_up_coarsely(round_up(max(size, 1), 16))
-        waste = size // 2 if self._has_room(capacity) else 3 * size  # or varying sizes evict each other for ever
-        fits = place < len(self._free) and self._free[place][0] <= size + waste + 64
-        block = self._free.pop(place) if fits else self._new(capacity)
+        fits = place < len(self._free) and self._may_waste(self._free[place][0] - size, size)
+        block = self._free.pop(place) if fits else self._new(_rounded(size))
         self._in_use += block[0]
         self._peak = max(self._peak, self._in_use)
         return block
+
+    def _may_waste(self, waste: int, size: int) -> bool:
+        """Much, if there is no room for a better block; or else varying sizes would evict each other for ever."""
+        return waste <= size // 2 + 64 or (waste <= 3 * size + 64 and not self._has_room(_rounded(size)))
 
     def _has_room(self, size: int) -> bool:
         return self._held + size <= max(self._peak, self._in_use + size) * 5 // 4 + _SLACK

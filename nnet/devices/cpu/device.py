@@ -6,14 +6,14 @@ import os
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from nnet.devices.cpu import arc_code, gather_code, product_code, transposed_code
-from nnet.devices.cpu.chain import MIN_UNITS, Access, Chain
-from nnet.devices.cpu.kernel_code import kernel_source
+from nnet.devices.cpu.fusion import MIN_UNITS, Access, Ending, FusedGroup
+from nnet.devices.cpu.kernel_code import kernel_source, sum_source
 from nnet.devices.cpu.memory import HostPool
 from nnet.devices.cpu.team import Team, default_threads, task
 from nnet.devices.device import ArcSums, Buffer, Device, Matrix, Product
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from nnet.devices.cpu.compiler import Compiler
 
 _GRAIN, _BLOCK = 24, 96  # rows in a block: a multiple of every tile's, and at most this many
+_LINE = 16  # floats in a cache line
 _SHARED_WORK = 30_000  # elements of a kernel, below which helpers only get in the way
 _PRODUCTS_PER_ELEMENT = 16  # multiply-adds that take as long as one element of a kernel
 
@@ -35,6 +36,14 @@ _PRODUCTS_PER_ELEMENT = 16  # multiply-adds that take as long as one element of 
 class _Packed(NamedTuple):
     panels: Matrix  # one row each
     tile: product_code.Tile
+
+
+class _Launcher(NamedTuple):
+    """What is the same in every launch of one kernel."""
+
+    function: int
+    arguments: struct.Struct
+    inputs: list[tuple[bool, bool]]  # whether each is a scalar, and whether it is read
 
 
 def _address(matrix: Matrix) -> int:
@@ -52,17 +61,11 @@ def _swept(matrix: Matrix, count: int, step: int) -> Matrix:
     return Matrix(matrix.buffer, matrix.offset, matrix.rows, matrix.cols + (count - 1) * step, matrix.stride)
 
 
-@np.errstate(all="ignore")
-def _finish_sum(out: Matrix, partial_sums: np.ndarray, add: bool, blocks: int) -> None:
-    view, sums = _view(out), partial_sums[0] if blocks == 1 else partial_sums[:blocks].sum(axis=0, dtype=np.float64)
-    view[...] = view + sums if add else sums
-
-
 def describe() -> list[str]:
     from nnet.devices.cpu.compiler import this_host
 
     host, threads = this_host(), default_threads()
-    return [f"{host.cpu}, {32 * host.lanes}-bit vectors, {threads} thread{'s' * (threads > 1)}"]
+    return [f"{host.cpu}, {32 * host.lanes}-bit vectors, {threads} {'threads' if threads > 1 else 'thread'}"]
 
 
 class CpuDevice(Device):
@@ -72,10 +75,11 @@ class CpuDevice(Device):
         super().__init__(name)
         self.pool = HostPool()
         self.threads = default_threads()
-        self.guard, self._chain = Guard(name, (RuntimeError,)), Chain()  # from LLVM, or a thread that cannot start
+        self.guard, self._group = Guard(name, (RuntimeError,)), FusedGroup()  # from LLVM, or a thread that cannot start
         for lock in (self.pool.lock, self.guard.lock):  # a fork waits for other threads, which the child will not have
             os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
         self._functions: dict[Any, int] = {}
+        self._launchers: dict[Trace, _Launcher] = {}
         self._has_shared = False  # whether any memory has been shared with another library
         self._sole_writers = 0
         self._packed_shared: list[Buffer] = []  # their packed weights last only as long as `sole_writer`
@@ -128,28 +132,44 @@ class CpuDevice(Device):
         if self._has_shared:
             self.synchronize()
 
+    def _launcher(self, trace: Trace) -> _Launcher:
+        layout = "".join("d" if kind is SCALAR else "qq" for kind in trace.kinds)
+        input_kinds = trace.kinds[: len(trace.kinds) - len(trace.results)]
+        inputs = [(kind is SCALAR, number in trace.reads) for number, kind in enumerate(input_kinds)]
+        self._launchers[trace] = _Launcher(self._function(kernel_source, trace), struct.Struct(f"q{layout}"), inputs)
+        return self._launchers[trace]
+
     def launch(self, trace: Trace, operands: list[Any], rows: int, cols: int) -> None:
-        values: list[Any] = [cols]
-        layout, accesses, endings = "q", [], []
-        first_result = len(operands) - len(trace.results)
-        for number, operand in enumerate(operands):
-            if trace.kinds[number] is SCALAR:
-                layout += "d"
-                values.append(operand)
-                continue
-            layout += "qq"
-            written = number >= first_result
-            if written and trace.results[number - first_result].summed:
-                sums = np.empty((rows // _GRAIN + 1, operand.cols + 16), np.float32)[:, :-16]  # no shared lines
-                values += sums.ctypes.data, operand.cols + 16
-                endings.append(partial(_finish_sum, operand, sums, trace.results[number - first_result].added))
-            else:
-                values += _address(operand), operand.stride if operand.rows > 1 else 0
-            if written or number in trace.reads:
-                accesses.append((operand, written, operand.rows > 1))
         with self.guard:
-            call = task(self._function(kernel_source, trace), rows, struct.pack(layout, *values))
-            self._submit(call, rows, accesses, rows * cols, endings=endings)
+            function, arguments, inputs = self._launchers.get(trace) or self._launcher(trace)
+            values: list[float] = [cols]
+            accesses: list[Access] = []
+            endings: list[Ending] = []
+            for operand, (is_scalar, is_read) in zip(operands, inputs):
+                if is_scalar:
+                    values.append(operand)
+                    continue
+                values += _address(operand), operand.stride if operand.rows > 1 else 0
+                if is_read:
+                    accesses.append((operand, False, operand.rows > 1))
+            for result in trace.results:
+                out = operands[result.operand]
+                accesses.append((out, True, out.rows > 1))
+                if result.summed:
+                    endings.append(self._column_sum(out, rows, result.added))
+                    out = endings[-1].parts
+                    values += _address(out), out.stride
+                else:
+                    values += _address(out), out.stride if out.rows > 1 else 0
+            self._submit(task(function, rows, arguments.pack(*values)), rows, accesses, rows * cols, endings=endings)
+
+    def _column_sum(self, out: Matrix, rows: int, add: bool) -> Ending:
+        parts = self.empty(rows // _GRAIN + 1, out.cols + _LINE)  # so that threads share no cache line
+        return Ending(struct.pack("5q", out.cols, add, _address(out), _address(parts), parts.stride), parts)
+
+    def _finish_sums(self, endings: list[Ending], blocks: int) -> None:
+        function = self._function(sum_source)
+        self._team.run([task(function, blocks, ending.arguments) for ending in endings], 1, 1, 1)
 
     def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
         tables = selection.starts.ctypes.data, selection.indices.ctypes.data, selection.owners.ctypes.data
@@ -199,12 +219,14 @@ class CpuDevice(Device):
         key, derived = (b.offset, b.rows, b.cols, b.stride, transpose), b.buffer.derived or {}
         if key not in derived:
             self._settle(b)
-            values = _view(b).T if transpose else _view(b)
-            (depth, cols), host = values.shape, self.compiler.host
+            (cols, depth), host = b.shape if transpose else b.shape[::-1], self.compiler.host
             tile = product_code.choose_tile(cols, host)
             width = tile.vectors * host.lanes
-            panels = self.empty(-(-cols // width), depth * width)
-            product_code.pack(values, _view(panels).reshape(-1, depth, width))
+            panels = self.empty(ceil_div(cols, width), depth * width)
+            arguments = struct.pack(product_code.PACK_ARGUMENTS, cols, depth, _address(b), b.stride, _address(panels))
+            call = task(self._function(product_code.pack_source, width, transpose), panels.rows, arguments)
+            threads = self.threads if b.size >= _SHARED_WORK else 1
+            self._team.run([call], panels.rows, ceil_div(panels.rows, threads), threads)
             derived[key] = _Packed(panels, tile)
             if not b.buffer.shared:
                 b.buffer.derived = derived
@@ -229,7 +251,7 @@ class CpuDevice(Device):
         arguments = struct.pack(product_code.ARGUMENTS, *sizes, *layouts, alpha, beta)
         function = self._function(product_code.product_source, tile)
         if by_panels:
-            self._run_alone(task(function, panels.rows, arguments), panels.rows, c, -(-panels.rows // self.threads))
+            self._run_alone(task(function, panels.rows, arguments), panels.rows, c, ceil_div(panels.rows, self.threads))
         else:
             self._submit(task(function, c.rows, arguments), c.rows, accesses, work, panels.size, held=panels)
 
@@ -242,7 +264,7 @@ class CpuDevice(Device):
         high, wide = transposed_code.block_shape(*c.shape, tile, host.lanes, self.threads if shared else 1)
         layouts = _address(a), a.stride, a_step, _address(b), b.stride, b_step, _address(c), c.stride
         arguments = struct.pack(transposed_code.ARGUMENTS, *c.shape, high, wide, a.rows, count, *layouts, alpha)
-        blocks = -(-c.rows // high) * -(-c.cols // wide)
+        blocks = ceil_div(c.rows, high) * ceil_div(c.cols, wide)
         call = task(self._function(transposed_code.transposed_source, tile), blocks, arguments)
         self._run_alone(call, blocks, c, 1 if shared else blocks)
 
@@ -260,39 +282,39 @@ class CpuDevice(Device):
         work: int,
         weights: int = 0,
         held: Any = None,
-        endings: list[Any] | None = None,
+        endings: list[Ending] | None = None,
     ) -> None:
         for matrix, written, _ in accesses:
             if written:
                 matrix.buffer.derived = None
         if rows < MIN_UNITS:
-            if self._chain.tasks and not self._chain.is_apart_from(accesses):
+            if self._group.tasks and not self._group.is_apart_from(accesses):
                 self.synchronize()
             self._team.run([call], rows, rows, 1)
-            for ending in endings or ():
-                ending(1)
+            if endings:
+                self._finish_sums(endings, 1)
             return
-        if self._chain.tasks and not self._chain.admits(rows, accesses, weights):
+        if self._group.tasks and not self._group.admits(rows, accesses, weights):
             self.synchronize()
-        self._chain.append(call, rows, accesses, weights, work)
-        self._chain.held.append(held)
-        self._chain.endings += endings or ()
+        self._group.append(call, rows, accesses, weights, work)
+        self._group.held.append(held)
+        self._group.endings += endings or ()
         if self._has_shared and not self._sole_writers and any(matrix.buffer.shared for matrix, *_ in accesses):
             self.synchronize()  # the other library will not wait for it
 
     def _settle(self, matrix: Matrix) -> None:
         """Before the host touches a matrix, finish the commands that do."""
-        if matrix.buffer in self._chain.accesses:
+        if matrix.buffer in self._group.accesses:
             self.synchronize()
 
     def synchronize(self) -> None:
         with self.guard:
-            chain = self._chain
-            if not chain.tasks:
+            group = self._group
+            if not group.tasks:
                 return
-            team, self._chain = self._team, Chain()
-            threads = self.threads if chain.work >= _SHARED_WORK else 1
-            block = _BLOCK if threads == 1 else min(_BLOCK, -(-chain.units // (4 * threads * _GRAIN)) * _GRAIN)
-            team.run(chain.tasks, chain.units, block, threads)
-            for ending in chain.endings:
-                ending(-(-chain.units // block))
+            team, self._group = self._team, FusedGroup()
+            threads = self.threads if group.work >= _SHARED_WORK else 1
+            block = _BLOCK if threads == 1 else min(_BLOCK, ceil_div(group.units, 4 * threads * _GRAIN) * _GRAIN)
+            team.run(group.tasks, group.units, block, threads)
+            if group.endings:
+                self._finish_sums(group.endings, ceil_div(group.units, block))

@@ -27,6 +27,32 @@ def kernel_source(trace: Trace, host: Host) -> str:
     return _KernelWriter(trace.lowered(), Emitter(host)).write()
 
 
+def sum_source(host: Host) -> str:
+    """Finish a column sum, in double precision. A task's rows are those that the blocks have left.
+
+    Arguments: the number of columns, whether to add to the result, its address, and (address, stride) of those rows.
+    """
+    e = Emitter(host)
+    cols, add, out, parts, stride = e.argument(), e.argument(), e.argument("ptr"), e.argument("ptr"), e.argument()
+    doubles = f"<{e.lanes} x double>"
+
+    def finish(column: str, mask: str | None) -> None:
+        total, place = e.variable(doubles, "zeroinitializer"), e.at(out, column)
+
+        def include(source: str) -> None:
+            term = e.let(f"fpext {e.floats} {e.load(source, mask)} to {doubles}")
+            e.set(total, e.let(f"fadd {doubles} {e.get(total)}, {term}"))
+
+        with e.loop(0, "%end") as block:
+            include(e.at(e.row(parts, block, stride), column))
+        with e.when(e.less(0, add)):
+            include(place)
+        e.store(place, e.let(f"fptrunc {doubles} {e.get(total)} to {e.floats}"), mask)
+
+    e.sweep(cols, finish)
+    return e.source()
+
+
 def inline(e: Emitter, trace: Trace, arguments: Sequence[str]) -> list[str]:
     """The results of a lowered trace whose operands are all scalars, given a vector for each."""
     writer, results = _KernelWriter(trace, e), [result.value for result in trace.results]

@@ -9,8 +9,6 @@ from __future__ import annotations
 from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from nnet.devices.cpu.emitter import Emitter, Variable
 from nnet.integers import round_up
 
@@ -20,6 +18,7 @@ if TYPE_CHECKING:
 # rows (0 if the task is split by rows, else it is split by panels), cols, depth, repeats, packed,
 # then (address, stride, step per repeat) of a, c and the addend (address 0 for none), then alpha and beta
 ARGUMENTS = "14q2d"
+PACK_ARGUMENTS = "5q"  # cols, depth, the address and stride of b, the panels
 
 
 class Tile(NamedTuple):
@@ -47,13 +46,35 @@ def choose_tile(cols: int, host: Host) -> Tile:
     return min(tiles, key=cost)
 
 
-def pack(b: np.ndarray, panels: np.ndarray) -> None:
-    """Copy b [depth, cols] into panels [count, depth, width], padded with zeros."""
-    depth, width = panels.shape[1:]
-    whole, rest = divmod(b.shape[1], width)
-    panels[:whole] = b[:, : whole * width].reshape(depth, whole, width).swapaxes(0, 1)
-    if rest:
-        panels[whole, :, :rest], panels[whole, :, rest:] = b[:, -rest:], 0
+def pack_source(width: int, transpose: bool, host: Host) -> str:
+    """Copy b [depth, cols], or its transpose, into panels [depth, width]. A task's units are the panels.
+
+    The sums of the last panel's padding are never stored, so it may hold anything.
+    """
+    e = Emitter(host)
+    cols, depth, b, stride, panels = e.argument(), e.argument(), e.argument("ptr"), e.argument(), e.argument("ptr")
+    with e.loop(e.times("%begin", width), e.times("%end", width), width) as first_col:
+        panel, offsets = e.row(panels, first_col, depth), range(0, width, e.lanes)
+        masks = [e.mask(e.subtract(cols, e.add(first_col, offset))) for offset in offsets]
+        if transpose:
+            for offset, mask in zip(offsets, masks):  # a vector's rows at a time, as more may not fit in the cache
+                places = _row_places(e, offset, stride, mask)
+                with e.loop(0, depth) as k:
+                    vector = e.gather(e.at(e.row(b, first_col, stride), k), places)
+                    e.store(e.at(e.row(panel, k, width), offset), vector)
+        else:
+            with e.loop(0, depth) as k:
+                for offset, mask in zip(offsets, masks):
+                    vector = e.load(e.at(e.row(b, k, stride), e.add(first_col, offset)), mask)
+                    e.store(e.at(e.row(panel, k, width), offset), vector)
+    return e.source()
+
+
+def _row_places(e: Emitter, first_row: int, stride: str, mask: str) -> str:
+    """Where a row starts for each lane; 0 outside the mask."""
+    rows = e.let(f"add {e.ints} {e.lane_numbers}, splat (i32 {first_row})")
+    rows = e.let(f"select {e.bits} {mask}, {e.ints} {rows}, {e.ints} zeroinitializer")
+    return e.let(f"mul {e.ints} {rows}, {e.splat_index(stride)}")
 
 
 def product_source(tile: Tile, host: Host) -> str:

@@ -46,10 +46,10 @@ class Team:
         self._state[_WORK] = compiler.build(_work_source(compiler.host))
         self._state[_YIELD] = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
         self._work = self._function(self._state[_WORK])
-        self._dismiss()
-        os.register_at_fork(after_in_child=self._dismiss)
+        self._forget_helpers()
+        os.register_at_fork(after_in_child=self._forget_helpers)
 
-    def _dismiss(self) -> None:
+    def _forget_helpers(self) -> None:
         self._helpers: list[threading.Event] = []  # each is set while its thread is awake
         self._state[_JOB] = self._state[_BUSY] = 0
 
@@ -65,13 +65,13 @@ class Team:
             self._work(self._state, job)
             return
         while len(self._helpers) < threads - 1:
-            self._hire()
+            self._start_helper()
         for awake in self._helpers[: threads - 1]:
             if not awake.is_set():
                 awake.set()
         self._lead(self._state, job)
 
-    def _hire(self) -> None:
+    def _start_helper(self) -> None:
         host, awake = self._compiler.host, threading.Event()
         self._lead = self._function(self._compiler.build(_lead_source(host)))
         assist = self._function(self._compiler.build(_assist_source(host)))

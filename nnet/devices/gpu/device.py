@@ -13,7 +13,7 @@ import numpy as np
 
 from nnet.devices.device import ArcSums, Device, Matrix, Product, Repeat
 from nnet.devices.gpu.arc_code import arc_program
-from nnet.devices.gpu.geometry import Geometry, Patches, ceil_div
+from nnet.devices.gpu.geometry import Geometry, Patches
 from nnet.devices.gpu.kernel_code import gather_program, kernel_program, needs_whole_rows, sum_program
 from nnet.devices.gpu.product_code import product_program
 from nnet.devices.gpu.program import Program
@@ -23,6 +23,7 @@ from nnet.devices.kernels.kernel import kernel
 from nnet.devices.kernels.trace import SCALAR, Trace
 from nnet.devices.selection import Selection
 from nnet.errors import DeviceError
+from nnet.integers import ceil_div
 
 Launcher = Callable[[int, list[Any]], None]  # queues a built program, given the number of work-groups and arguments
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from nnet.integers import ceil_div
+
 _MAX_PARTIAL_SUMS = 512  # of a column; one thread adds them up
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 class Tile(NamedTuple):

@@ -1,17 +1,16 @@
-"""Fusion: commands wait in a chain for as long as it can run a block of rows at a time.
+"""Fusion: commands wait in a group for as long as it can run a block of rows at a time.
 
 A product, its ReLU, a batch-norm and a bypass sum then make one trip through memory, whichever components they
-came from. The chain ends when a command needs rows that another block would write, or the reverse.
+came from. The group ends when a command needs rows that another block would write, or the reverse.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnet.devices.device import Buffer, Matrix
 
-MIN_UNITS = 48  # fewer rows than this are not worth chaining: they run at once
+MIN_UNITS = 48  # fewer rows than this are not worth fusing: they run at once
 _MAX_TASKS = 64
 _MAX_WEIGHTS = 300_000  # numbers that every block rereads, which should stay in the second-level cache
 
@@ -36,7 +35,14 @@ def _independent(first: Access, second: Access, units: int) -> bool:
     return end - min(a.offset, b.offset) <= step
 
 
-class Chain:
+class Ending(NamedTuple):
+    """The task that adds up a column sum's `parts`, one row from each block, when all blocks are done."""
+
+    arguments: bytes
+    parts: Matrix
+
+
+class FusedGroup:
     """Tasks whose rows are all multiples of `units`, so that a task on reshaped rows can join."""
 
     def __init__(self) -> None:
@@ -44,7 +50,7 @@ class Chain:
         self.units = self.weights = self.work = 0
         self.accesses: dict[Buffer, list[Access]] = {}
         self.held: list[Any] = []  # memory that the tasks point into
-        self.endings: list[Callable[[int], None]] = []  # called afterwards, with the number of blocks
+        self.endings: list[Ending] = []
 
     def admits(self, rows: int, accesses: list[Access], weights: int) -> bool:
         units = min(self.units, rows)
@@ -59,7 +65,7 @@ class Chain:
         return True
 
     def is_apart_from(self, accesses: list[Access]) -> bool:
-        """Whether a command may overtake the chain."""
+        """Whether a command may overtake the group."""
         return all(
             _independent(earlier, (matrix, written, False), self.units)
             for matrix, written, _ in accesses
