@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from nnet.errors import ConfigError, FormatError
 from nnet.formats.files import read_matrix
 from nnet.speech.cmvn import OnlineCmvn, OnlineCmvnOptions
 from nnet.speech.ivector_files import DiagonalGmm, Projections
 from nnet.speech.options import FlagSet, option
+from nnet.speech.rows import overlapping_rows
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class IvectorExtractor:
     def project(self, frames: np.ndarray) -> np.ndarray:
         """The LDA's output for each frame that has its whole context."""
         width = self.num_spliced * self.feature_dim
-        spliced = sliding_window_view(frames.ravel(), width)[:: self.feature_dim]
+        spliced = overlapping_rows(frames.ravel(), width, self.feature_dim)
         projected = np.ascontiguousarray(spliced) @ self.lda[:, :width].T
         if self.lda.shape[1] > width:
             projected += self.lda[:, width]

@@ -6,13 +6,13 @@ import zlib
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from nnet.errors import ConfigError
 from nnet.speech import filters
 from nnet.speech.audio import AudioLike, Sound, as_utterance
 from nnet.speech.feature_options import FbankOptions, FeatureOptions, MfccOptions
 from nnet.speech.resample import Resampler
+from nnet.speech.rows import append_rows, overlapping_rows
 
 _EPSILON = float(np.finfo(np.float32).eps)  # the floor under every logarithm
 _BLOCK = 1 << 16  # numbers in the frames that are transformed together, few enough to stay in the cache
@@ -148,7 +148,7 @@ class _Framer:
         self._given = 0  # frames
 
     def push(self, samples: np.ndarray, last: bool) -> np.ndarray:
-        """A read-only view of the new frames: [frames, size]."""
+        """A view of the new frames: [frames, size]."""
         samples = np.concatenate([self._samples, samples], dtype=np.float32)
         count = self._num_frames(self._dropped + len(samples), last) - self._given
         if count <= 0:
@@ -159,7 +159,7 @@ class _Framer:
         signal = samples
         if start < 0 or stop > len(samples):
             signal = np.pad(samples, (max(-start, 0), max(stop - len(samples), 0)), "symmetric")
-        frames = sliding_window_view(signal[max(start, 0) :], self._size)[:: self._shift][:count]
+        frames = overlapping_rows(signal[max(start, 0) :], self._size, self._shift)[:count]
         # The mirror image of the end can reach back before the next frame's start, by less than a frame.
         spent = min(max(start + count * self._shift - self._size, 0), len(samples))
         self._samples = samples[spent:].copy()
@@ -171,10 +171,3 @@ class _Framer:
         if last and not self._snips:
             return (num_samples + self._shift // 2) // self._shift
         return (num_samples - self._first_start - self._size) // self._shift + 1
-
-
-def append_rows(matrix: np.ndarray, rows: np.ndarray) -> None:
-    """Grow a matrix in place, so that it is never in memory twice. There must be no view of it."""
-    start = len(matrix)
-    matrix.resize((start + len(rows), matrix.shape[1]), refcheck=False)
-    matrix[start:] = rows

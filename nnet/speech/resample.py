@@ -14,10 +14,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from nnet.integers import ceil_div
 from nnet.speech.audio import checked_rate
+from nnet.speech.rows import overlapping_rows
 
 _ZEROS = 6  # of the sinc, on each side
 _BLOCK = 1 << 17  # products that are formed at once, few enough to stay in the cache
@@ -68,7 +68,7 @@ class Resampler:
             return samples[:0]
         padded = np.zeros(ceil_div(count, period_out) * period_in + 2 * margin, np.float32)
         padded[: len(samples)] = samples
-        new = self._filtered(sliding_window_view(padded, period_in + 2 * margin)[::period_in])[self._given : count]
+        new = self._filtered(overlapping_rows(padded, period_in + 2 * margin, period_in))[self._given : count]
         finished, self._given = divmod(count, period_out)
         self._samples = samples[finished * period_in :].copy()
         return new

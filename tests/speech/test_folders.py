@@ -1,12 +1,15 @@
 """Model folders: from audio to what Kaldi's programs give together."""
 
+import os
 import shutil
-import tracemalloc
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
+from conftest import ROOT
 from speech.speech_cases import (
     ACOUSTIC,
     MFCC_CONF,
@@ -75,16 +78,24 @@ def test_a_long_recording_is_cut_without_a_trace(name, work, monkeypatch):
         np.testing.assert_allclose(folder.compute(audio, speaker=speakers[1], **options), want, atol=2e-3)
 
 
+PEAKS = """
+import tracemalloc, numpy as np, soundfile, nnet.speech
+folder = nnet.speech.read_folder("vosk", dither=0)
+for minutes in (2, 6, 18):  # the first compiles; it takes a few pieces to reach the plateau
+    soundfile.write("silence.flac", np.zeros(minutes * 60 * 8000, np.int16), 8000)
+    tracemalloc.start()
+    output = folder.compute("silence.flac")
+    print(tracemalloc.get_traced_memory()[1] - output.nbytes)
+    tracemalloc.stop()
+    assert output.shape == (minutes * 2000, 4) and np.isfinite(output).all()
+"""
+
+
 def test_memory_is_flat_and_digital_silence_is_finite(work):
-    folder, peaks = read_folder("vosk", dither=0), []
-    for minutes in (2, 6, 18):  # the first compiles; it takes a few pieces to reach the plateau
-        soundfile.write("silence.flac", np.zeros(minutes * 60 * 8000, np.int16), 8000)
-        tracemalloc.start()
-        output = folder.compute("silence.flac")
-        peaks.append(tracemalloc.get_traced_memory()[1] - output.nbytes)
-        tracemalloc.stop()
-        assert output.shape == (minutes * 2000, 4) and np.isfinite(output).all()
-    assert peaks[2] < peaks[1] + 1_000_000  # twelve minutes of features would be 2.9 MB
+    """In a process of its own, where no other test's leavings can be resized."""
+    printed = subprocess.check_output([sys.executable, "-c", PEAKS], env={**os.environ, "PYTHONPATH": str(ROOT)})
+    _, short, long = map(int, printed.split())
+    assert long < short + 1_000_000  # twelve minutes of features would be 2.9 MB
 
 
 def test_overrides_and_the_key_of_a_single_file(work, cli):

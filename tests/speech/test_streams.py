@@ -1,6 +1,5 @@
 """Samples pushed through a model folder."""
 
-import gc
 import os
 import shutil
 import subprocess
@@ -96,10 +95,10 @@ def test_memory_does_not_grow(folder):
     for _ in range(3):
         for _ in range(50):
             assert np.isfinite(stream.push(np.zeros(1600, np.int16))).all()
-        gc.collect()  # which also empties Python's lists of free objects
-        held.append(tracemalloc.get_traced_memory()[0])
+        arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+        held.append(sum(trace.size for trace in arrays.traces))
     tracemalloc.stop()
-    assert held[2] < held[1] + 20_000  # ten seconds of features are 40 kB
+    assert 0 < held[2] < held[1] + 4000  # ten seconds of features are 40 kB
 
 
 def test_the_benchmark_runs(stored_speech):

@@ -1,0 +1,21 @@
+"""Two ways of making a matrix without a copy."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def overlapping_rows(signal: np.ndarray, width: int, step: int) -> np.ndarray:
+    """A view of a contiguous vector, with a row of `width` numbers from every `step`-th, while they fit.
+
+    It is what numpy's sliding_window_view gives, for a fraction of the overhead, which a stream pays at every push.
+    """
+    count = max((len(signal) - width) // step + 1, 0)
+    return np.ndarray((count, width), signal.dtype, signal, strides=(step * signal.itemsize, signal.itemsize))
+
+
+def append_rows(matrix: np.ndarray, rows: np.ndarray) -> None:
+    """Grow a matrix in place, so that it is never in memory twice. There must be no view of it."""
+    start = len(matrix)
+    matrix.resize((start + len(rows), matrix.shape[1]), refcheck=False)
+    matrix[start:] = rows
