@@ -84,11 +84,6 @@ def write_model(network: Graph, path: FileOrName, binary: bool = True, raw: bool
         _write(network, writer, raw)
 
 
-def write_network(network: Graph, writer: Writer, raw: bool = False) -> None:
-    _check(network, raw)
-    _write(network, writer, raw)
-
-
 def _check(network: Graph, raw: bool) -> None:
     """Refuse what could not be read back, and warn of an acoustic model that could not decode."""
     with located("the model was not written"):

@@ -192,6 +192,13 @@ def test_whatever_is_written_can_be_read(kind, network):
             nnet.read("in.raw")
 
 
+def test_a_command_is_not_started_for_a_model_with_nan(network):
+    network.components["big"].learning_rate = np.nan
+    with pytest.raises(nnet.NnetError, match="'big'"):
+        network.write("| cat > in.raw")
+    nnet.read("in.raw")
+
+
 def test_bad_priors_are_refused(mdl):
     model = nnet.read(mdl)
     model.priors = np.full(model.dim("output"), np.nan)
