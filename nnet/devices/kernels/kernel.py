@@ -72,7 +72,7 @@ class Kernel:
             if target.rows != (1 if result.summed else rows):
                 raise ValueError(f"kernel {self.name}: {target} has the wrong number of rows for its result")
         if rows and cols:
-            targets[0].buffer.device.launch(trace, operands, rows, cols)
+            targets[0].buffer.device.commands.launch(trace, operands, rows, cols)
         else:
             _clear_empty_sums(trace, targets)
         return None
