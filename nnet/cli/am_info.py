@@ -1,6 +1,7 @@
 """Print an acoustic model's dimensions and priors, and then its network.
 
 nnet-am-info final.mdl
+nnet-am-info --verbose=2 final.mdl     # with the singular values of the weights
 """
 
 from __future__ import annotations
@@ -18,4 +19,4 @@ def main(argv: list[str]) -> None:
     args = flags.parse(argv)
 
     with located(input_name(args.mdl)):
-        print(acoustic_info(read_acoustic_model(args.mdl)), end="")
+        print(acoustic_info(read_acoustic_model(args.mdl), singular_values=args.verbose >= 2), end="")

@@ -1,9 +1,11 @@
 """What people expect of the programs, beyond Kaldi's results."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
+from conftest import ROOT
 
 import nnet
 
@@ -44,6 +46,20 @@ def test_a_network_that_others_would_refuse_is_not_made(complaint, cli):
 def test_a_network_that_egs_can_feed_is_still_made(descriptor, cli):
     Path("config").write_text(chain_of_nodes(descriptor))
     assert "only on egs" in cli("init", "config", "out").err
+
+
+@pytest.mark.parametrize("name", ["am-info", "info"])
+def test_verbose_2_gives_singular_values_where_kaldi_does(name, cli, kaldi):
+    xconfig = """input name=input dim=12
+    tdnnf-layer name=tdnnf dim=12 bottleneck-dim=3 time-stride=1
+    linear-component name=linear dim=4
+    output-layer name=output dim=5 param-stddev=1"""
+    nnet.Network.from_config(xconfig, rng=0).write("raw")
+    kaldi("nnet3-am-init", ROOT / "tests/data/formats/plain.trans", "raw", "mdl")
+    pattern = r"col-norms=\[.*?\], (\S+-singular-values=\[.*?\])"
+    wanted = re.findall(pattern, kaldi(f"nnet3-{name}", "--verbose=2", "mdl", text=True).stdout)
+    assert len(wanted) == 4 and re.findall(pattern, cli(name, "--verbose=2", "mdl").out) == wanted
+    assert "singular" not in cli(name, "--verbose=1", "mdl").out
 
 
 def test_a_name_that_the_terminal_cannot_print_is_escaped(program):
