@@ -14,11 +14,14 @@ __all__ = [
     "NnetError",
     "RandomAccessTable",
     "Sgd",
+    "Stream",
     "TableWriter",
     "TrainingError",
     "compute_all",
     "export_onnx",
+    "finish_all",
     "get_device",
+    "push_all",
     "read",
     "read_folder",
     "read_table",
@@ -35,6 +38,7 @@ _NAMES_BY_MODULE = {
     "network": ("Network", "compute_all", "read"),
     "optim": ("Sgd",),
     "runtime.gradients": ("Gradients",),
+    "runtime.streams": ("Stream", "finish_all", "push_all"),
     "speech.folder": ("read_folder",),
     "training.trainer": ("train",),
 }
@@ -51,6 +55,7 @@ if TYPE_CHECKING:
     from nnet.network import Network, compute_all, read
     from nnet.optim import Sgd
     from nnet.runtime.gradients import Gradients
+    from nnet.runtime.streams import Stream, finish_all, push_all
     from nnet.speech.folder import read_folder
     from nnet.training.trainer import train
 else:  # hidden from type checkers, which would take it to allow any name

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from nnet.components.across_time import ReadsOffsets
 from nnet.components.protocols import LinearMap
 from nnet.devices import Spliced
 from nnet.errors import ConfigError
@@ -47,9 +50,6 @@ class Scan:
         self._timeline = timeline
         self._writer = writer
         self._names = names
-        for name in names:
-            if name in topology.across_frames:
-                raise ConfigError(f"'{name}' works across frames inside a recurrence")
         self._grid = common_grid([timeline.grids[name] for name in names])
         self._scanned: dict[str, Proto] = {}  # for each tensor that is scanned, the body's input
         self._inputs = {name: self._input_of(name) for name in names}
@@ -64,9 +64,19 @@ class Scan:
     def _origin(self, node: str) -> str:
         return self._topology.origin[node][0]
 
+    def _time_offsets(self, name: str) -> Sequence[int]:
+        component = self._topology.across_frames.get(name)
+        if component is None:
+            return [0]
+        if not isinstance(component, ReadsOffsets) or component.has_optional_input:
+            raise ConfigError(f"'{name}' is inside a recurrence, and reads frames that are optional or not at offsets")
+        return component.time_offsets
+
     def _input_of(self, name: str) -> list[_Columns]:
-        times, parts, start = self._timeline.times(self._grid), [], 0
-        for part in self._topology.parts(name):
+        """Its parts side by side, and those again for each further time offset."""
+        parts, start = [], 0
+        for offset, part in product(self._time_offsets(name), self._topology.parts(name)):
+            times = self._timeline.shifted(self._timeline.times(self._grid), offset)
             width, outside, feedback = part.dim(self._topology.dim), [], []
             for summand in self._timeline.resolve(part, times, optional=False).summands:
                 if summand.node and self._origin(summand.node) in self._names:
@@ -89,7 +99,8 @@ class Scan:
         """The products that do not depend on the recurrence are done before it, for all frames at once."""
         writer, component, parts = self._writer, self._writer.component_of(name), self._inputs[name]
         precomputed = None
-        if isinstance(component, LinearMap) and component.is_plain and not all(part.feedback for part in parts):
+        is_linear = isinstance(component, LinearMap) and component.is_plain and name not in self._topology.across_frames
+        if is_linear and not all(part.feedback for part in parts):
             blocks = [(part.start, writer.to_rows(part.outside, part.width)) for part in parts if not part.feedback]
             writer.count_rows(self._grid)
             rows = writer.propagate(component, Spliced(ROWS, component.input_dim, blocks))
@@ -151,8 +162,9 @@ class Scan:
             y = device.holding(precomputed, component.output_dim)
             Spliced(ROWS, component.input_dim, blocks).project(y, component.linear_params, plus=y)
             return device.value(y)
-        x = self._graph.joined([device.value(block) for _, block in blocks], 1)
-        return self._writer.apply(component, [device.holding(x, component.input_dim)])
+        tensors, count = [device.value(block) for _, block in blocks], len(self._topology.parts(name))
+        taps = [self._graph.joined(tensors[first : first + count], 1) for first in range(0, len(tensors), count)]
+        return self._writer.apply(component, [device.holding(tap, component.input_dim) for tap in taps])
 
     def _sum(self, part: _Columns, values: dict[_Past, str]) -> Tensor:
         graph = self._graph

@@ -72,6 +72,25 @@ def test_layers(layers, tmp_path):
         assert_streams(network, tmp_path / "a.onnx", subsampling)
 
 
+def test_a_component_across_time_inside_a_recurrence(tmp_path):
+    network = nnet.Network.from_config(
+        """
+        input-node name=input dim=2
+        component name=mix type=TdnnComponent input-dim=5 output-dim=3 time-offsets=-1,0,1
+        component name=state type=TanhComponent dim=3
+        component-node name=mix component=mix input=Append(input, IfDefined(Offset(state, -2)))
+        component-node name=state component=state input=mix
+        output-node name=output input=state
+        """,
+        rng=0,
+    )
+    assert_streams(network, tmp_path / "a.onnx", 1)
+    nnet.export_onnx(network, tmp_path / "b.onnx")
+    feats = np.random.default_rng(0).standard_normal((2, 17, 2), np.float32)
+    (got,) = onnxruntime.InferenceSession(tmp_path / "b.onnx").run(None, {"input": feats})
+    assert_allclose(got, network.compute(feats), atol=1e-5)
+
+
 def test_outputs_lag_by_the_right_context_and_a_misfit_chunk_fails(tmp_path):
     network = nnet.Network.from_config("input name=input dim=1\noutput name=output input=Append(-4,0,5)")
     runner, feats = session(network, tmp_path / "a.onnx", frame_subsampling_factor=3), np.ones((1, 14, 1), np.float32)
