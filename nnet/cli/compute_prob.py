@@ -5,24 +5,18 @@ nnet-compute-prob final.raw 'ark:nnet3-merge-egs ark:valid.egs ark:- |'
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 import nnet
 from nnet.cli.device_flags import add_device_options, open_device, profiled
 from nnet.cli.flags import COMPUTATION_FLAGS, Flags
-from nnet.components import Property
 from nnet.errors import ConfigError
-from nnet.objectives.framewise import Score
+from nnet.network import Network
 from nnet.progress import track, write_line
-from nnet.training.egs import read_egs
-from nnet.training.evaluation import Evaluation, evaluate
-
-if TYPE_CHECKING:
-    from nnet.network import Network
+from nnet.training.egs import OrdinaryEgs, read_egs
+from nnet.training.evaluation import Evaluation, evaluate, set_test_modes
 
 # Kaldi's log_parse.py skips any line that does not name nnet3, this function and this source file.
 _PREFIX = "LOG (nnet3-style nnet-compute-prob:PrintTotalStats():nnet-diagnostics.cc:0)"
@@ -41,34 +35,34 @@ def main(argv: list[str]) -> None:
     flags.ignore("collapse-model", *COMPUTATION_FLAGS)
     args = flags.parse(argv)
 
-    network, rng = nnet.read(args.model, device=open_device(args)), None
+    network = nnet.read(args.model, device=open_device(args))
+    egs, rng = OrdinaryEgs(network), None
     if not (args.batchnorm_test_mode and args.dropout_test_mode):
-        _set_test_modes(network, args.batchnorm_test_mode, args.dropout_test_mode)
+        set_test_modes(network, args.batchnorm_test_mode, args.dropout_test_mode)
         rng = np.random.default_rng(0)
-    with closing(read_egs(args.egs, network, args.allow_pipes)) as minibatches, profiled(network, args):
-        results = evaluate(network, track(minibatches, "evaluating", "minibatches"), rng)
-    if not any(result.objective.weight for result in results.values()):
+    with closing(read_egs(args.egs, egs, args.allow_pipes)) as minibatches, profiled(network, args):
+        result = evaluate(network, track(minibatches, "evaluating", "minibatches"), egs.objective, rng)
+    if not any(score.weight for score in result.scores.values()):
         raise ConfigError(f"{args.egs}: the targets have no weight")
-    for line in _lines(network, results, args.compute_accuracy, args.compute_per_dim_accuracy):
-        write_line(f"{_PREFIX} {line}")
+    _print_objectives(network, result)
+    if args.compute_accuracy:
+        _print_accuracies(result, args.compute_per_dim_accuracy)
 
 
-def _set_test_modes(network: Network, batchnorm: bool, dropout: bool) -> None:
-    for component in network.components.values():
-        if hasattr(component, "test_mode") and (dropout if Property.RANDOM in component.properties else batchnorm):
-            component.test_mode = True
+def _print_objectives(network: Network, result: Evaluation) -> None:
+    for name, score in result.scores.items():
+        measure = "log-likelihood" if network.objectives[name] == "linear" else "objective"
+        _print(measure, name, f"{score.mean:g}", score.weight)
 
 
-def _lines(network: Network, results: dict[str, Evaluation], accuracy: bool, per_class: bool) -> Iterator[str]:
-    def line(measure: str, name: str, score: Score, value: str = "") -> str:
-        return (
-            f"Overall {measure} for '{name}' is {value or f'{score.mean:g}'} per frame, over {score.weight:g} frames."
-        )
-
-    for name, result in results.items():
-        yield line("log-likelihood" if network.objectives[name] == "linear" else "objective", name, result.objective)
-    for name, result in results.items() if accuracy else ():
-        yield line("accuracy", name, result.accuracy)
+def _print_accuracies(result: Evaluation, per_class: bool) -> None:
+    for name, accuracy in result.accuracies.items():
+        _print("accuracy", name, f"{accuracy.score.mean:g}", accuracy.score.weight)
         if per_class:
-            shares = (f"{right / weight if weight else -1:g}" for right, weight in zip(result.correct, result.weights))
-            yield line("per-dim accuracy vector", name, result.accuracy, f"[ {' '.join(shares)} ]")
+            shares = [right / weight if weight else -1 for right, weight in zip(accuracy.correct, accuracy.weights)]
+            vector = " ".join(f"{share:g}" for share in shares)
+            _print("per-dim accuracy vector", name, f"[ {vector} ]", accuracy.score.weight)
+
+
+def _print(measure: str, output: str, value: str, frames: float) -> None:
+    write_line(f"{_PREFIX} Overall {measure} for '{output}' is {value} per frame, over {frames:g} frames.")

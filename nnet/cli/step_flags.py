@@ -6,10 +6,10 @@ from argparse import Namespace
 
 from nnet.cli.flags import Flags, one_of
 from nnet.formats.config import to_int
-from nnet.training.step_options import StepOptions
+from nnet.training.step_options import OPTIMIZERS, StepOptions
 
 _HELP = {
-    "optimizer": "kaldi (natural gradient and max-change) or sgd (the plain gradient)",
+    "optimizer": "kaldi (natural gradient and max-change), sgd or adam",
     "momentum": "the share of each change that carries over to the next step",
     "max-param-change": "the longest step of the whole model; 0 for no limit",
     "l2-regularize-factor": "multiplies each component's l2-regularize",
@@ -21,8 +21,11 @@ _HELP = {
     "optimization.min-deriv-time": "derivatives do not reach earlier frames",
     "optimization.max-deriv-time": "derivatives do not reach later frames",
     "optimization.max-deriv-time-relative": "the same, counted from the last frame of the targets",
-    "weight-decay": "sgd only: this times the parameters is added to the loss's gradient",
+    "weight-decay": "sgd and adam: parameters shrink by this times the rate",
     "nesterov": "sgd only: use Nesterov's form of momentum",
+    "adam-beta1": "what Adam keeps of its mean gradient at each step",
+    "adam-beta2": "what it keeps of the mean square",
+    "adam-epsilon": "what it adds to the root of that",
 }
 
 
@@ -31,12 +34,13 @@ def _field(flag: str) -> str:
 
 
 def add_step_options(flags: Flags) -> None:
-    for flag, help in _HELP.items():
-        default = getattr(StepOptions, _field(flag))
-        if default is None:
-            flags.option(flag, None, help, to_int, "N")
-        else:
-            flags.option(flag, default, help, one_of("kaldi", "sgd") if flag == "optimizer" else None)
+    with flags.group("the step"):
+        for flag, help in _HELP.items():
+            default = getattr(StepOptions, _field(flag))
+            if flag == "optimizer":
+                flags.option(flag, default, help, one_of(*OPTIMIZERS), "NAME")
+            else:
+                flags.option(flag, default, help, to_int if default is None else None)
 
 
 def step_options(args: Namespace) -> StepOptions:

@@ -1,29 +1,46 @@
 """nnet-train has two forms:
 
-nnet-train [options] <conf>                            trains from tables, as the conf says
-nnet-train [options] <model-in> <egs> <model-out>      makes one pass over Kaldi's egs, as nnet3-train does
+nnet-train [options] <conf>                            trains for some epochs, as the conf says
+nnet-train [options] <model-in> <egs> <model-out>      makes one pass over merged egs, as nnet3-train does
+
+A conf holds --option=value lines and the network's lines. The command line overrides it, and a path in it is
+relative to the conf. The second form takes --srand, --allow-pipes, and the groups "one pass", "the step" and "device".
+
+nnet-train conf/xor.conf
+nnet-train --num-epochs=2 --model=final.mdl --out=exp/tuned tuning.conf
+mpiexec -n 4 nnet-train conf/digits.conf
+nnet-train 1.raw 'ark:nnet3-merge-egs ark:1.egs ark:- |' 2.raw
 """
 
 from __future__ import annotations
 
-from contextlib import suppress
-from importlib import import_module
-
-from nnet.cli.flags import split
-
-
-def _run(form: str, argv: list[str]) -> int | None:
-    status: int | None = import_module(f"nnet.cli.train_{form}").main(argv)
-    return status
+from nnet.cli.flags import CACHE_FLAGS, COMPUTATION_FLAGS, Flags, split
 
 
 def main(argv: list[str]) -> int | None:
+    """Each form is imported only if it runs, which saves start-up time."""
     settings, arguments = split(argv)
-    if not any(setting.name == "help" for setting in settings):
-        return _run("egs" if len(arguments) == 3 else "conf", argv)
-    print(__doc__, end="")
-    for form in ("conf", "egs"):
-        print()
-        with suppress(SystemExit):
-            _run(form, ["--help"])
-    return 0
+    if any(setting.name == "help" for setting in settings):
+        print(_help(), end="")
+        return 0
+    if len(arguments) == 3:
+        from nnet.cli import train_egs
+
+        train_egs.main(argv)
+        return 0
+    from nnet.cli import train_conf
+
+    return train_conf.main(argv)
+
+
+def _help() -> str:
+    from nnet.cli import train_conf, train_egs
+
+    flags = Flags("nnet-train", __doc__)
+    flags.argument("conf", "options and the network; or else the three arguments of the second form")
+    train_conf.add_options(flags)
+    with flags.group("one pass"):
+        train_egs.add_output_options(flags)
+    flags.ignore(*CACHE_FLAGS, *COMPUTATION_FLAGS)
+    flags.parse(["conf"])  # this adds the standard options
+    return flags.format_help()

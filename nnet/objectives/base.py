@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from nnet.devices import Matrix
@@ -26,6 +27,26 @@ class Term(NamedTuple):
     weight: float
 
 
+@dataclass(frozen=True)
+class Score:
+    """A term on the host: a sum over frames, and their weight."""
+
+    total: float = 0.0
+    weight: float = 0.0
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.weight if self.weight else float("nan")
+
+    def __add__(self, other: Score) -> Score:
+        return Score(self.total + other.total, self.weight + other.weight)
+
+
+def add_scores(first: Mapping[str, Score], second: Mapping[str, Score]) -> dict[str, Score]:
+    """Term by term, in the order in which the terms first occur."""
+    return {name: first.get(name, Score()) + second.get(name, Score()) for name in {**first, **second}}
+
+
 class Verdict(NamedTuple):
     """`terms` are reported by name: an output's own has the output's name, and the first is the headline.
 
@@ -43,4 +64,4 @@ class Objective(Protocol[Target]):
     def __call__(
         self, outputs: Mapping[str, Matrix], supervision: Mapping[str, Supervision[Target]], differentiate: bool = True
     ) -> Verdict:
-        """It only reads the outputs, as backprop may need them. Unless it is to `differentiate`, it gives just terms."""
+        """It only reads the outputs, as backprop may need them. Without `differentiate`, it gives just terms."""

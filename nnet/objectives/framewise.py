@@ -1,91 +1,191 @@
-"""Kaldi's two objectives, which training maximises, and accuracy.
+"""Objectives that judge each row of an output by a row of targets: Kaldi's two, and a user's function.
 
-linear: sum(targets * y), weighted by sum(targets). After a log-softmax, that is the log-likelihood.
+linear: sum(targets * y), weighted by sum(targets). After a log-softmax, that is minus the cross-entropy.
 quadratic: -0.5 * sum((targets - y)^2), weighted by the number of rows.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Protocol, Self, TypeAlias
 
 import numpy as np
 
-from nnet.devices import Device, Expr, Matrix, column, equal, kernel, row_max, total, where
-from nnet.formats.sparse import SparseMatrix
+from nnet.components.families.activation import LogSoftmaxComponent
+from nnet.components.protocols import leaves
+from nnet.devices import Device, Expr, Matrix, assign, column, equal, kernel, total, where
+from nnet.errors import ConfigError, located, suggest
+from nnet.graph.graph import Graph
+from nnet.graph.nodes import ComponentNode
+from nnet.indexes import Keys
+from nnet.objectives.base import Supervision, Term, Verdict
+from nnet.objectives.function import FunctionCriterion, ObjectiveFunction
+from nnet.objectives.targets import TargetRows, fitted
 
-_MOST_PAIRS = 8
+# `linear`, `quadratic` or a function: for all outputs, or by output. An output that has none keeps its node's.
+ObjectiveChoice: TypeAlias = str | ObjectiveFunction | Mapping[str, str | ObjectiveFunction] | None
+
+WEIGHTED_SUM = "weighted sum"  # the name of a term
+_MOST_PAIRS = 8  # targets with more labels in a row travel to the device as a dense matrix
 
 
-@dataclass(frozen=True)
-class Score:
-    """A sum over frames, and their weight."""
+class Criterion(Protocol):
+    """What `Framewise` does with one output."""
 
-    total: float = 0.0
-    weight: float = 0.0
+    name: str
+    takes_any_targets: bool  # if not, they have the output's dimension
 
-    @property
-    def mean(self) -> float:
-        return self.total / self.weight if self.weight else float("nan")
+    def allows_padding(self, are_labels: bool) -> bool:
+        """Whether rows with no label, or with dense targets of zeros, count for nothing."""
 
-    def __add__(self, other: Score) -> Score:
-        return Score(self.total + other.total, self.weight + other.weight)
+    def __call__(self, output: str, y: Matrix, supervision: Supervision[TargetRows], dy: Matrix | None) -> Term:
+        """The value. Its derivative goes in `dy`."""
+
+
+def _spread(targets: tuple[Expr, ...]) -> Expr:
+    """The dense targets, from a matrix of them or from columns of labels and weights."""
+    if len(targets) == 1:
+        return targets[0]
+    first, *rest = (where(equal(column(), label), weight, 0) for label, weight in zip(targets[::2], targets[1::2]))
+    return sum(rest, first)
 
 
 @kernel
-def _terms(y: Expr, quadratic: bool, *targets: Expr) -> tuple[Expr, Expr]:
-    """The objective and its derivative in one pass. The targets are a matrix, or columns of labels and weights."""
-    spread = [where(equal(column(), label), weight, 0) for label, weight in zip(targets[::2], targets[1::2])]
-    wanted = sum(spread[1:], spread[0]) if spread else targets[0]
-    if quadratic:
-        return total(-0.5 * (wanted - y) * (wanted - y)), wanted - y
+def _linear(y: Expr, *targets: Expr) -> tuple[Expr, Expr]:
+    wanted = _spread(targets)
     return total(wanted * y), wanted
 
 
 @kernel
-def _first_largest(y: Expr, cols: Expr) -> Expr:
-    return -row_max(-where(equal(y, row_max(y)), column(), cols))
+def _quadratic(y: Expr, *targets: Expr) -> tuple[Expr, Expr]:
+    error = _spread(targets) - y
+    return total(-0.5 * error * error), error
 
 
-def _on_device(targets: np.ndarray | SparseMatrix, device: Device) -> list[Matrix]:
-    """Targets with a few labels in a row travel as (label, weight) pairs."""
+def _on_device(targets: TargetRows, device: Device) -> list[Matrix]:
+    """What `_spread` takes."""
     if isinstance(targets, np.ndarray):
         return [device.matrix(targets)]
-    rows, longest = targets.row_numbers, max(1, int(np.diff(targets.starts).max()))
+    longest = max(1, int(np.diff(targets.starts).max()))
     if longest > _MOST_PAIRS:
         return [device.matrix(targets.to_dense())]
+    rows = targets.row_numbers
     places = np.arange(len(rows)) - targets.starts[rows]
     pairs = np.zeros((len(targets), longest, 2), np.float32)
-    pairs[rows, places, 0], pairs[rows, places, 1] = targets.columns, targets.values
+    pairs[rows, places, 0] = targets.columns
+    pairs[rows, places, 1] = targets.values
     return device.matrix(pairs.reshape(len(targets), -1)).split(2 * longest)
 
 
-def objective(kind: str, y: Matrix, targets: np.ndarray | SparseMatrix, value: Matrix, dy: Matrix | None) -> float:
-    """Fill the 1 x 1 `value` and its derivative `dy`, and return the weight. It does not wait for the device."""
-    _terms(y, kind == "quadratic", *_on_device(targets, y.device), out=(value, dy))
-    if kind == "quadratic":
-        return float(y.rows)
-    return float((targets if isinstance(targets, np.ndarray) else targets.values).sum(dtype=np.float64))
+class Linear:
+    name = "linear"
+    takes_any_targets = False
+
+    def allows_padding(self, are_labels: bool) -> bool:
+        return True
+
+    def __call__(self, output: str, y: Matrix, supervision: Supervision[TargetRows], dy: Matrix | None) -> Term:
+        targets, value = fitted(output, supervision, y.cols), y.device.empty(1, 1)
+        _linear(y, *_on_device(targets, y.device), out=(value, dy))
+        weights = targets if isinstance(targets, np.ndarray) else targets.values
+        return Term(value, float(weights.sum(dtype=np.float64)))
 
 
-def predictions(y: Matrix) -> Matrix:
-    """A column with the place of each row's largest value."""
-    best = y.device.empty(y.rows, 1)
-    _first_largest(y, y.cols, out=best)
-    return best
+class Quadratic:
+    name = "quadratic"
+    takes_any_targets = False
+
+    def allows_padding(self, are_labels: bool) -> bool:
+        return False
+
+    def __call__(self, output: str, y: Matrix, supervision: Supervision[TargetRows], dy: Matrix | None) -> Term:
+        targets, value = fitted(output, supervision, y.cols), y.device.empty(1, 1)
+        _quadratic(y, *_on_device(targets, y.device), out=(value, dy))
+        return Term(value, float(y.rows))
 
 
-def class_weights(predicted: np.ndarray, targets: np.ndarray | SparseMatrix) -> np.ndarray:
-    """Two rows: for each class, the weight of its frames that were predicted, and of all its frames.
+BUILT_IN: dict[str, Criterion] = {"linear": Linear(), "quadratic": Quadratic()}
 
-    A frame's class is its largest target, and its weight is the sum of its targets.
+
+class Framewise:
+    """The sum of a criterion for each output that a minibatch supervises, times its weight. Others are not computed.
+
+    Each output's term is unweighted. With `weights` for several outputs, the term `weighted sum` comes first.
     """
-    if isinstance(targets, np.ndarray):
-        classes, weights = targets.argmax(axis=1), targets.sum(axis=1, dtype=np.float64)
-    else:
-        rows, filled = targets.row_numbers, np.diff(targets.starts) > 0
-        largest_first = np.lexsort((targets.columns, -targets.values, rows))
-        classes = np.zeros(len(targets), np.intp)
-        classes[filled] = targets.columns[largest_first[targets.starts[:-1][filled]]]
-        weights = np.bincount(rows, targets.values, len(targets))
-    right = weights * (classes == predicted.ravel())
-    return np.array([np.bincount(classes, each, targets.shape[1]) for each in (right, weights)])
+
+    def __init__(self, criteria: Mapping[str, Criterion], weights: Mapping[str, float] | None = None) -> None:
+        self.criteria, self.weights = dict(criteria), dict(weights or {})
+
+    @classmethod
+    def of(cls, network: Graph, choice: ObjectiveChoice = None, weights: Mapping[str, float] | None = None) -> Self:
+        """For the outputs that have `weights`, or else for all."""
+        own = network.objectives
+        outputs = list(weights or own)
+        chosen = choice if isinstance(choice, Mapping) else dict.fromkeys(outputs, choice)
+        for name in (*outputs, *chosen):
+            if name not in own:
+                raise ConfigError(f"the network has no output '{name}'{suggest(name, own) or f'; it has {list(own)}'}")
+            if name not in outputs:
+                raise ConfigError(f"'{name}' is given an objective, but is not among the outputs to train: {outputs}")
+        return cls({name: _criterion(chosen.get(name) or own[name]) for name in outputs}, weights)
+
+    def frames(self, supervision: Mapping[str, Supervision[TargetRows]]) -> dict[str, Keys]:
+        wanted = {name: each.keys for name, each in supervision.items() if name in self.criteria}
+        if not wanted:
+            raise ConfigError(f"the data has targets for {list(supervision)}, and none for {list(self.criteria)}")
+        return wanted
+
+    def __call__(
+        self,
+        outputs: Mapping[str, Matrix],
+        supervision: Mapping[str, Supervision[TargetRows]],
+        differentiate: bool = True,
+    ) -> Verdict:
+        terms, derivatives = {}, {}
+        for name in self.frames(supervision):
+            y, weight = outputs[name], self.weights.get(name, 1.0)
+            dy = y.device.empty(*y.shape) if differentiate else None
+            terms[name] = self.criteria[name](name, y, supervision[name], dy)
+            if dy is not None:
+                derivatives[name] = dy
+                if weight != 1:
+                    assign(dy, dy, weight)
+        if len(self.weights) > 1:
+            terms = {WEIGHTED_SUM: self._weighted_sum(terms), **terms}
+        return Verdict(terms, derivatives)
+
+    def _weighted_sum(self, terms: Mapping[str, Term]) -> Term:
+        """It is reported for each target of the first output."""
+        first = next(iter(terms.values()))
+        value = first.value.device.zeros(1, 1)
+        for name, term in terms.items():
+            assign(value, term.value, self.weights[name], add=True)
+        return Term(value, first.weight)
+
+    def warn_of_missing_softmax(self, network: Graph, outputs: Iterable[str]) -> None:
+        for name in outputs:
+            if isinstance(self.criteria.get(name), Linear) and not ends_in_log_softmax(network, name):
+                logging.getLogger("nnet").warning(
+                    "'%s' does not end in a log-softmax, so its objective is no log-likelihood, and may grow for ever. "
+                    "Add a LogSoftmaxComponent (an output-layer has one), or use a quadratic objective or your own. "
+                    "A chain model trains with --den-fst, or by nnet-finetune",
+                    name,
+                )
+
+
+def _criterion(choice: str | ObjectiveFunction) -> Criterion:
+    if callable(choice):
+        return FunctionCriterion(choice)
+    with located("objective"):
+        if not isinstance(choice, str) or choice not in BUILT_IN:
+            raise ConfigError(f"expected 'linear', 'quadratic' or a function f(y, target), not {choice!r}")
+    return BUILT_IN[choice]
+
+
+def ends_in_log_softmax(network: Graph, name: str) -> bool:
+    """Whether all that this node passes on comes straight from log-softmax components."""
+    node = network.nodes[name]
+    if isinstance(node, ComponentNode):
+        return isinstance(leaves(network.components[node.component])[-1], LogSoftmaxComponent)
+    return bool(node.sources) and all(ends_in_log_softmax(network, source) for source in node.sources)

@@ -3,85 +3,102 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from nnet.components import Component, Property
+from nnet.components.protocols import HasTestMode
 from nnet.devices import Matrix
 from nnet.errors import TrainingError, located
-from nnet.formats.sparse import SparseMatrix
-from nnet.objectives.framewise import Score, class_weights, objective, predictions
+from nnet.indexes import Keys
+from nnet.network import Network
+from nnet.objectives.accuracy import Accuracy, accuracy, names_classes, predictions
+from nnet.objectives.base import Objective, Score, add_scores
+from nnet.objectives.framewise import Framewise
+from nnet.objectives.targets import TargetRows
 from nnet.optim.transfer import fetch
+from nnet.runtime.runnable import Pass
 from nnet.training.minibatch import Minibatch
-
-if TYPE_CHECKING:
-    from nnet.network import Network
-    from nnet.runtime.runnable import Pass
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """How one output did. For each class, `correct` and `weights` hold the weight predicted, and all the weight."""
+    """The terms of an objective, and the accuracy of each output whose targets name its classes."""
 
-    objective: Score
-    correct: np.ndarray
-    weights: np.ndarray
-
-    @property
-    def accuracy(self) -> Score:
-        return Score(float(self.correct.sum()), float(self.weights.sum()))
+    headline: Score = field(default_factory=Score)  # the sum of each minibatch's first term
+    scores: dict[str, Score] = field(default_factory=dict)
+    accuracies: dict[str, Accuracy] = field(default_factory=dict)
 
     def __add__(self, other: Evaluation) -> Evaluation:
-        return Evaluation(self.objective + other.objective, self.correct + other.correct, self.weights + other.weights)
+        accuracies = dict(self.accuracies)
+        for name, more in other.accuracies.items():
+            accuracies[name] = accuracies[name] + more if name in accuracies else more
+        return Evaluation(self.headline + other.headline, add_scores(self.scores, other.scores), accuracies)
 
 
-def forward(network: Network, minibatch: Minibatch, deriv_times: tuple[int, int] | None = None, **how: Any) -> Pass:
-    """Run a checked minibatch through the network; `how` goes to `Computation.forward`."""
-    computation = network.computation(
-        inputs={name: rows.keys for name, rows in minibatch.inputs.items()},
-        outputs={name: rows.keys for name, rows in minibatch.targets.items()},
-        sequences=minibatch.sequences,
-        deriv_times=deriv_times,
-    )
+def forward(
+    network: Network,
+    minibatch: Minibatch,
+    outputs: Mapping[str, Keys],
+    rng: np.random.Generator | None = None,
+    *,
+    deriv_times: tuple[int, int] | None = None,
+    to_update: Mapping[str, Component] | None = None,
+    store_stats: bool = True,
+) -> Pass:
+    """Run a checked minibatch through the network: as in training if there is an `rng`."""
+    input_keys = {name: rows.keys for name, rows in minibatch.inputs.items()}
+    computation = network.computation(input_keys, outputs, minibatch.sequences, deriv_times)
     inputs = {name: network.device.matrix(np.asarray(rows.values)) for name, rows in minibatch.inputs.items()}
-    return computation.forward(inputs, **how)
+    return computation.forward(inputs, training=rng is not None, rng=rng, to_update=to_update, store_stats=store_stats)
 
 
 def evaluate(
-    network: Network, minibatches: Iterable[Minibatch], rng: np.random.Generator | None = None
-) -> dict[str, Evaluation]:
-    """The objective and accuracy of each output that has targets.
+    network: Network,
+    minibatches: Iterable[Minibatch],
+    objective: Objective[Any] | None = None,
+    rng: np.random.Generator | None = None,
+) -> Evaluation:
+    """By the output nodes' own objectives, unless one is given.
 
     With an `rng`, dropout and batch-norm work as in training, unless they are in test mode.
     """
-    results: dict[str, Evaluation] = {}
+    objective = objective or Framewise.of(network)
+    whole = Evaluation()
     for number, minibatch in enumerate(minibatches):
         with located(minibatch.place or f"minibatch {number}"):
             minibatch = minibatch.checked(network.input_dims, network.output_dims)
-            run = forward(network, minibatch, training=rng is not None, rng=rng)
-            for name, (_, targets) in minibatch.targets.items():
-                result = _judge(name, network.objectives[name], run.outputs[name], targets)
-                results[name] = results[name] + result if name in results else result
-    return results
+            run = forward(network, minibatch, objective.frames(minibatch.supervision), rng)
+            whole += _judge(objective, run.outputs, minibatch)
+    return whole
 
 
-def _judge(name: str, kind: str, y: Matrix, targets: np.ndarray | SparseMatrix) -> Evaluation:
-    value = y.device.empty(1, 1)
-    weight = objective(kind, y, targets, value, None)
-    total, predicted = fetch([value, predictions(y)])
-    if not math.isfinite(total.item()):
-        raise TrainingError(f"NaN or infinity in the objective of '{name}'")
-    return Evaluation(Score(total.item(), weight), *class_weights(predicted, targets))
+def _judge(objective: Objective[Any], outputs: Mapping[str, Matrix], minibatch: Minibatch) -> Evaluation:
+    terms = objective(outputs, minibatch.supervision, differentiate=False).terms
+    classified = {
+        name: target
+        for name, (_, _, target) in minibatch.supervision.items()
+        if name in outputs and isinstance(target, TargetRows) and names_classes(target, outputs[name].cols)
+    }
+    fetched = fetch([*(term.value for term in terms.values()), *(predictions(outputs[name]) for name in classified)])
+    scores = {}
+    for (name, term), value in zip(terms.items(), fetched):
+        if not math.isfinite(value.item()):
+            raise TrainingError(f"NaN or infinity in the objective of '{name}'")
+        scores[name] = Score(value.item(), term.weight)
+    accuracies = {
+        name: accuracy(predicted, target, outputs[name].cols)
+        for (name, target), predicted in zip(classified.items(), fetched[len(terms) :])
+    }
+    return Evaluation(next(iter(scores.values())), scores, accuracies)
 
 
-def recompute_stats(network: Network, minibatches: Iterable[Minibatch], rng: np.random.Generator | int = 0) -> None:
-    """Replace the stored statistics, which batch-norm uses at inference, by those of these minibatches."""
-    rng = np.random.default_rng(rng)
-    for number, minibatch in enumerate(minibatches):
-        minibatch = minibatch.checked(network.input_dims, network.output_dims)
-        if number == 0:
-            for component in network.components.values():
-                component.zero_stats()
-        forward(network, minibatch, training=True, rng=rng)
+def set_test_modes(network: Network, batchnorm: bool, dropout: bool) -> None:
+    """Put the components of either kind in test mode. None is taken out of it."""
+    for component in network.components.values():
+        is_chosen = dropout if Property.RANDOM in component.properties else batchnorm
+        if is_chosen and isinstance(component, HasTestMode):
+            component.test_mode = True

@@ -4,27 +4,18 @@ from __future__ import annotations
 
 import csv
 import io
-from dataclasses import astuple, dataclass, fields
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from nnet.errors import ConfigError, FormatError, import_extra
 from nnet.formats.files import check_writable, open_output, reporting
+from nnet.formats.stream import encode
 from nnet.network import Network
 from nnet.training import checkpoint
+from nnet.training.metrics import Metrics
+from nnet.training.options import TrainOptions
 
-
-@dataclass(frozen=True)
-class Metrics:
-    """One epoch. Objectives are means over `frames` targets, and higher is better."""
-
-    epoch: int
-    steps: int
-    frames: float
-    learning_rate: float | None
-    objective: float
-    valid_objective: float | None = None
-    valid_accuracy: float | None = None
+_MOST_NAMED = 8
 
 
 class RunFolder:
@@ -42,43 +33,68 @@ class RunFolder:
         for path in (self.model, self.checkpoint, self.metrics):
             check_writable(path)
 
-    def unfinished(self, settings: dict[str, Any]) -> dict[str, Any] | None:
+    def unfinished(self, settings: Mapping[str, object], rank: int) -> checkpoint.State | None:
         """The state of a run with these settings that stopped here, if there is one."""
         if not self.checkpoint.exists():
             return None
         try:
-            state = checkpoint.load(self.checkpoint)
+            state = checkpoint.load(self.checkpoint, rank)
         except FormatError as error:
             raise FormatError(f"{error}; --restart starts afresh") from None
-        old = state.get("settings")
-        if changed := [name for name, value in settings.items() if not isinstance(old, dict) or old.get(name) != value]:
-            names = ", ".join(name.replace("_", "-") for name in changed[:8])
-            raise ConfigError(f"{self.path} holds an unfinished run that differs in: {names}; --restart discards it")
+        saved = state["settings"] if isinstance(state.get("settings"), dict) else {}
+        # An option that is newer than the checkpoint had its default.
+        if changed := differences(settings, TrainOptions().lasting() | saved):
+            raise ConfigError(f"{self.path} holds an unfinished run that differs in: {changed}; --restart discards it")
         return state
 
     def write_metrics(self, history: list[Metrics]) -> None:
+        rows = [epoch.columns() for epoch in history]
+        names = dict.fromkeys(name for row in [Metrics(0, 0, 0, 0, 0).columns(), *rows] for name in row)
         text = io.StringIO()
-        rows = (
-            [f"{value:.7g}" if isinstance(value, float) else value for value in astuple(epoch)] for epoch in history
-        )
-        csv.writer(text, lineterminator="\n").writerows([[entry.name for entry in fields(Metrics)], *rows])
+        writer = csv.DictWriter(text, list(names), lineterminator="\n")
+        writer.writeheader()
+        for row in rows:
+            writer.writerow(
+                {name: f"{value:.7g}" if isinstance(value, float) else value for name, value in row.items()}
+            )
         with open_output(self.metrics) as file:
-            file.write(text.getvalue().encode())
+            file.write(encode(text.getvalue()))
 
     def finish(self, network: Network, history: list[Metrics]) -> None:
         self.write_metrics(history)
         network.write(self.model)
         self.checkpoint.unlink(missing_ok=True)
         if self._plot:
-            self._draw(history)
+            draw_curve(history, self.path / "learning-curve.png")
 
-    def _draw(self, history: list[Metrics]) -> None:
-        figure = import_extra("matplotlib.figure", "plot").Figure(layout="constrained")
-        axes, epochs = figure.subplots(), [each.epoch for each in history]
-        axes.plot(epochs, [each.objective for each in history], ".-", label="training")
-        if history[0].valid_objective is not None:
-            axes.plot(epochs, [each.valid_objective for each in history], ".-", label="validation")
-        axes.set(xlabel="epoch", ylabel="objective per frame")
-        axes.legend()
-        with open_output(self.path / "learning-curve.png") as file:
-            figure.savefig(file, format="png")
+
+def differences(first: Mapping[str, object], second: Mapping[str, object]) -> str:
+    """The first few settings that differ, as a list to read."""
+    names = [name for name in {**first, **second} if first.get(name) != second.get(name)]
+    return ", ".join(str(name).replace("_", "-") for name in names[:_MOST_NAMED])
+
+
+def write_label_names(folder: Path, output: str, numbers: Mapping[str, int]) -> None:
+    """As a symbol table of Kaldi's."""
+    with open_output(folder / ("labels.txt" if output == "output" else f"labels.{output}.txt")) as file:
+        file.write(encode("".join(f"{name} {number}\n" for name, number in numbers.items())))
+
+
+def draw_curve(history: list[Metrics], path: Path) -> None:
+    """The objectives, and below them any accuracy."""
+    figure = import_extra("matplotlib.figure", "plot").Figure(layout="constrained")
+    has_accuracy = history[0].valid_accuracy is not None
+    panels = figure.subplots(2 if has_accuracy else 1, sharex=True, squeeze=False)[:, 0]
+    epochs = [each.epoch for each in history]
+    panels[0].plot(epochs, [each.objective for each in history], ".-", label="training")
+    if history[0].valid_objective is not None:
+        panels[0].plot(epochs, [each.valid_objective for each in history], ".-", label="validation")
+    panels[0].set(ylabel="objective per frame")
+    panels[0].legend()
+    if has_accuracy:
+        panels[1].plot(epochs, [each.valid_accuracy for each in history], ".-", color="C1")
+        panels[1].set(ylabel="validation accuracy")
+    panels[-1].set(xlabel="epoch")
+    panels[-1].locator_params(axis="x", integer=True)
+    with open_output(path) as file:
+        figure.savefig(file, format="png")

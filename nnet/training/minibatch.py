@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet import limits
-from nnet.errors import ConfigError, located, suggest
+from nnet.errors import ConfigError, suggest
 from nnet.formats.sparse import SparseMatrix
-from nnet.indexes import Keys, frames, pack, time_of
-
-if TYPE_CHECKING:
-    from nnet.formats.egs import Example
+from nnet.indexes import Keys, frames
+from nnet.objectives.base import Supervision
+from nnet.objectives.targets import TargetRows, fitted, row_error
 
 
 class Rows(NamedTuple):
@@ -27,12 +26,17 @@ class Rows(NamedTuple):
 
 @dataclass
 class Minibatch:
-    """Features for input nodes and targets for output nodes, by name. See `nnet.indexes` for keys."""
+    """Features for input nodes and supervision for output nodes, by name. See `nnet.indexes` for keys."""
 
     inputs: dict[str, Rows]
-    targets: dict[str, Rows]
+    supervision: dict[str, Supervision[Any]]  # only the objective knows what a target is
     sequences: int
     place: str = ""  # where it came from, for messages
+
+    @classmethod
+    def from_rows(cls, inputs: dict[str, Rows], targets: Mapping[str, Rows], sequences: int) -> Minibatch:
+        supervision = {name: Supervision(keys, sequences, values) for name, (keys, values) in targets.items()}
+        return cls(inputs, supervision, sequences)
 
     @classmethod
     def from_arrays(
@@ -48,82 +52,60 @@ class Minibatch:
         to `input` or `output`. Inputs start at t = -left_context, and targets are at t = 0, subsampling, ...
         """
         features, wanted, counts = {}, {}, set()
-        for name, array in _named(inputs, "input"):
+        for name, array in _named(inputs, "input").items():
             counts.add(len(array))
             features[name] = _dense_rows(name, array, -left_context if array.ndim == 3 else 0, 1)
-        for name, array in _named(targets, "output"):
+        for name, array in _named(targets, "output").items():
             counts.add(len(array))
             if array.dtype.kind in "iu":
                 wanted[name] = _label_rows(name, array, subsampling)
             else:
                 wanted[name] = _dense_rows(name, array, 0, subsampling)
-        return cls(features, wanted, _only(counts))
+        return cls.from_rows(features, wanted, common_count(counts))
 
-    @classmethod
-    def from_example(cls, example: Example, input_dims: Mapping[str, int]) -> Minibatch:
-        """From one of Kaldi's egs, merged or not. Whatever `input_dims` does not name is taken for targets."""
-        features: dict[str, Rows] = {}
-        wanted: dict[str, Rows] = {}
-        counts = set()
-        for name, indexes, values in example:
-            with located(f"'{name}'"):
-                if name in features or name in wanted:
-                    raise ConfigError("the example has it twice")
-                keys, order, sequences = _sorted_rows(indexes)
-            counts.add(sequences)
-            (features if name in input_dims else wanted)[name] = Rows(keys, values[order])
-        return cls(features, wanted, _only(counts))
-
-    def checked(self, input_dims: Mapping[str, int], output_dims: Mapping[str, int]) -> Minibatch:
-        """The same data, known to fit nodes of these dims. Inputs are dense, and labels have their node's dim."""
-        for kind, given, dims in (("input", self.inputs, input_dims), ("output", self.targets, output_dims)):
+    def checked(self, input_dims: Mapping[str, int], outputs: Collection[str]) -> Minibatch:
+        """The same data with dense inputs, known to fit these nodes. The objective checks that targets fit."""
+        for kind, given, known in (("input", self.inputs, input_dims), ("output", self.supervision, outputs)):
             for name in given:
-                if name not in dims:
-                    hint = suggest(name, [*input_dims, *output_dims])
+                if name not in known:
+                    hint = suggest(name, [*input_dims, *outputs])
                     raise ConfigError(f"the data has '{name}', but the network has no such {kind} node{hint}")
-        if not self.inputs or not self.targets:
+        if not self.inputs or not self.supervision:
             raise ConfigError(f"the data has no {'targets' if self.inputs else 'inputs'}")
-        inputs = {name: self._fitted(name, rows, input_dims[name]) for name, rows in self.inputs.items()}
-        for name, (keys, values) in inputs.items():
-            if isinstance(values, SparseMatrix):
-                inputs[name] = Rows(keys, values.to_dense())
-        targets = {name: self._fitted(name, rows, output_dims[name]) for name, rows in self.targets.items()}
-        return replace(self, inputs=inputs, targets=targets)
+        inputs = {name: self._checked_input(name, rows, input_dims[name]) for name, rows in self.inputs.items()}
+        for name, (keys, _, target) in self.supervision.items():
+            if isinstance(target, TargetRows):
+                self._check_rows(name, Rows(keys, target))
+        return replace(self, inputs=inputs)
 
-    def _fitted(self, name: str, rows: Rows, dim: int) -> Rows:
+    def _checked_input(self, name: str, rows: Rows, dim: int) -> Rows:
+        self._check_rows(name, rows)
+        values = fitted(name, Supervision(rows.keys, self.sequences, rows.values), dim)
+        return Rows(rows.keys, values.to_dense() if isinstance(values, SparseMatrix) else values)
+
+    def _check_rows(self, name: str, rows: Rows) -> None:
         keys, values = rows
-
-        def wrong(row: Any, cause: str) -> ConfigError:
-            position, sequence = divmod(int(row), self.sequences)
-            return ConfigError(f"'{name}', sequence {sequence}, frame {time_of(keys)[position]}: {cause}")
-
-        if not len(keys) or len(values) != len(keys) * self.sequences or not self.sequences:
+        if not len(keys) or not self.sequences or len(values) != len(keys) * self.sequences:
             raise ConfigError(f"'{name}' has {len(values)} rows for {len(keys)} frames of {self.sequences} sequences")
         if (keys[1:] <= keys[:-1]).any():
             raise ConfigError(f"the frames of '{name}' are not in increasing order")
         if isinstance(values, SparseMatrix):
-            if (bad := (values.columns < 0) | (values.columns >= dim)).any():
-                label = values.columns[bad.argmax()]
-                raise wrong(values.row_numbers[bad.argmax()], f"label {label} is out of the range 0 to {dim - 1}")
-            if (bad := ~np.isfinite(values.values)).any():
-                raise wrong(values.row_numbers[bad.argmax()], "a weight is NaN or infinite")
-            values = values if values.cols else replace(values, cols=dim)
-        elif not np.isfinite(values).all():
-            raise wrong(np.isfinite(values).all(axis=1).argmin(), "NaN or infinity")
-        if values.shape[1] != dim:
-            raise ConfigError(f"'{name}' has dimension {values.shape[1]} in the data, but {dim} in the network")
-        return Rows(keys, values)
+            if not (finite := np.isfinite(values.values)).all():
+                row = values.row_numbers[finite.argmin()]
+                raise row_error(name, keys, self.sequences, row, "a weight is NaN or infinite")
+        elif not (finite := np.isfinite(values)).all():
+            raise row_error(name, keys, self.sequences, finite.all(axis=1).argmin(), "NaN or infinity")
 
 
-def _only(counts: set[int]) -> int:
-    if len(counts) != 1:
-        raise ConfigError(f"inputs and targets must have one number of sequences, not {sorted(counts)}")
-    return counts.pop()
+def common_count(sequences: set[int]) -> int:
+    if len(sequences) != 1:
+        raise ConfigError(f"inputs and targets must have one number of sequences, not {sorted(sequences)}")
+    return sequences.pop()
 
 
-def _named(arrays: Any, default: str) -> list[tuple[str, np.ndarray]]:
+def _named(arrays: ArrayLike | Mapping[str, ArrayLike], default: str) -> dict[str, np.ndarray]:
     named = arrays if isinstance(arrays, Mapping) else {default: arrays}
-    return [(name, np.atleast_1d(array)) for name, array in named.items()]
+    return {name: np.atleast_1d(array) for name, array in named.items()}
 
 
 def _dense_rows(name: str, array: np.ndarray, first: int, step: int) -> Rows:
@@ -136,28 +118,9 @@ def _dense_rows(name: str, array: np.ndarray, first: int, step: int) -> Rows:
 
 
 def _label_rows(name: str, labels: np.ndarray, step: int) -> Rows:
-    """Labels do not say how many classes there are, which 0 columns stands for."""
     if labels.ndim > 2 or not labels.size:
         raise ConfigError(f"the labels of '{name}' must have shape [sequence, frame] or [sequence]: {labels.shape}")
     if np.abs(labels).max() > limits.MAX_DIM:
         raise ConfigError(f"'{name}' has a label past the limit of {limits.MAX_DIM}")
     by_frame = labels.reshape(len(labels), -1).T
-    return Rows(frames(0, len(by_frame) * step, step), SparseMatrix.one_hot(by_frame.ravel(), 0))
-
-
-def _sorted_rows(indexes: np.ndarray) -> tuple[Keys, np.ndarray, int]:
-    """From (n, t, x) rows: the keys of one sequence, the rows in (t, x, n) order, and the number of sequences."""
-    if not len(indexes):
-        raise ConfigError("it has no rows")
-    n, t, x = indexes.T.astype(np.int64)
-    if np.abs(x).max() > limits.MAX_X:
-        raise ConfigError(f"an index x is past the limit of {limits.MAX_X}")
-    keys = pack(t, x)
-    order = np.lexsort((n, keys))
-    keys, n = keys[order], n[order]
-    sequences = int(keys.searchsorted(keys[0], "right"))
-    if len(keys) % sequences == 0:
-        keys, n = keys.reshape(-1, sequences), n.reshape(-1, sequences)
-        if (keys == keys[:, :1]).all() and (n == n[0]).all() and np.diff(n[0]).all() and np.diff(keys[:, 0]).all():
-            return keys[:, 0].copy(), order, sequences
-    raise ConfigError("every sequence must have the same frames, once each, as nnet3-merge-egs gives them")
+    return Rows(frames(0, len(by_frame) * step, step), SparseMatrix.one_hot(by_frame.ravel(), cols=0))

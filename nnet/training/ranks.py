@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from nnet.components import Component
-from nnet.errors import ConfigError, NnetError, import_extra
-from nnet.network import Network
+from nnet.components import Component, UpdatableComponent
+from nnet.errors import ConfigError, NnetError, TrainingError, import_extra
 from nnet.training import snapshots
 from nnet.training.snapshots import STATISTICS
 
+T = TypeVar("T")
+
 # Where Open MPI, MPICH and its relatives, and srun say how many processes they started.
 _SIZES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
+_MESSAGE_BYTES = 1 << 28  # MPI counts in 32 bits, so more than this goes in pieces
+_ABORT_SECONDS = 0.5  # for one rank's Abort to end the others
+_MOST_TURNS = 20
 
 
 class Ranks:
@@ -29,15 +34,32 @@ class Ranks:
     rank = local = 0
     size = neighbours = 1
 
-    def share(self, value: Any) -> list[Any]:
-        """Every rank's value, on every rank."""
+    def share(self, value: T) -> list[T]:
+        """Every rank's value, on every rank. It is for small values."""
         return [value]
 
-    def average(self, network: Network) -> None:
-        """Give every rank the mean of the parameters and statistics."""
+    def broadcast(self, data: bytes) -> bytes:
+        """The first rank's."""
+        return data
+
+    def collect(self, data: bytes) -> Iterable[bytes]:
+        """Each rank's data, one at a time, for the first rank, which must take them all. The others get none."""
+        return [data]
+
+    def average_parameters(self, components: Sequence[UpdatableComponent]) -> None:
+        """Give every rank the mean."""
+
+    def average_statistics(self, components: Sequence[Component]) -> None:
+        """Give every rank the mean."""
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """For work in which the ranks do not communicate. If it fails on any, it raises on all."""
+        yield
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
+        """For work in which they do. If it fails on any, the job is aborted."""
         yield
 
 
@@ -50,20 +72,44 @@ class MpiRanks(Ranks):
         self.local, self.neighbours = machine.rank, machine.size
         machine.Free()
 
-    def share(self, value: Any) -> list[Any]:
+    def share(self, value: T) -> list[T]:
         return list(self._world.allgather(value))
 
-    def average(self, network: Network) -> None:
-        trained = list(network.updatable().values())
-        vector = np.concatenate([np.zeros(0, np.float32), *(component.vectorize() for component in trained)])
-        self._world.Allreduce(self._mpi.IN_PLACE, vector)
-        self._average_statistics(list(network.components.values()))
+    def broadcast(self, data: bytes) -> bytes:
+        size = self._world.bcast(len(data))
+        buffer = bytearray(data if self.rank == 0 else size)
+        for piece in _pieces(buffer):
+            self._world.Bcast(piece)
+        return bytes(buffer)
+
+    def collect(self, data: bytes) -> Iterable[bytes]:
+        sizes = self._world.gather(len(data))
+        if self.rank == 0:
+            return (self._receive(rank, size) if rank else data for rank, size in enumerate(sizes))
+        for piece in _pieces(data):
+            self._world.Send(piece, dest=0)
+        return []
+
+    def _receive(self, rank: int, size: int) -> bytes:
+        buffer = bytearray(size)
+        for piece in _pieces(buffer):
+            self._world.Recv(piece, source=rank)
+        return bytes(buffer)
+
+    def average_parameters(self, components: Sequence[UpdatableComponent]) -> None:
+        if not components:
+            return
+        vector = np.concatenate([component.vectorize() for component in components])
+        step = _MESSAGE_BYTES // vector.itemsize
+        for start in range(0, len(vector), step):
+            self._world.Allreduce(self._mpi.IN_PLACE, vector[start : start + step])
         vector /= self.size
-        for component, part in zip(trained, np.split(vector, np.cumsum([each.num_parameters for each in trained]))):
+        ends = np.cumsum([component.num_parameters for component in components])
+        for component, part in zip(components, np.split(vector, ends)):
             component.unvectorize(part)
 
-    def _average_statistics(self, components: list[Component]) -> None:
-        """Means are weighted by their counts, so the components add them, up a tree. It spoils their parameters."""
+    def average_statistics(self, components: Sequence[Component]) -> None:
+        """Means are weighted by their counts, so it is the components that add them, up a tree of ranks."""
         components = [each for each in components if snapshots.numbers(each, STATISTICS)]
 
         def add(first: list[Any], second: list[Any]) -> list[Any]:
@@ -71,47 +117,83 @@ class MpiRanks(Ranks):
 
         totals = self._world.allreduce([snapshots.numbers(each, STATISTICS) for each in components], add)
         for component, total in zip(components, totals):
-            snapshots.set_numbers(component, STATISTICS, total)
-            component.scale(1 / self.size)
+            mean = _with_statistics(component, total)
+            mean.scale(1 / self.size)
+            snapshots.set_numbers(component, STATISTICS, snapshots.numbers(mean, STATISTICS))
 
     @contextmanager
-    def failing_together(self) -> Iterator[None]:
-        """The other ranks would wait for ever for one that has raised."""
+    def starting(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            log = logging.getLogger("nnet")
-            log.error("rank %d: %s", self.rank, error, exc_info=not isinstance(error, NnetError | OSError))
+            failure = self._agreed_failure(str(error) or repr(error))
+            if isinstance(error, NnetError | OSError):
+                kind = type(error) if isinstance(error, NnetError) else TrainingError
+                raise kind(failure) from None
+            raise
+        if failure := self._agreed_failure(""):
+            raise TrainingError(failure)
+
+    def _agreed_failure(self, mine: str) -> str:
+        """The message of the first rank that has one."""
+        messages = self.share(mine)
+        if len(set(messages)) == 1:
+            return mine
+        return next(f"rank {rank}: {message}" for rank, message in enumerate(messages) if message)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # Many ranks may fail alike. They take turns, so that the first ends the job before the next can speak.
+            time.sleep(2 * _ABORT_SECONDS * min(self.rank, _MOST_TURNS))
+            is_expected = isinstance(error, NnetError | OSError)
+            logging.getLogger("nnet").error("rank %d: %s", self.rank, error, exc_info=not is_expected)
             sys.stderr.flush()
-            time.sleep(0.2)  # the launcher drops any output that it has not yet passed on
+            time.sleep(_ABORT_SECONDS / 2)  # the launcher drops any output that it has not yet passed on
             self._world.Abort(1)
             os._exit(1)  # MPICH returns from Abort, before the launcher has acted
 
 
+def _pieces(data: bytes | bytearray) -> list[memoryview]:
+    return [memoryview(data)[start : start + _MESSAGE_BYTES] for start in range(0, len(data), _MESSAGE_BYTES)]
+
+
+def _with_statistics(like: Component, statistics: list[Any]) -> Component:
+    twin = like.copy()
+    snapshots.set_numbers(twin, STATISTICS, statistics)
+    return twin
+
+
 def _summed_statistics(like: Component, first: list[Any], second: list[Any]) -> list[Any]:
-    total, other = like.copy(), like.copy()
-    snapshots.set_numbers(total, STATISTICS, first)
-    snapshots.set_numbers(other, STATISTICS, second)
-    total.add(1.0, other)
+    total = _with_statistics(like, first)
+    total.add(1.0, _with_statistics(like, second))
     return snapshots.numbers(total, STATISTICS)
 
 
-def launched_size() -> int:
-    """How many processes a launcher says that it started."""
-    sizes = (os.environ.get(name, "") for name in _SIZES)
-    return next((int(size) for size in sizes if size.isdigit()), 2 if os.environ.get("PMIX_RANK", "0") != "0" else 1)
+def _launched_size() -> int | None:
+    """How many processes a launcher says that it started. One that speaks only PMIx does not say."""
+    for name in _SIZES:
+        if os.environ.get(name, "").isdigit():
+            return int(os.environ[name])
+    return None if "PMIX_RANK" in os.environ else 1
 
 
 @cache
 def join_job() -> Ranks:
-    if (expected := launched_size()) == 1 and "PMIX_RANK" not in os.environ:
+    """One process needs no MPI, whatever started it."""
+    expected = _launched_size()
+    may_be_alone = expected is None and os.environ["PMIX_RANK"] == "0"  # any other rank will refuse, and end the job
+    if expected == 1 or (may_be_alone and not importlib.util.find_spec("mpi4py")):
         return Ranks()
     try:
         ranks = MpiRanks()
     except (ConfigError, RuntimeError) as cause:
         raise ConfigError(f"this is one of several processes, which need MPI to train together, but {cause}") from None
-    if ranks.size < expected:
+    if ranks.size < (expected or int(os.environ["PMIX_RANK"]) + 1):
+        started = expected or "several"
         raise ConfigError(
-            f"{expected} processes were started, but MPI joins {ranks.size}: is the launcher of another MPI?"
+            f"{started} processes were started, but MPI joins {ranks.size}: is the launcher another MPI's?"
         )
     return ranks if ranks.size > 1 else Ranks()

@@ -2,22 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from nnet.network import Network
+from nnet.components import Component, Property, UpdatableComponent
+from nnet.components.protocols import HasDropout
 from nnet.optim import DropoutSchedule, exponential_decay
 from nnet.training.options import TrainOptions
 
 
 class Schedule:
-    """As in Kaldi, N ranks take N times the learning rate, as averaging then divides their changes by N."""
+    """As in Kaldi, N ranks take N times the learning rate, as averaging then divides their changes by N.
 
-    def __init__(self, network: Network, options: TrainOptions, steps: int, ranks: int) -> None:
-        self._network, self._options, self._last_step, self._ranks = network, options, max(1, steps - 1), ranks
+    A component that starts with a rate or a factor of 0 is `frozen`, as all are in a run at a rate of 0.
+    """
+
+    def __init__(self, components: Mapping[str, Component], options: TrainOptions, steps: int, ranks: int) -> None:
+        self._options, self._last_step, self._ranks = options, max(1, steps - 1), ranks
         self._dropout = DropoutSchedule(options.dropout_schedule)
-        self._own_rates = {
-            name: each.learning_rate * bool(each.learning_rate_factor) for name, each in network.updatable().items()
+        self._with_dropout = {name: each for name, each in components.items() if isinstance(each, HasDropout)}
+        self._updatable = {
+            name: each
+            for name, each in components.items()
+            if isinstance(each, UpdatableComponent) and Property.UPDATABLE in each.properties
         }
+        self._own_rates = {name: each.learning_rate for name, each in self._updatable.items()}
+        self.frozen = {
+            name
+            for name, each in self._updatable.items()
+            if 0 in (each.learning_rate, each.learning_rate_factor, options.learning_rate)
+        }
+        self.learning = {name: each for name, each in self._updatable.items() if name not in self.frozen}
 
     def rate(self, step: int) -> float | None:
         """None if each component keeps its own."""
@@ -26,13 +42,14 @@ class Schedule:
 
     def apply(self, step: int) -> None:
         rate = self.rate(step)
-        for name, component in self._network.updatable().items():
-            if rate is None or not self._own_rates[name]:  # a component that starts with a rate of 0 stays frozen
+        for name, component in self._updatable.items():
+            if name in self.frozen:
+                component.set_learning_rate(0.0)
+            elif rate is None:
                 component.learning_rate = self._own_rates[name] * self._ranks
             else:
                 component.set_learning_rate(rate * self._ranks)
-        for name, component in self._network.components.items():
-            if hasattr(component, "dropout_proportion"):
-                proportion = self._dropout.proportion(name, step / self._last_step)
-                if proportion is not None:
-                    component.dropout_proportion = float(np.float32(proportion))
+        for name, dropout in self._with_dropout.items():
+            proportion = self._dropout.proportion(name, step / self._last_step)
+            if proportion is not None:
+                dropout.dropout_proportion = float(np.float32(proportion))

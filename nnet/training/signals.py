@@ -8,6 +8,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 
+class Interruption(KeyboardInterrupt):
+    """Raise it inside `deferred_signals`, once it is safe to act on the signal with this number."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
+
+
 @contextmanager
 def deferred_signals(received: list[int], second_interrupts: bool) -> Iterator[None]:
     """Their numbers are put in `received`. Only the main thread can catch them."""
@@ -17,13 +25,14 @@ def deferred_signals(received: list[int], second_interrupts: bool) -> Iterator[N
             raise KeyboardInterrupt
         received.append(number)
 
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(signal.signal, number, signal.signal(number, note))
-        yield
-
-
-def interruption(number: int) -> KeyboardInterrupt:
-    """What the signal would have raised in one of our programs."""
-    return KeyboardInterrupt() if number == signal.SIGINT else KeyboardInterrupt(number)
+    try:
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    stack.callback(signal.signal, number, signal.signal(number, note))
+            yield
+    except Interruption as interruption:
+        handler = signal.getsignal(interruption.number)  # the program's own, which decides its exit status
+        if callable(handler):
+            handler(interruption.number, None)
+        raise

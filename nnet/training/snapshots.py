@@ -14,6 +14,7 @@ from nnet.components.updatable import trained_leaves
 from nnet.devices import Matrix
 from nnet.optim import Preconditioner
 
+PARAMETERS = (Role.PARAMETER,)
 STATISTICS = (Role.SUM, Role.MEAN, Role.RMS)
 
 
@@ -31,12 +32,24 @@ def set_numbers(component: Component, roles: tuple[Role, ...], values: list[Any]
     """Raises ValueError or TypeError if they do not fit. Statistics may be empty until they are first stored."""
     for (member, entry), value in zip(_fields(component, roles), values, strict=True):
         old = getattr(member, entry.name)
-        if not np.isfinite(value).all() or np.ndim(value) != 2 * isinstance(old, Matrix):
+        axes = 2 if isinstance(old, Matrix) else 0
+        if np.ndim(value) != axes or not np.isfinite(value).all():
             raise ValueError(entry.name)
         reshaped = isinstance(old, Matrix) and np.shape(value) != old.shape
         if reshaped and (entry.role is Role.PARAMETER or (old.size and np.size(value))):
             raise ValueError(entry.name)
         entry.put(member, value)
+
+
+def set_to_multiple(component: Component, factor: float, other: Component) -> None:
+    """In place, its parameters and statistics become `factor` times the other's."""
+    component.scale(0.0)
+    component.add(factor, other)
+
+
+def has_statistics(component: Component) -> bool:
+    """Whether it has counted any frames."""
+    return any(np.any(value) for value in numbers(component, (Role.SUM,)))
 
 
 def is_finite(component: Component, roles: tuple[Role, ...]) -> bool:

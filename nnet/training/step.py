@@ -4,187 +4,232 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnet.components import Property, UpdatableComponent
-from nnet.components.fields import Role
+from nnet.components import Component
 from nnet.components.protocols import LinearMap, RunningStatistics
-from nnet.devices import Matrix
 from nnet.errors import FormatError, TrainingError
-from nnet.indexes import time_of
+from nnet.indexes import Keys, time_of
 from nnet.network import Network
-from nnet.objectives.framewise import Score, objective
-from nnet.optim import Sgd, finish_updates
+from nnet.objectives.base import Objective, Score, Term
+from nnet.objectives.framewise import Framewise
+from nnet.optim import Adam, Sgd, finish_updates
 from nnet.training import snapshots
-from nnet.training.evaluation import Evaluation, evaluate, forward, recompute_stats
+from nnet.training.evaluation import forward
 from nnet.training.minibatch import Minibatch
 from nnet.training.orthonormal import constrain_orthonormal
-from nnet.training.snapshots import STATISTICS
+from nnet.training.parts import computed_components
+from nnet.training.snapshots import PARAMETERS, STATISTICS
 from nnet.training.step_options import StepOptions
 from nnet.training.updates import Update, limit_change
 
-__all__ = ["Evaluation", "Minibatch", "Score", "StepOptions", "Stepper", "evaluate", "recompute_stats"]
+__all__ = ["Minibatch", "StepOptions", "Stepper"]
 
 _ORTHONORMAL_CHANCE = 0.25  # the weights drift slowly, so the constraint need not run at every step
+BACKSTITCH = "_backstitch"  # ends the name of a term that was measured after the step back
+WHOLE_MODEL = ""  # in `Stepper.limited`
+
+
+class _Move(NamedTuple):
+    """What one update multiplies by."""
+
+    change: float
+    max_change: float
+    l2: float
 
 
 class Stepper:
-    """Trains a network in place, one minibatch at a time, at the learning rates that its components have then."""
+    """Trains a network in place, one minibatch at a time, at the learning rates that its components have then.
+
+    The objective is that of each output node, unless one is given. A component is left exactly as it was until a
+    minibatch needs it. The orthonormal constraint passes over those that are named `frozen`.
+    """
 
     def __init__(
-        self, network: Network, options: StepOptions | None = None, rng: np.random.Generator | int | None = None
+        self,
+        network: Network,
+        options: StepOptions | None = None,
+        rng: np.random.Generator | int | None = None,
+        objective: Objective[Any] | None = None,
+        frozen: Collection[str] = (),
     ) -> None:
-        self.network, self.options, self.rng = network, options or StepOptions(), np.random.default_rng(rng)
-        options = self.options
+        self.network = network
+        self.options = options or StepOptions()
+        self.rng = np.random.default_rng(rng)
+        self.objective: Objective[Any] = objective or Framewise.of(network)
         self.steps = 0
         self.updates = 0  # a backstitch step makes two
-        self.limited: Counter[str] = Counter()  # the updates that max-change cut, by component; "" is the whole model
-        self._backstitch_phase = int(self.rng.integers(options.backstitch_training_interval))
-        self._sgd = (
-            Sgd(options.momentum, options.weight_decay, options.nesterov) if options.optimizer == "sgd" else None
-        )
-        self._updates: dict[str, Update] = {}
-        for name, component in network.components.items():
-            if options.zero_component_stats:
+        self.limited: Counter[str] = Counter()  # the updates that max-change cut, by component or WHOLE_MODEL
+        self._frozen = frozen
+        self._backstitch_phase = int(self.rng.integers(self.options.backstitch_training_interval))
+        self._optimizer = _plain_optimizer(self.options)
+        self._outputs: set[str] = set()  # those that it has begun to train
+        self._components: dict[str, Component] = {}  # those that they need
+        self._updates: dict[str, Update] = {}  # for the updatable ones among those
+
+    def begin(self, outputs: Iterable[str]) -> None:
+        """Take on the components that these outputs need. `step` does so for each output that is new."""
+        self._outputs.update(outputs)
+        updatable, updates = self.network.updatable(), {}
+        needed = {name: self.network.components[name] for name in computed_components(self.network, self._outputs)}
+        for name, component in needed.items():
+            if name not in self._components and self.options.zero_component_stats and not _is_fixed(component):
                 component.zero_stats()
-            if isinstance(component, UpdatableComponent) and Property.UPDATABLE in component.properties:
-                self._updates[name] = Update(component, component.copy(), plain_gradient=self._sgd is not None)
-        # What the backprop of any other component counts goes straight into the model.
-        self._delta = {**network.components, **{name: update.delta for name, update in self._updates.items()}}
+            if name in updatable:
+                updates[name] = self._updates.get(name) or Update(updatable[name], self._optimizer is not None)
+        self._components, self._updates = needed, updates
 
     def step(self, minibatch: Minibatch) -> dict[str, Score]:
-        """Each output's objective before the update. Backstitch adds `NAME_backstitch`, after its step back."""
+        """The objective's terms before the update. Backstitch adds `NAME_backstitch`, after its step back."""
         options = self.options
         minibatch = minibatch.checked(self.network.input_dims, self.network.output_dims)
-        seed, back = int(self.rng.integers(1 << 63)), options.backstitch_training_scale
-        l2_scale = minibatch.sequences * options.l2_regularize_factor
+        outputs = self.objective.frames(minibatch.supervision)
+        if not self._outputs.issuperset(outputs):
+            self.begin(name for name in outputs if name in self.network.nodes)  # the planner reports any other
+        seed = int(self.rng.integers(1 << 63))
+        l2 = minibatch.sequences * options.l2_regularize_factor
+        back = options.backstitch_training_scale
         if back and self.steps % options.backstitch_training_interval == self._backstitch_phase:
-            scores = self._update(minibatch, seed, -back, back, 0.0)
+            scores = self._update(minibatch, outputs, seed, _Move(-back, back, 0.0))
             self._constrain()
-            later = self._update(minibatch, seed, 1 + back, 1 + back, l2_scale / (1 + back))
-            scores |= {f"{name}_backstitch": score for name, score in later.items()}
+            later = self._update(minibatch, outputs, seed, _Move(1 + back, 1 + back, l2 / (1 + back)))
+            scores |= {name + BACKSTITCH: score for name, score in later.items()}
         else:
-            scores = self._update(minibatch, seed, 1 - options.momentum, 1.0, l2_scale)
+            scores = self._update(minibatch, outputs, seed, _Move(1 - options.momentum, 1.0, l2))
             self._constrain()
-        for component in self.network.components.values():
-            if isinstance(component, RunningStatistics):
+        for component in self._components.values():
+            if isinstance(component, RunningStatistics) and not component.test_mode:
                 component.scale(options.batchnorm_stats_scale)
         self.steps += 1
         return scores
 
-    def _update(
-        self, minibatch: Minibatch, seed: int, scale: float, limit_scale: float, l2_scale: float
-    ) -> dict[str, Score]:
-        """Move by `scale` times the change. All that the host needs comes in one transfer, before the model moves."""
+    def _update(self, minibatch: Minibatch, outputs: dict[str, Keys], seed: int, move: _Move) -> dict[str, Score]:
+        """All that the host needs comes in one transfer, before the model moves."""
         for update in self._updates.values():
-            update.prepare(frozen=scale < 0)
+            update.prepare(is_step_back=move.change < 0)
         active = {name: update for name, update in self._updates.items() if not update.is_idle(self.options.momentum)}
-        outputs = len(minibatch.targets)
-        sums = self.network.device.zeros(1, outputs + len(active))
-        cells = sums.split(sums.cols)
-        weights = self._backprop(minibatch, seed, cells[:outputs])
-        for update, cell in zip(active.values(), cells[outputs:]):
-            update.measure(l2_scale, cell)
+        terms = self._backprop(minibatch, outputs, seed)
+        squares = self.network.device.zeros(1, max(1, len(active)))
+        for update, square in zip(active.values(), squares.split(squares.cols)):
+            update.measure(move.l2, square)
         preconditioners = [each for update in active.values() for each in update.preconditioners]
-        values = finish_updates(preconditioners, [sums])[0][0]
-        if not np.isfinite(values).all():
-            raise self._diverged(dict(zip(minibatch.targets, values)), dict(zip(active, values[outputs:])))
-        if self._sgd:
+        fetched, *values = finish_updates(preconditioners, [squares, *(term.value for term in terms.values())])
+        squared_norms = fetched[0, : len(active)]
+        scores = {name: Score(value.item(), term.weight) for (name, term), value in zip(terms.items(), values)}
+        if not np.isfinite([*squared_norms, *(score.total for score in scores.values())]).all():
+            raise self._diverged(scores, dict(zip(active, squared_norms)))
+        if self._optimizer:
             for name, update in active.items():
-                update.descend(self._sgd, self.steps, name)
+                update.descend(self._optimizer, self.steps, name)
         else:
-            self._apply(active, values[outputs:], scale, limit_scale)
+            self._apply(active, squared_norms, move)
         self.updates += 1
-        return {name: Score(float(value), weight) for name, value, weight in zip(minibatch.targets, values, weights)}
+        return scores
 
-    def _backprop(self, minibatch: Minibatch, seed: int, values: list[Matrix]) -> list[float]:
-        """Add to the deltas, put each output's objective in `values`, and return the objectives' weights."""
-        last_frame = max(int(time_of(rows.keys).max()) for rows in minibatch.targets.values())
+    def _backprop(self, minibatch: Minibatch, outputs: dict[str, Keys], seed: int) -> dict[str, Term]:
+        """Add to the deltas. What the backprop of any other component counts goes straight into the model."""
+        last_frame = max(int(time_of(keys).max()) for keys in outputs.values())
         run = forward(
             self.network,
             minibatch,
-            self.options.deriv_times(last_frame),
-            training=True,
-            rng=np.random.default_rng(seed),
-            to_update=self._delta,
+            outputs,
+            np.random.default_rng(seed),
+            deriv_times=self.options.deriv_times(last_frame),
+            to_update=self._components | {name: update.delta for name, update in self._updates.items()},
             store_stats=self.options.store_component_stats,
         )
-        derivatives = {name: y.device.empty(*y.shape) for name, y in run.outputs.items()}
-        weights = [
-            objective(self.network.objectives[name], run.outputs[name], rows.values, value, derivatives[name])
-            for (name, rows), value in zip(minibatch.targets.items(), values)
-        ]
+        terms, derivatives = self.objective(run.outputs, minibatch.supervision)
         run.backward(derivatives)
-        return weights
+        return terms
 
-    def _apply(self, active: dict[str, Update], squared_norms: np.ndarray, scale: float, limit_scale: float) -> None:
-        limits = [update.component.max_change * limit_scale for update in active.values()]
-        factors, overall = limit_change(squared_norms * scale**2, limits, self.options.max_param_change * limit_scale)
+    def _apply(self, active: dict[str, Update], squared_norms: np.ndarray, move: _Move) -> None:
+        limits = [update.component.max_change * move.max_change for update in active.values()]
+        overall_limit = self.options.max_param_change * move.max_change
+        factors, overall = limit_change(squared_norms * move.change**2, limits, overall_limit)
         for update, factor in zip(active.values(), factors):
-            update.apply(float(scale * factor * overall), self.options.momentum)
-        self.limited.update(name for name, factor in zip([*active, ""], [*factors, overall]) if factor < 1)
+            update.apply(float(move.change * factor * overall), self.options.momentum)
+        self.limited.update(name for name, factor in zip(active, factors) if factor < 1)
+        if overall < 1:
+            self.limited[WHOLE_MODEL] += 1
 
     def _constrain(self) -> None:
-        for update in self._updates.values():
+        for name, update in self._updates.items():
             layer = update.component
-            if not isinstance(layer, LinearMap) or not layer.orthonormal_constraint:
-                continue
-            if self.rng.random() < _ORTHONORMAL_CHANCE:
-                constrain_orthonormal(layer.linear_params, layer.orthonormal_constraint)
+            if isinstance(layer, LinearMap) and layer.orthonormal_constraint:
+                is_due = self.rng.random() < _ORTHONORMAL_CHANCE
+                if is_due and name not in self._frozen:
+                    constrain_orthonormal(layer.linear_params, layer.orthonormal_constraint)
 
-    def _diverged(self, objectives: dict[str, float], squared_norms: dict[str, float]) -> TrainingError:
+    def _diverged(self, scores: dict[str, Score], squared_norms: dict[str, float]) -> TrainingError:
         """Find where it began, and clear whatever the step has spoilt."""
-        components = self.network.components
-        spoilt = [name for name, each in components.items() if not snapshots.is_finite(each, STATISTICS)]
+        components = self._components
+        bad_weights = [name for name in self._updates if not snapshots.is_finite(components[name], PARAMETERS)]
+        bad_statistics = [name for name, each in components.items() if not snapshots.is_finite(each, STATISTICS)]
+        bad_gradients = [name for name, square in reversed(squared_norms.items()) if not np.isfinite(square)]
         causes = [
-            f"the parameters of component '{name}'"
-            for name in self._updates
-            if not snapshots.is_finite(components[name], (Role.PARAMETER,))
+            *(f"the parameters of component '{name}'" for name in bad_weights),
+            *(f"the activations of component '{name}'" for name in bad_statistics),
+            *(f"the gradient of component '{name}'" for name in bad_gradients),
+            *(f"the objective of '{name}'" for name, score in scores.items() if not np.isfinite(score.total)),
         ]
-        causes += [f"the activations of component '{name}'" for name in spoilt]
-        causes += [
-            f"the gradient of component '{n}'" for n in reversed(squared_norms) if not np.isfinite(squared_norms[n])
-        ]
-        causes += [f"the objective of '{name}'" for name, value in objectives.items() if not np.isfinite(value)]
-        for name in spoilt:
+        for name in bad_statistics:
             components[name].zero_stats()
         for update in self._updates.values():
             update.delta.scale(0.0)
         return TrainingError(f"step {self.steps}: NaN or infinity in {causes[0]}; try a lower learning rate")
 
+    @property
+    def _with_momentum(self) -> dict[str, Update]:
+        """The updates whose deltas hold something between steps."""
+        return self._updates if self.options.momentum and not self._optimizer else {}
+
     def state(self) -> dict[str, Any]:
-        """All but the model's parameters and settings, as plain dicts, lists, numbers, strings and arrays."""
-        kept = self._updates if self.options.momentum and not self._sgd else {}
+        """All that is not in the model, as plain dicts, lists, numbers, strings and arrays."""
+        everything = (*PARAMETERS, *STATISTICS)
         return {
             "steps": self.steps,
             "updates": self.updates,
             "limited": dict(self.limited),
             "backstitch_phase": self._backstitch_phase,
             "rng": json.dumps(self.rng.bit_generator.state),  # its integers have 128 bits
-            "statistics": {name: snapshots.numbers(each, STATISTICS) for name, each in self.network.components.items()},
-            "momentum": {name: snapshots.numbers(u.delta, (Role.PARAMETER, *STATISTICS)) for name, u in kept.items()},
-            "natural_gradient": {name: snapshots.natural_gradient(u.delta) for name, u in self._updates.items()},
-            "sgd": self._sgd.state() if self._sgd else {},
+            "momentum": {name: snapshots.numbers(each.delta, everything) for name, each in self._with_momentum.items()},
+            "natural_gradient": {name: snapshots.natural_gradient(each.delta) for name, each in self._updates.items()},
+            "optimizer": self._optimizer.state() if self._optimizer else {},
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """Go on from `state`. The network must be the one of that moment, and the options the same."""
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, after `begin` with the same outputs. The network must be the one of that moment."""
         try:
             self.steps, self.updates = int(state["steps"]), int(state["updates"])
             self.limited = Counter({name: int(count) for name, count in state["limited"].items()})
             self._backstitch_phase = int(state["backstitch_phase"])
             self.rng.bit_generator.state = json.loads(state["rng"])
-            for name, component in self.network.components.items():
-                snapshots.set_numbers(component, STATISTICS, state["statistics"][name])
+            for name, update in self._with_momentum.items():
+                snapshots.set_numbers(update.delta, (*PARAMETERS, *STATISTICS), state["momentum"][name])
             for name, update in self._updates.items():
-                if self.options.momentum and not self._sgd:
-                    snapshots.set_numbers(update.delta, (Role.PARAMETER, *STATISTICS), state["momentum"][name])
                 snapshots.set_natural_gradient(update.delta, state["natural_gradient"][name])
-            if self._sgd:
-                self._sgd.restore(state["sgd"])
+            if isinstance(self._optimizer, Adam):
+                slots = [slot for name, update in self._updates.items() for slot in update.slots(name)]
+                self._optimizer.restore(state["optimizer"], {slot.name: slot.value for slot in slots})
+            elif self._optimizer:
+                self._optimizer.restore(state["optimizer"])
         except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as cause:
-            raise FormatError(
-                f"the trainer's saved state is damaged, or belongs to another network ({cause})"
-            ) from None
+            message = f"the trainer's saved state is damaged, or belongs to another network ({cause})"
+            raise FormatError(message) from None
+
+
+def _plain_optimizer(options: StepOptions) -> Sgd | Adam | None:
+    """What follows the plain gradient, if Kaldi's update is not wanted."""
+    if options.optimizer == "sgd":
+        return Sgd(options.momentum, options.weight_decay, options.nesterov)
+    if options.optimizer == "adam":
+        return Adam(options.adam_beta1, options.adam_beta2, options.adam_epsilon, options.weight_decay)
+    return None
+
+
+def _is_fixed(component: Component) -> bool:
+    """Whether its statistics define its function, even in training."""
+    return isinstance(component, RunningStatistics) and component.test_mode

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from nnet.components import UpdatableComponent
 from nnet.components.fields import Role
 from nnet.components.updatable import trained_leaves
 from nnet.devices import Expr, Matrix, added, assign, kernel, total
-from nnet.optim import Preconditioner, Sgd
+from nnet.optim import Adam, Preconditioner, Sgd
 
 
 @kernel
@@ -31,6 +32,15 @@ def _loss_gradient(gradient: Expr, value: Expr, decay: Expr) -> Expr:
     return -(gradient + decay * value)
 
 
+class Slot(NamedTuple):
+    """One trained matrix, under the name by which an optimizer keeps its state."""
+
+    name: str
+    value: Matrix
+    gradient: Matrix
+    learning_rate: float
+
+
 class Update:
     """A component of the model, and the `delta` of the same shape that backprop adds to.
 
@@ -38,28 +48,30 @@ class Update:
     to measure the change and once to apply it. L2 is worked out in both passes, which saves writing it.
     """
 
-    def __init__(self, component: UpdatableComponent, delta: UpdatableComponent, plain_gradient: bool) -> None:
-        self.component, self.delta, self._plain_gradient = component, delta, plain_gradient
-        self._decay = 0.0
+    def __init__(self, component: UpdatableComponent, plain_gradient: bool) -> None:
+        self.component = component
+        self.delta = component.copy()
+        self._plain_gradient = plain_gradient
+        self._decay = 0.0  # what L2 adds to the change, for each unit of a parameter
         # With statistics or members, only the component's own scale and add know what to do.
         self._only_parameters = trained_leaves(component) == [component] and all(
             entry.role in (Role.SETTING, Role.PARAMETER, Role.LEGACY) for entry in component.fields
         )
-        delta.scale(0.0)
+        self.delta.scale(0.0)
         if plain_gradient:
-            delta.set_as_gradient()
+            self.delta.set_as_gradient()
 
     @property
     def preconditioners(self) -> list[Preconditioner]:
         return [each for member in trained_leaves(self.delta) for each in member.accumulator.preconditioners.values()]
 
-    def prepare(self, frozen: bool) -> None:
-        """Follow the model's learning rates. `frozen` preconditioners do not learn from the next backprop."""
-        for member, twin in zip(
-            [self.component, *trained_leaves(self.component)], [self.delta, *trained_leaves(self.delta)]
-        ):
+    def prepare(self, is_step_back: bool) -> None:
+        """Follow the model's learning rates. The preconditioners do not learn from backstitch's step back."""
+        members = [self.component, *trained_leaves(self.component)]
+        twins = [self.delta, *trained_leaves(self.delta)]
+        for member, twin in zip(members, twins):
             twin.learning_rate = float(member.learning_rate != 0) if self._plain_gradient else member.learning_rate
-            twin.accumulator.frozen = frozen
+            twin.accumulator.frozen = is_step_back
 
     def is_idle(self, momentum: float) -> bool:
         return self._only_parameters and not self.delta.learning_rate and not momentum
@@ -85,13 +97,18 @@ class Update:
             self.component.add(factor, self.delta)
             self.delta.scale(momentum)
 
-    def descend(self, sgd: Sgd, step: int, name: str) -> None:
-        """Instead of `apply`, for a delta that holds the plain gradient."""
+    def slots(self, name: str) -> Iterator[Slot]:
+        """`name` is the component's."""
         for number, (member, twin) in enumerate(zip(trained_leaves(self.component), trained_leaves(self.delta))):
             for (key, value), gradient in zip(member.parameters().items(), twin.parameters().values()):
-                _loss_gradient(gradient, value, self._decay, out=gradient)
-                sgd.apply(step, member.learning_rate, f"{name} {number} {key}", gradient, value)
-                assign(gradient, 0.0)
+                yield Slot(f"{name} {number} {key}", value, gradient, member.learning_rate)
+
+    def descend(self, optimizer: Sgd | Adam, step: int, name: str) -> None:
+        """Instead of `apply`, for a delta that holds the plain gradient."""
+        for slot in self.slots(name):
+            _loss_gradient(slot.gradient, slot.value, self._decay, out=slot.gradient)
+            optimizer.apply(step, slot.learning_rate, slot.name, slot.gradient, slot.value)
+            assign(slot.gradient, 0.0)
         if not self._only_parameters:
             self.apply(1.0, 0.0)  # the statistics
 

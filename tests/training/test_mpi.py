@@ -4,10 +4,8 @@ import os
 import subprocess
 import sys
 from argparse import Namespace
-from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
 import pytest
 from conftest import ROOT
 from numpy.testing import assert_allclose
@@ -16,9 +14,7 @@ from training.test_resume import SIGNALLED
 
 import nnet
 from nnet.cli import device_flags
-from nnet.training.batching import Batcher, balanced
-from nnet.training.dataset import Dataset
-from nnet.training.options import TrainOptions
+from nnet.training.source import balanced
 from nnet.training.step import Stepper
 from nnet.training.step_options import StepOptions
 
@@ -52,9 +48,9 @@ def test_averaging_equals_the_same_steps_in_one_process(tmp_path):
 
     models = [nnet.Network.from_config(config, rng=0) for _ in range(2)]
     steppers = [Stepper(model, StepOptions(l2_regularize_factor=0.5), 0) for model in models]
-    batcher = Batcher(models[0], Dataset(ExitStack(), *toy.data(27), None, False, None), TrainOptions(**options))
+    batcher = toy.source(models[0], *toy.data(27), **options)
     for epoch in range(2):
-        batches = balanced(batcher.epoch(epoch), 2, 4)
+        batches = balanced(batcher.epoch(epoch), batcher.cost, 2, 4)
         for together in (batches[:4], batches[4:]):
             for number, batch in enumerate(together):
                 models[number % 2].set_learning_rate(0.02)
@@ -72,10 +68,9 @@ def test_averaging_equals_the_same_steps_in_one_process(tmp_path):
 
 
 def test_a_round_keeps_its_batches_and_shares_their_frames_evenly():
-    batches = [np.array([[0, 0, frames]]) for frames in (40, 10, 30, 20, 1, 3, 2)]
-    frames = [batch[0, 2] for batch in balanced(batches, 2, 4)]
-    assert frames == [40, 30, 10, 20, 2, 3, 1]
-    assert [batch[0, 2] for batch in balanced(batches, 1, 1)] == [40, 10, 30, 20, 1, 3, 2]
+    frames = [40, 10, 30, 20, 1, 3, 2]
+    assert balanced(frames, int, 2, 4) == [40, 30, 10, 20, 2, 3, 1]
+    assert balanced(frames, int, 1, 1) == frames
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])

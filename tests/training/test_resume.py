@@ -40,10 +40,23 @@ def results(tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    [[], ["--momentum=0", "--backstitch-training-scale=0.3", "--backstitch-training-interval=2"], ["--optimizer=sgd"]],
-    ids=["kaldi", "backstitch", "sgd"],
+    [
+        [],
+        ["--momentum=0", "--backstitch-training-scale=0.3", "--backstitch-training-interval=2"],
+        ["--optimizer=sgd"],
+        [
+            "--optimizer=adam",
+            "--momentum=0",
+            "--weight-decay=0.1",
+            "--keep-best",
+            "--average-last=1",
+            "--valid-feats=ark:feats.ark",
+        ],
+    ],
+    ids=["kaldi", "backstitch", "sgd", "adam"],
 )
-def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bytes(flags, job, cli, tmp_path):
+def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bytes(flags, job, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     job = *job, *flags, "--checkpoint-interval=0"
     cli("train", *job)
     unbroken = results(tmp_path)
@@ -74,7 +87,7 @@ def test_an_unfinished_run_is_kept_from_other_settings_and_damage_is_named(job, 
         (b"", "empty"),
         (saved[:2000], "truncated"),
         (saved[:-1] + b"x", "damaged"),
-        (saved[:16] + b"\x02" + saved[17:], "newer nnet"),
+        (saved[:16] + b"\x03" + saved[17:], "newer nnet"),
         ((tmp_path / "feats.ark").read_bytes(), "not an nnet checkpoint"),
     ]:
         path.write_bytes(data)

@@ -5,14 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import nnet
 from nnet.errors import ConfigError
 from nnet.formats.egs import NnetIo
 from nnet.formats.sparse import SparseMatrix
-from nnet.indexes import time_of
+from nnet.indexes import frames, time_of
+from nnet.objectives.accuracy import accuracy, predictions
+from nnet.objectives.base import Supervision
+from nnet.objectives.framewise import BUILT_IN
 from nnet.overlap import read_ahead
-from nnet.objectives.framewise import class_weights, objective, predictions
+from nnet.training.egs import merge_ios
 from nnet.training.orthonormal import constrain_orthonormal
-from nnet.training.step import Minibatch, StepOptions
+from nnet.training.step import Minibatch, StepOptions, Stepper
 from nnet.training.updates import limit_change
 
 
@@ -28,8 +32,8 @@ def test_sparse_and_dense_targets_give_the_formula(device, kind, rows, cols, mos
     else:
         wanted = -0.5 * ((dense - y) ** 2).sum(), rows, dense - y
     for targets in (sparse, dense):
-        value, dy = device.empty(1, 1), device.empty(rows, cols)
-        weight = objective(kind, device.matrix(y), targets, value, dy)
+        dy = device.empty(rows, cols)
+        value, weight = BUILT_IN[kind]("output", device.matrix(y), Supervision(frames(0, rows), 1, targets), dy)
         assert (value.item(), weight) == pytest.approx(wanted[:2], rel=1e-5)
         np.testing.assert_allclose(dy.numpy(), wanted[2], atol=1e-6)
 
@@ -39,7 +43,8 @@ def test_accuracy_weighs_frames_and_takes_the_first_of_equals(device):
     assert predicted.ravel().tolist() == [1, 0, 2]
     targets = SparseMatrix.from_rows([[(1, 0.5), (2, 0.5)], [(0, 0.25), (2, 2)], []], 3)
     for form in (targets, targets.to_dense()):
-        assert class_weights(predicted, form).tolist() == [[0, 1, 0], [0, 1, 2.25]]
+        result = accuracy(predicted, form, 3)
+        assert (result.correct.tolist(), result.weights.tolist()) == ([0, 1, 0], [0, 1, 2.25])
 
 
 @pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
@@ -76,10 +81,10 @@ def test_max_change_cuts_no_more_than_it_must(changes, overall_limit):
 @given(st.permutations([(n, t, 0) for n in range(3) for t in (-3, 0, 3, 6)]))
 def test_an_examples_rows_may_come_in_any_order(indexes):
     indexes = np.array(indexes, np.int32)
-    minibatch = Minibatch.from_example([NnetIo("input", indexes, indexes.astype("f4"))], {"input": 3})
-    keys, values = minibatch.inputs["input"]
-    assert (minibatch.sequences, time_of(keys).tolist()) == (3, [-3, 0, 3, 6])
-    assert values.tolist() == [[n, t, 0] for t in (-3, 0, 3, 6) for n in range(3)]
+    rows, sequences = merge_ios([[NnetIo("input", indexes, indexes + np.array([0.0, 0, eg]))] for eg in range(2)])
+    keys, values = rows["input"]
+    assert (sequences, time_of(keys).tolist()) == (6, [-3, 0, 3, 6])
+    assert values.tolist() == [[n, t, eg] for t in (-3, 0, 3, 6) for eg in range(2) for n in range(3)]
 
 
 @pytest.mark.parametrize(
@@ -93,14 +98,16 @@ def test_an_examples_rows_may_come_in_any_order(indexes):
     ],
 )
 def test_data_that_does_not_fit_is_refused(inputs, targets, message):
+    network = nnet.Network.from_config("input name=input dim=3\noutput-layer name=output dim=4")
     with pytest.raises(ConfigError, match=message):
-        Minibatch.from_arrays(inputs, targets).checked({"input": 3}, {"output": 4})
+        Stepper(network).step(Minibatch.from_arrays(inputs, targets))
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        {"optimizer": "adam"},
+        {"optimizer": "adamw"},
+        {"momentum": 0.5, "optimizer": "adam"},
         {"momentum": 1},
         {"max_param_change": np.nan},
         {"batchnorm_stats_scale": 2},

@@ -1,6 +1,5 @@
 import csv
 import re
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -11,9 +10,6 @@ from numpy.testing import assert_allclose
 from training import toy
 
 import nnet
-from nnet.training.batching import Batcher
-from nnet.training.dataset import Dataset
-from nnet.training.options import TrainOptions
 
 QUICK = {"num_epochs": 4, "minibatch_size": 4, "frames_per_chunk": 16, "learning_rate": 0.01}
 
@@ -52,12 +48,14 @@ def test_a_conf_gives_a_model_metrics_and_a_picture(device, cli, tmp_path):
 def test_every_frame_is_used_once_with_its_own_context(lengths, chunk, step, subsampled):
     feats = [np.array([(number, t, 0) for t in range(length)], float) for number, length in enumerate(lengths)]
     labels = [np.arange(length)[:: step if subsampled else 1] % 2 for length in lengths]
-    options = TrainOptions(frames_per_chunk=chunk, minibatch_size=3, frame_subsampling_factor=step)
-    batcher, seen = Batcher(network(), Dataset(ExitStack(), feats, labels, None, False, None), options), []
+    batcher = toy.source(
+        network(), feats, labels, frames_per_chunk=chunk, minibatch_size=3, frame_subsampling_factor=step
+    )
+    seen = []
     for minibatch in map(batcher.minibatch, batcher.epoch(1)):
         x, targets = (
             minibatch.inputs["input"].values.reshape(-1, minibatch.sequences, 3),
-            minibatch.targets["output"][1],
+            minibatch.supervision["output"].target,
         )
         for row, label in zip(targets.row_numbers, targets.columns):
             window = x[row // minibatch.sequences * step :, row % minibatch.sequences][:3].astype(int)

@@ -3,6 +3,10 @@
 import numpy as np
 
 import nnet
+from nnet.objectives.framewise import Framewise
+from nnet.training.dataset import Arrays, Dataset
+from nnet.training.options import TrainOptions
+from nnet.training.table_source import TableSource
 
 NETWORK = """
 input name=input dim=3
@@ -31,6 +35,11 @@ def data(count=24, seed=0):
     rng = np.random.default_rng(seed)
     feats = {f"utt{n:03}": rng.standard_normal((rng.integers(1, 40), 3)).astype(np.float32) for n in range(count)}
     return feats, {key: (np.append(x[1:, 0], x[-1, 0]) > 0).astype(np.int32) for key, x in feats.items()}
+
+
+def source(network, feats, labels, **options):
+    dataset = Dataset(Arrays(feats, "feats"), {"output": Arrays(labels, "targets")})
+    return TableSource(network, dataset, Framewise.of(network), TrainOptions(**options))
 
 
 def write_table(path, values, kind="matrix"):

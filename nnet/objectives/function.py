@@ -1,0 +1,67 @@
+"""A user's objective: a function of numpy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import SupportsFloat, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnet.devices import Matrix
+from nnet.errors import ConfigError, TrainingError
+from nnet.objectives.base import Supervision, Term
+from nnet.objectives.targets import TargetRows, live_rows
+
+# From rows of outputs and their targets to the sum to maximise, and its derivative by the outputs.
+ObjectiveFunction: TypeAlias = Callable[[np.ndarray, np.ndarray], tuple[SupportsFloat, ArrayLike]]
+
+
+class FunctionCriterion:
+    """The function gets copies, without the rows of padding. Labels come as a vector of integers."""
+
+    takes_any_targets = True
+
+    def __init__(self, function: ObjectiveFunction) -> None:
+        self._function = function
+        self.name: str = getattr(function, "__name__", type(function).__name__)  # a partial has no name
+
+    def allows_padding(self, are_labels: bool) -> bool:
+        return are_labels
+
+    def __call__(self, output: str, y: Matrix, supervision: Supervision[TargetRows], dy: Matrix | None) -> Term:
+        live = live_rows(supervision.target)
+        derivative = np.zeros(y.shape, y.device.dtype)
+        value = 0.0
+        if live.any():
+            rows = y.numpy()[live]
+            if not np.isfinite(rows).all():  # the function is not to blame
+                raise TrainingError(f"NaN or infinity in the output '{output}'; try a lower learning rate")
+            result = self._function(rows, _plain_targets(supervision.target, live))
+            value, derivative[live] = self._checked(result, rows.shape)
+        if dy is not None:
+            dy.set(derivative)
+        return Term(y.device.matrix([[value]]), float(live.sum()))
+
+    def _checked(self, result: object, shape: tuple[int, ...]) -> tuple[float, np.ndarray]:
+        who = f"the objective {self.name}(y, target)"
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise ConfigError(f"{who} must return a pair (value, derivative), not {type(result).__name__}")
+        value, derivative = np.asarray(result[0]), np.asarray(result[1])
+        if value.size != 1 or value.dtype.kind not in "fiu":
+            found = f"{value.dtype} of shape {value.shape}"
+            raise ConfigError(f"{who} must return one number as its value, the sum over the rows, not {found}")
+        if derivative.shape != shape or derivative.dtype.kind not in "fiu":
+            found = f"{derivative.dtype} of shape {derivative.shape}"
+            raise ConfigError(f"{who} must return a derivative of y's shape, {shape}, not {found}")
+        for part, numbers in (("value", value), ("derivative", derivative)):
+            if not (np.abs(numbers) <= np.finfo(np.float32).max).all():
+                raise TrainingError(f"{who} returned NaN or infinity in its {part}")
+        return float(value.item()), derivative
+
+
+def _plain_targets(targets: TargetRows, live: np.ndarray) -> np.ndarray:
+    if isinstance(targets, np.ndarray):
+        return targets.copy()
+    are_labels = len(targets.columns) == live.sum() and (targets.values == 1).all()
+    return targets.columns.astype(np.int64) if are_labels else targets.to_dense()[live]
