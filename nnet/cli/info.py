@@ -31,4 +31,4 @@ def main(argv: list[str]) -> None:
             network, preface = folder.network, describe_folder(folder) + "# The network's info follows.\n"
         else:
             network, preface = nnet.read(args.model), ""
-        print(dot(network) if args.dot else preface + info(network), end="")
+        print(dot(network) if args.dot else preface + info(network, singular_values=args.verbose >= 2), end="")
