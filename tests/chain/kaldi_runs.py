@@ -106,6 +106,7 @@ def write_rare_egs(folder, rng):
 
 def make(programs, folder, seed=0):
     """start.raw, den.fst and egs; then for each of RUNS a model, and the logs of training and of measuring it."""
+
     def run(*command):
         path = {"PATH": f"{programs}:{os.environ['PATH']}", "LC_ALL": "C"}
         done = subprocess.run(command, cwd=folder, env=os.environ | path, capture_output=True, text=True)

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nnet.objectives.base import Supervision
 
 from nnet.devices import get_device
 from nnet.errors import ConfigError
 from nnet.formats.fst import Fst
 from nnet.indexes import frames
+from nnet.objectives.base import Supervision
 from nnet.objectives.chain import ChainObjective, ChainOptions, ChainSupervision, DenominatorGraph, denominator
 
 REFERENCE = get_device("reference")

@@ -61,8 +61,8 @@ _BLOCK = 1 << 20  # numbers in the frames that are worked on at once, which shou
 class DenominatorGraph:
     """Kaldi's den.fst, for an output of `pdfs` columns: an acceptor without epsilons, labelled with pdf + 1."""
 
-    def __init__(self, fst: Fst, pdfs: int) -> None:
-        _check(fst, pdfs)
+    def __init__(self, fst: Fst, pdfs: int, model_name: str = "the model") -> None:
+        _check(fst, pdfs, model_name)
         self.pdfs, self.states = pdfs, fst.num_states
         self.source, self.destination = fst.source, np.asarray(fst.nextstate)
         self.used_pdfs, self.used_pdf_of_arc = np.unique(fst.ilabel - 1, return_inverse=True)
@@ -88,7 +88,7 @@ class DenominatorGraph:
         return visits / _WARM_UP_FRAMES
 
 
-def _check(fst: Fst, pdfs: int) -> None:
+def _check(fst: Fst, pdfs: int, model_name: str) -> None:
     size = f"{fst.num_states} states and {fst.num_arcs} arcs"
     if fst.start < 0 or not fst.num_arcs:
         raise ConfigError(f"the denominator graph is empty ({size})")
@@ -98,7 +98,7 @@ def _check(fst: Fst, pdfs: int) -> None:
             f"this graph ({size}) {fault}, as a decoding graph does; the denominator comes from chain-make-den-fst"
         )
     if fst.ilabel.max() > pdfs:
-        raise ConfigError(f"the denominator graph has at least {fst.ilabel.max()} pdfs, but the model has {pdfs}")
+        raise ConfigError(f"the denominator graph has at least {fst.ilabel.max()} pdfs, but {model_name} has {pdfs}")
 
 
 class DenominatorPass(NamedTuple):
