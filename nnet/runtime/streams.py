@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nnet.devices import Matrix
 from nnet.errors import ConfigError, located
 from nnet.integers import ceil_div
 from nnet.runtime.chunks import ComputeOptions
@@ -19,6 +20,7 @@ from nnet.runtime.stream_plan import StreamPlanner
 
 _MAX_EXACT_COUNT = 64  # outputs; a longer advance is cut into powers of two, so that few plans serve all lengths
 _MAX_COUNT = 512
+_MAX_REPLAYED_FRAMES = 128  # in a batch; with more, the executor's Python is a small share, and it reuses memory
 
 
 class Stream:
@@ -195,41 +197,52 @@ def _batches(advances: list[_Advance], frames_each: int) -> list[list[_Advance]]
 
 
 def _run_batch(plan: Plan, batch: list[_Advance]) -> None:
-    """A matrix has the rows of all streams for its first key, then for its second: it is [keys, streams, dim]."""
     streams = [advance.stream for advance in batch]
-    network, sequences = streams[0]._network, len(streams)
-    num_frames = len(plan.inputs.get("input", ()))
-    arrays = _unpacked_states(plan, np.stack([stream._state for stream in streams]))
-    if num_frames:
-        arrays["input"] = np.stack([stream._waiting[:num_frames] for stream in streams], axis=1)
+    network, planner, sequences = streams[0]._network, streams[0]._planner, len(streams)
+    inputs = _inputs(plan, streams)
+    if len(plan.outputs["output"]) * planner.subsampling * sequences <= _MAX_REPLAYED_FRAMES and not network.profile:
+        with planner.replay(plan, sequences).run(inputs) as outputs:
+            _deliver(plan, outputs, batch)
+    else:
+        matrices = {name: network.device.matrix(array) for name, array in inputs.items()}
+        _deliver(plan, Computation(network, plan, sequences).forward(matrices).outputs, batch)
+
+
+# A matrix has the rows of all streams for its first key, then those for its second: it is [keys, streams, dim].
+
+
+def _inputs(plan: Plan, streams: list[Stream]) -> dict[str, np.ndarray]:
+    inputs = {}
+    if "input" in plan.inputs:
+        count = len(plan.inputs["input"])
+        frames = np.stack([stream._waiting[:count] for stream in streams], axis=1)
+        inputs["input"] = frames.reshape(count * len(streams), -1)
     if "ivector" in plan.inputs:
-        arrays["ivector"] = np.array([stream._ivector for stream in streams])
-    inputs = {name: network.device.matrix(array.reshape(-1, array.shape[-1])) for name, array in arrays.items()}
+        inputs["ivector"] = np.array([stream._ivector for stream in streams])
+    states, start = np.stack([stream._state for stream in streams]), 0
+    for name, keys in plan.state.before.items():
+        dim = plan.dim(name)
+        stop = start + len(keys) * dim
+        inputs[state_in(name)] = states[:, start:stop].reshape(len(streams), -1, dim).swapaxes(0, 1).reshape(-1, dim)
+        start = stop
+    return inputs
 
-    outputs = Computation(network, plan, sequences).forward(inputs).outputs
 
-    states = [np.zeros((sequences, 0), network.device.dtype)]
+def _deliver(plan: Plan, outputs: Mapping[str, Matrix], batch: list[_Advance]) -> None:
+    """Give each stream its output rows and its next state."""
+    sequences = len(batch)
+    states = [np.zeros((sequences, 0), outputs["output"].device.dtype)]
     for name, keys in plan.state.after.items():
         rows = outputs[state_out(name)].numpy().reshape(len(keys), sequences, -1)
         states.append(rows.swapaxes(0, 1).reshape(sequences, -1))
-    count = len(plan.outputs["output"])
-    for number, (advance, state) in enumerate(zip(batch, np.hstack(states))):
+    count, frames_fed = len(plan.outputs["output"]), len(plan.inputs.get("input", ()))
+    for number, (advance, state) in enumerate(zip(batch, np.concatenate(states, axis=1))):
         start = len(advance.rows) - advance.remaining
-        outputs["output"][number::sequences].numpy(advance.rows[start : start + count])
+        outputs["output"][number::sequences].numpy(out=advance.rows[start : start + count])
         advance.remaining -= count
         stream = advance.stream
         stream._outputs_given += count
         stream._state = state.copy()  # a view would keep the whole batch's alive
-        stream._waiting = stream._waiting[num_frames:]
+        stream._waiting = stream._waiting[frames_fed:]
         if not advance.remaining:
             stream._waiting = stream._waiting.copy()  # likewise the whole of a long push
-
-
-def _unpacked_states(plan: Plan, states: np.ndarray) -> dict[str, np.ndarray]:
-    """From [streams, numbers] to [keys, streams, dim] for each node."""
-    arrays, start = {}, 0
-    for name, keys in plan.state.before.items():
-        stop = start + len(keys) * plan.dim(name)
-        arrays[state_in(name)] = states[:, start:stop].reshape(len(states), len(keys), -1).swapaxes(0, 1)
-        start = stop
-    return arrays

@@ -1,6 +1,7 @@
 """A stream gives what `compute` gives for the whole utterance, as early as it can, and with no more work."""
 
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from nnet import ConfigError, Network
+from nnet.components import TanhComponent
 from nnet.indexes import frames
-from nnet.runtime import plan
+from nnet.runtime import executor, plan
 from nnet.runtime.streams import finish_all, push_all
 
 INPUT = "input name=input dim=4\n"
@@ -285,3 +287,56 @@ def test_a_refused_push_changes_no_stream():
     assert_allclose(streamed(streams[0], feats, ivector, [20]), whole(network, feats, ivector), atol=1e-4)
     with pytest.raises(ConfigError, match="has finished"):
         streams[0].push(feats, ivector)
+
+
+def test_a_steady_push_replays_its_commands_without_the_executor(monkeypatch):
+    network = network_of("tdnnf")
+    stream, (feats, ivector) = network.stream(3), utterance(network, 72)
+    rows = [stream.push(piece, ivector) for piece in np.split(feats[:36], 3)]
+    with monkeypatch.context() as patch:
+        patch.delattr(executor, "activate")
+        rows += [stream.push(piece, ivector) for piece in np.split(feats[36:], 3)]
+    assert_allclose(np.vstack([*rows, stream.finish()]), whole(network, feats, ivector, 3), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda network: network.components["a.affine"].linear_params.set(np.ones((8, 8))),
+        lambda network: np.asarray(network.components["a.affine"].linear_params, copy=False).fill(1),
+        lambda network: setattr(network.components["a.affine"], "bias_params", network.device.zeros(1, 8)),
+        lambda network: setattr(network.components["a.batchnorm"], "target_rms", 3.0),
+    ],
+)
+def test_a_replay_follows_changes_to_the_components(change):
+    network = network_of("tdnnf").copy()
+    check(network, [12] * 4, 3)
+    change(network)
+    check(network, [12] * 4, 3)
+
+
+def test_a_users_component_sees_each_row_once():
+    rows_seen = []
+
+    class Counting(TanhComponent, registered=False):
+        def propagate(self, x, y, call):
+            rows_seen.append(x.rows)
+            super().propagate(x, y, call)
+
+    config = """
+        input-node name=input dim=2
+        component-node name=a component=counting input=input
+        output-node name=output input=Sum(Offset(a, -2), Offset(a, 3))
+    """
+    network = Network.from_config(config, components={"counting": Counting(dim=2)})
+    streamed(network.stream(), utterance(network, 40)[0], None, [4] * 10)
+    assert sum(rows_seen) == 2 + 40 + 3
+
+
+def test_threads_may_each_run_a_stream():
+    network = network_of("tdnnf").copy()
+    utterances = [utterance(network, 240, seed) for seed in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda each: streamed(network.stream(3), *each, [6] * 40), utterances))
+    for rows, (feats, ivector) in zip(found, utterances):
+        assert_allclose(rows, whole(network, feats, ivector, 3), atol=1e-4)
