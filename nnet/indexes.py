@@ -3,7 +3,8 @@
 Kaldi labels a row with (n, t, x): sequence, time and an extra index that is nearly always 0. Here every sequence
 of a batch has the same (t, x) labels, so plans are made for one sequence, on *keys* that pack (t, x) into an
 int64. Keys sort by t and then x, and `key + pack(dt, dx)` is an offset. In a matrix of N sequences, the key at
-position p owns rows p*N to p*N + N - 1.
+position p owns rows p*N to p*N + N - 1. So with two sequences, the keys `frames(0, 4, 3)` label four rows, whose
+(n, t) are (0, 0), (1, 0), (0, 3) and (1, 3).
 """
 
 from __future__ import annotations
@@ -20,6 +21,9 @@ Mask = NDArray[np.bool_]
 X_BITS = 16
 BLANK = -(1 << 62)  # the key of a padding row
 
+_HALF_X_RANGE = 1 << (X_BITS - 1)
+_LONG = 64  # keys; for more than this, it pays to test whether a search can be skipped
+
 
 def pack(t: ArrayLike, x: ArrayLike = 0) -> Keys:
     return (np.asarray(t, np.int64) << X_BITS) + np.asarray(x, np.int64)
@@ -31,7 +35,8 @@ def frames(start: int, stop: int, step: int = 1) -> Keys:
 
 
 def time_of(keys: Keys) -> Keys:
-    return (keys + (1 << X_BITS - 1)) >> X_BITS
+    """x may be negative, so a key is rounded to the nearest time, not down."""
+    return (keys + _HALF_X_RANGE) >> X_BITS
 
 
 def x_of(keys: Keys) -> Keys:
@@ -39,7 +44,7 @@ def x_of(keys: Keys) -> Keys:
 
 
 def distinct(keys: Keys) -> Keys:
-    """Sorted, without repeats. A stable sort is linear on the sorted runs that plans are made of."""
+    """Sorted, without repeats. A stable sort is quick on sorted runs, such as the columns of a table of `needs`."""
     ordered = np.sort(keys.ravel("F"), kind="stable")
     keep = np.ones(len(ordered), bool)
     keep[1:] = ordered[1:] != ordered[:-1]
@@ -47,12 +52,14 @@ def distinct(keys: Keys) -> Keys:
 
 
 def find(ordered: Keys, keys: Keys) -> Positions:
-    """Where each of `keys` is in the sorted array `ordered`."""
+    """Where each of `keys` is in the sorted array `ordered`, or -1. The result has the shape of `keys`."""
     if not len(ordered):
         return np.full(keys.shape, -1)
-    if keys.ndim == 2 and 0 < keys.shape[1] < len(keys) // 64:  # each column of a table is likely to be a run
+    # Long lists are nearly always a slice of `ordered`, which takes one search and not one for each key. So is each
+    # column of a tall table, such as that of a TDNN's inputs at one offset.
+    if keys.ndim == 2 and 0 < keys.shape[1] < len(keys) // _LONG:
         return np.stack([find(ordered, column) for column in keys.T]).T
-    if keys.ndim == 1 and len(keys) > 64:
+    if keys.ndim == 1 and len(keys) > _LONG:
         start = int(ordered.searchsorted(keys[0]))
         if start + len(keys) <= len(ordered) and (ordered[start : start + len(keys)] == keys).all():
             return np.arange(start, start + len(keys))
@@ -63,12 +70,12 @@ def find(ordered: Keys, keys: Keys) -> Positions:
 def locate(rows: Keys, keys: Keys) -> Positions:
     """Like `find`, for `rows` in any order. A blank is never found."""
     order = np.argsort(rows, kind="stable")
-    places = np.append(order, -1)[find(rows[order], keys)]
+    places = np.append(order, -1)[find(rows[order], keys)]  # the extra entry takes -1 to -1
     return np.where(keys == BLANK, -1, places)
 
 
 def widen(positions: Positions, sequences: int) -> Positions:
-    """The matrix rows of these positions in a batch."""
+    """The matrix rows of these positions in a batch: for two sequences, [3, -1] gives [6, 7, -1, -1]."""
     rows = positions[:, None] * sequences + np.arange(sequences)
     return np.where(positions[:, None] < 0, -1, rows).ravel()
 

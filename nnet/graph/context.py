@@ -9,31 +9,38 @@ from nnet.errors import ConfigError
 from nnet.graph.computable import Computable
 from nnet.graph.nodes import InputNode
 from nnet.graph.topology import Topology
-from nnet.indexes import find, frames
+from nnet.indexes import frames
+
+_FIRST_WINDOW = 40  # frames
 
 
 def find_context(topology: Topology, modulus: int) -> tuple[int, int]:
-    """The most, on each side, over every shift of the window."""
+    """The most, on each side, over every shift of the window. The window doubles until it gives some output."""
     if modulus > limits.MAX_MODULUS:
         raise ConfigError(f"the network's modulus, {modulus}, is past the limit of {limits.MAX_MODULUS}")
-    window = 40
-    while window < 4 * limits.MAX_CONTEXT:
-        found: list[tuple[int, int]] = []
-        while len(found) <= modulus and (context := _at_shift(topology, len(found), window, modulus)):
-            found.append(context)
-        if len(found) > modulus:
-            return max(left for left, _ in found), max(right for _, right in found)
-        window *= 2
+    length = _FIRST_WINDOW
+    while length < 4 * limits.MAX_CONTEXT:
+        contexts = []
+        for start in range(modulus + 1):
+            context = _context_in_window(topology, start, length, modulus)
+            if context is None:
+                break
+            contexts.append(context)
+        else:
+            return max(left for left, _ in contexts), max(right for _, right in contexts)
+        length *= 2
     raise ConfigError(f"'output' cannot be computed from any input with up to {limits.MAX_CONTEXT} frames of context")
 
 
-def _at_shift(topology: Topology, start: int, window: int, modulus: int) -> tuple[int, int] | None:
-    keys = frames(start, start + window)
+def _context_in_window(topology: Topology, start: int, length: int, modulus: int) -> tuple[int, int] | None:
+    """If input at frames 0 to 39 gives output at frames 2 to 36, the context is (2, 3). None if it gives no output."""
+    keys = frames(start, start + length)
     inputs = {"input": keys}
     if isinstance(topology.nodes.get("ivector"), InputNode):
-        inputs["ivector"] = frames(start - modulus, start + window)
-    ok = find(Computable(topology, inputs, {"output": keys}).keys["output"], keys) >= 0
-    if not ok.any():
+        inputs["ivector"] = frames(start - modulus, start + length)
+    has_output = Computable(topology, inputs, {"output": keys}).has("output", keys)
+    if not has_output.any():
         return None
-    first = int(ok.argmax())
-    return first, window - first - int(np.append(ok[first:], False).argmin())
+    left = int(has_output.argmax())
+    unbroken_run = int(np.append(has_output[left:], False).argmin())
+    return left, length - left - unbroken_run

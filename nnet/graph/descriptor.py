@@ -1,7 +1,13 @@
 """Descriptors: the expressions that say which rows of which nodes a node reads.
 
-They are held in Kaldi's normal form. A `Descriptor` appends `Part`s; a part is a tree of Sum, Failover and
-IfDefined; its leaves are constants or `Forward`s, which map each index to one index of one node.
+They are held in Kaldi's normal form, which has three levels. A `Descriptor` appends `Part`s. A part is a tree of Sum,
+Failover and IfDefined. Its leaves are constants or `Forward`s, which send each index to one index of one node. So
+
+    Offset(Sum(Append(a, b), Append(c, d)), 1)
+
+is held, and written, as
+
+    Append(Sum(Offset(a, 1), Offset(c, 1)), Sum(Offset(b, 1), Offset(d, 1)))
 """
 
 from __future__ import annotations
@@ -17,7 +23,7 @@ from nnet.indexes import Keys, Mask, pack, time_of, x_of
 
 DimOf = Callable[[str], int]
 Rename = Callable[[str], str]
-Known = Callable[[str, Keys], Mask]  # which of a node's keys can be computed
+HasKeys = Callable[[str, Keys], Mask]  # which of a node's keys can be computed
 
 
 class SumTerm(NamedTuple):
@@ -34,20 +40,26 @@ class Part:
 
     children: tuple[Part, ...] = ()
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
-        """Which keys can be computed, and from what."""
+    def resolve(self, keys: Keys, has: HasKeys) -> tuple[Mask, list[SumTerm]]:
+        """Which keys can be computed, and the terms whose sum they are.
+
+        If `a` has frames 0 and 1, then at frames 0 and 1 `Failover(Offset(a, 1), Const(5, 1))` gives two terms: `a` at
+        frames [1, 2], used at [True, False], and the constant, used at [False, True].
+        """
         raise NotImplementedError
 
     def with_children(self, children: list[Part]) -> Part:
+        """The same expression around other children."""
         return type(self)(*children)
 
     def walk(self) -> Iterator[Part]:
+        """This expression, and all those inside it."""
         yield self
         for child in self.children:
             yield from child.walk()
 
     def reads(self, keys: Keys) -> Iterator[tuple[str, Keys]]:
-        """Every index that these keys might read."""
+        """Each node, with every key of it that these keys might read."""
         for child in self.children:
             yield from child.reads(keys)
 
@@ -79,18 +91,20 @@ class Part:
         return f"{type(self).__name__}({', '.join(map(str, self.children))})"
 
 
-def _only(terms: list[SumTerm], mask: Mask) -> list[SumTerm]:
+def _used_only_at(terms: list[SumTerm], mask: Mask) -> list[SumTerm]:
     return [term._replace(used=term.used & mask) for term in terms]
 
 
 class Sum(Part):
+    """It can be computed only where both children can."""
+
     def __init__(self, first: Part, second: Part) -> None:
         self.children = (first, second)
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
-        (first_ok, first), (second_ok, second) = (child.resolve(keys, known) for child in self.children)
+    def resolve(self, keys: Keys, has: HasKeys) -> tuple[Mask, list[SumTerm]]:
+        (first_ok, first), (second_ok, second) = (child.resolve(keys, has) for child in self.children)
         ok = first_ok & second_ok
-        return ok, _only(first + second, ok)
+        return ok, _used_only_at(first + second, ok)
 
 
 class Failover(Part):
@@ -99,9 +113,9 @@ class Failover(Part):
     def __init__(self, first: Part, second: Part) -> None:
         self.children = (first, second)
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
-        (first_ok, first), (second_ok, second) = (child.resolve(keys, known) for child in self.children)
-        return first_ok | second_ok, first + _only(second, ~first_ok)
+    def resolve(self, keys: Keys, has: HasKeys) -> tuple[Mask, list[SumTerm]]:
+        (first_ok, first), (second_ok, second) = (child.resolve(keys, has) for child in self.children)
+        return first_ok | second_ok, first + _used_only_at(second, ~first_ok)
 
 
 class IfDefined(Part):
@@ -110,15 +124,15 @@ class IfDefined(Part):
     def __init__(self, child: Part) -> None:
         self.children = (child,)
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
-        return np.ones(len(keys), bool), self.children[0].resolve(keys, known)[1]
+    def resolve(self, keys: Keys, has: HasKeys) -> tuple[Mask, list[SumTerm]]:
+        return np.ones(len(keys), bool), self.children[0].resolve(keys, has)[1]
 
 
 class Const(Part):
     def __init__(self, value: float, width: int) -> None:
         self.value, self.width = value, width
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
+    def resolve(self, keys: Keys, has: HasKeys) -> tuple[Mask, list[SumTerm]]:
         ok = np.ones(len(keys), bool)
         return ok, [SumTerm(None, self.value, keys, ok)]
 
@@ -139,14 +153,16 @@ class Forward(Part):
     """An expression that sends each index to one index of one node."""
 
     def route(self, keys: Keys, chosen: Mask) -> Iterator[SumTerm]:
-        """Where the `chosen` keys go."""
+        """Where the `chosen` keys go, whether or not the node has them. Only a Switch gives several terms."""
         raise NotImplementedError
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
+    def resolve(self, keys: Keys, has: HasKeys) -> tuple[Mask, list[SumTerm]]:
         ok, terms = np.zeros(len(keys), bool), []
-        for term in self.route(keys, ~ok):
-            terms.append(term._replace(used=term.used & known(str(term.node), term.keys)))
-            ok = ok | terms[-1].used
+        every_key = ~ok
+        for term in self.route(keys, every_key):
+            used = term.used & has(str(term.node), term.keys)
+            terms.append(SumTerm(term.node, term.scale, term.keys, used))
+            ok = ok | used
         return ok, terms
 
     def reads(self, keys: Keys) -> Iterator[tuple[str, Keys]]:
@@ -168,8 +184,8 @@ class Source(Forward):
 
     # Most descriptors are a bare node. Passing on the same array of keys lets the planner skip its searches.
 
-    def resolve(self, keys: Keys, known: Known) -> tuple[Mask, list[SumTerm]]:
-        ok = known(self.node, keys)
+    def resolve(self, keys: Keys, has: HasKeys) -> tuple[Mask, list[SumTerm]]:
+        ok = has(self.node, keys)
         return ok, [SumTerm(self.node, self.scale, keys, ok)]
 
     def reads(self, keys: Keys) -> Iterator[tuple[str, Keys]]:
@@ -197,19 +213,21 @@ class Switch(Forward):
         self.children = children
 
     def route(self, keys: Keys, chosen: Mask) -> Iterator[SumTerm]:
-        turn = time_of(keys) % len(self.children)
+        child_numbers = time_of(keys) % len(self.children)
         for number, child in enumerate(self.children):
-            yield from child.route(keys, chosen & (turn == number))
+            yield from child.route(keys, chosen & (child_numbers == number))
 
     def modulus(self) -> int:
         return math.lcm(len(self.children), super().modulus())
 
 
 class IndexMap(Forward):
-    """Changes the index, then passes it to its child."""
+    """Changes the index, then passes it to its child. `settings` are the other arguments, as they are written."""
 
     def __init__(self, child: Forward, *settings: int | str) -> None:
-        self.child, self.children, self.settings = child, (child,), settings
+        self.child = child
+        self.children = (child,)
+        self.settings = settings
 
     def move(self, keys: Keys) -> Keys:
         raise NotImplementedError
@@ -229,9 +247,13 @@ class IndexMap(Forward):
 
 
 class Offset(IndexMap):
+    """Frame u reads the child at frame u + t."""
+
     def __init__(self, child: Forward, t: int, x: int = 0) -> None:
-        super().__init__(child, *((t, x) if x else (t,)))
-        self.t, self.x, self._shift = t, x, int(pack(t, x))
+        settings = (t, x) if x else (t,)  # Kaldi does not write an x of 0
+        super().__init__(child, *settings)
+        self.t, self.x = t, x
+        self._shift = int(pack(t, x))
 
     @staticmethod
     def of(child: Forward, t: int, x: int = 0) -> Forward:
@@ -277,7 +299,8 @@ class Descriptor:
 
     def __init__(self, *parts: Part) -> None:
         self.parts = parts
-        self.nodes = list(dict.fromkeys(leaf.node for p in parts for leaf in p.walk() if isinstance(leaf, Source)))
+        sources = (leaf for part in parts for leaf in part.walk() if isinstance(leaf, Source))
+        self.nodes = list(dict.fromkeys(source.node for source in sources))  # in order, without repeats
 
     def dim(self, dim_of: DimOf) -> int:
         return sum(part.dim(dim_of) for part in self.parts)

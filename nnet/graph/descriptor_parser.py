@@ -13,6 +13,7 @@ from nnet.graph import descriptor as d
 NAME = re.compile(r"[^\W\d][\w.\-]*")
 _TOKEN = re.compile(r"[(),]|[^\s(),]+")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
+_END = ""  # the token after the last
 _FLOAT32_MAX = 3.4e38
 _FUNCTIONS = ("Append", "Sum", "Failover", "IfDefined", "Offset", "Switch", "Scale", "Const", "Round", "ReplaceIndex")
 
@@ -21,7 +22,7 @@ def parse_descriptor(text: str, shorthand: Callable[[str], d.Descriptor] | None 
     """`shorthand`, if given, says what each bare word stands for; by default it is the name of a node."""
     parser = _Parser(text, shorthand)
     parts = parser.expression(0)
-    parser.expect("")
+    parser.expect(_END)
     return d.Descriptor(*parts)
 
 
@@ -35,10 +36,13 @@ def _depth(part: d.Part) -> int:
 
 
 class _Parser:
+    """By recursive descent. Every expression gives a list of parts, as any may have an Append inside."""
+
     def __init__(self, text: str, shorthand: Callable[[str], d.Descriptor] | None) -> None:
-        self.text, self.shorthand = text, shorthand
-        self.tokens = ["", *reversed(_TOKEN.findall(text))]
-        self.terms = 0
+        self.text = text
+        self.shorthand = shorthand
+        self.tokens = [_END, *reversed(_TOKEN.findall(text))]  # a stack, with the next on top
+        self.terms = 0  # references to nodes so far
 
     def error(self, cause: str) -> ConfigError:
         shown = self.text if len(self.text) <= 120 else self.text[:120] + "..."
@@ -48,10 +52,14 @@ class _Parser:
         return self.error(f"expected {wanted} but found {repr(found[:40]) if found else 'the end'}")
 
     def take(self) -> str:
-        return self.tokens.pop() if len(self.tokens) > 1 else ""
+        return self.tokens.pop() if len(self.tokens) > 1 else _END
 
     def accept(self, token: str) -> bool:
-        return self.tokens[-1] == token and self.take() == token
+        """Take the next token if it is this one."""
+        if self.tokens[-1] != token:
+            return False
+        self.take()
+        return True
 
     def expect(self, token: str) -> None:
         if not self.accept(token):
@@ -80,14 +88,18 @@ class _Parser:
             return self.leaf(word)
         if word not in _FUNCTIONS:
             raise self.error(f"unknown function '{word[:40]}'{suggest(word, _FUNCTIONS)}")
-        parts = self.call(word, depth + 1) if depth < limits.MAX_NESTING else None
-        if parts is None or max(map(_depth, parts)) > limits.MAX_NESTING:
-            raise self.error(f"nesting is deeper than the limit of {limits.MAX_NESTING}")
+        self.check_nesting(depth + 1)
+        parts = self.call(word, depth + 1)
+        self.check_nesting(max(map(_depth, parts)))  # normal form may be deeper than the text, as a long Sum is
         self.expect(")")
         return parts
 
+    def check_nesting(self, depth: int) -> None:
+        if depth > limits.MAX_NESTING:
+            raise self.error(f"nesting is deeper than the limit of {limits.MAX_NESTING}")
+
     def leaf(self, word: str) -> list[d.Part]:
-        if word in ("", ",", "(", ")") or not (self.shorthand or NAME.fullmatch(word)):
+        if word in (_END, ",", "(", ")") or not (self.shorthand or NAME.fullmatch(word)):
             raise self.unexpected("a node name", word)
         parts: list[d.Part] = list(self.shorthand(word).parts) if self.shorthand else [d.Source(word)]
         self.terms += sum(not node.children for part in parts for node in part.walk())
@@ -96,6 +108,7 @@ class _Parser:
         return parts
 
     def call(self, function: str, depth: int) -> list[d.Part]:
+        """The arguments, between the brackets."""
         if function == "Const":
             return [d.Const(self.number(), self.integer(1, limits.MAX_DIM))]
         if function == "Scale":
@@ -129,6 +142,7 @@ class _Parser:
         return partial(d.ReplaceIndex, variable=variable, value=self.integer(-bound, bound))
 
     def combine(self, function: str, parts: tuple[d.Part, ...]) -> d.Part:
+        """The function of one part from each argument: Sum(Append(a, b), Append(c, d)) takes (a, c), then (b, d)."""
         if function == "Sum":
             if len(parts) > limits.MAX_NESTING:
                 raise self.error(f"a Sum has more terms than the limit of {limits.MAX_NESTING}")

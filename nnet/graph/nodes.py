@@ -14,7 +14,7 @@ from nnet.graph.descriptor_parser import NAME, parse_descriptor
 
 
 @dataclass(frozen=True)
-class _Named:
+class _NamedNode:
     name: str
     place: str = field(default="", compare=False, kw_only=True)  # where it was defined, for messages
 
@@ -27,7 +27,7 @@ class _Named:
 
 
 @dataclass(frozen=True)
-class _Reading(_Named):
+class _NodeWithDescriptor(_NamedNode):
     input: Descriptor
 
     @property
@@ -39,7 +39,7 @@ class _Reading(_Named):
 
 
 @dataclass(frozen=True)
-class InputNode(_Named):
+class InputNode(_NamedNode):
     dim: int
 
     def line(self) -> str:
@@ -47,7 +47,7 @@ class InputNode(_Named):
 
 
 @dataclass(frozen=True)
-class ComponentNode(_Reading):
+class ComponentNode(_NodeWithDescriptor):
     component: str
 
     def line(self) -> str:
@@ -55,15 +55,16 @@ class ComponentNode(_Reading):
 
 
 @dataclass(frozen=True)
-class OutputNode(_Reading):
+class OutputNode(_NodeWithDescriptor):
     objective: str = "linear"
 
     def line(self, dim: str = "") -> str:
+        """`dim` is the text that nnet3-info adds, such as " dim=10"."""
         return f"output-node name={self.name} input={self.input}{dim} objective={self.objective}"
 
 
 @dataclass(frozen=True)
-class DimRangeNode(_Named):
+class DimRangeNode(_NamedNode):
     """Some of another node's columns."""
 
     source: str
@@ -90,7 +91,7 @@ def to_name(text: str) -> str:
     return text
 
 
-def _from(lowest: int) -> Callable[[str], int]:
+def _int_from(lowest: int) -> Callable[[str], int]:
     def convert(text: str) -> int:
         if not lowest <= (value := to_int(text)) <= limits.MAX_DIM:
             raise ValueError(f"expected a number from {lowest} to {limits.MAX_DIM}")
@@ -113,14 +114,14 @@ def _parse_node(line: ConfigLine) -> Node:
     node: Node
     with located(place):
         if line.first == "input-node":
-            node = InputNode(name, line.take("dim", _from(1)), place=place)
+            node = InputNode(name, line.take("dim", _int_from(1)), place=place)
         elif line.first == "component-node":
             node = ComponentNode(name, line.take("input", parse_descriptor), line.take("component", str), place=place)
         elif line.first == "output-node":
             objective = line.take("objective", _to_objective, "linear")
             node = OutputNode(name, line.take("input", parse_descriptor), objective, place=place)
         else:
-            columns = line.take("dim-offset", _from(0)), line.take("dim", _from(1))
+            columns = line.take("dim-offset", _int_from(0)), line.take("dim", _int_from(1))
             node = DimRangeNode(name, line.take("input-node", str), *columns, place=place)
     line.finish()
     return node
@@ -130,6 +131,7 @@ def parse_nodes(lines: Iterable[ConfigLine]) -> dict[str, Node]:
     nodes: dict[str, Node] = {}
     for line in lines:
         node = _parse_node(line)
-        if nodes.setdefault(node.name, node) is not node:
+        if node.name in nodes:
             raise line.error(f"there are two nodes named '{node.name}'")
+        nodes[node.name] = node
     return nodes

@@ -143,8 +143,8 @@ class StreamPlanner:
 
 
 class _BothBranches(d.Failover):
-    def resolve(self, keys: Keys, known: d.Known) -> tuple[Mask, list[d.SumTerm]]:
-        (first_ok, first), (second_ok, second) = (child.resolve(keys, known) for child in self.children)
+    def resolve(self, keys: Keys, has: d.HasKeys) -> tuple[Mask, list[d.SumTerm]]:
+        (first_ok, first), (second_ok, second) = (child.resolve(keys, has) for child in self.children)
         return first_ok | second_ok, first + second
 
 
