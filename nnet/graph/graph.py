@@ -56,18 +56,24 @@ class Graph:
 
     def orphans(self) -> tuple[list[str], list[str]]:
         """The nodes that no output depends on, and the components that no node uses."""
-        used, waiting = set(), list(self.output_dims)
+        used_nodes = set()
+        waiting = list(self.output_dims)
         while waiting:
-            if (name := waiting.pop()) not in used:
-                used.add(name)
+            name = waiting.pop()
+            if name not in used_nodes:
+                used_nodes.add(name)
                 waiting += self.nodes[name].sources
-        components = {node.component for node in self.nodes.values() if isinstance(node, ComponentNode)}
-        return [name for name in self.nodes if name not in used], [c for c in self.components if c not in components]
+        used_components = {node.component for node in self.nodes.values() if isinstance(node, ComponentNode)}
+        return (
+            [name for name in self.nodes if name not in used_nodes],
+            [name for name in self.components if name not in used_components],
+        )
 
     def copy(self, device: str | Device | None = None) -> Self:
         """An independent copy, on another device if one is given."""
         device = get_device(device or self.device)
-        twin = type(self)(self.nodes.values(), {name: c.copy(device) for name, c in self.components.items()}, device)
+        components = {name: component.copy(device) for name, component in self.components.items()}
+        twin = type(self)(self.nodes.values(), components, device)
         twin.transitions, twin.priors = self.transitions, self.priors.copy()
         return twin
 
@@ -77,9 +83,11 @@ class Graph:
             raise ConfigError(f"the network has no node '{node}'{suggest(node, self.nodes)}")
         chosen = self.nodes[node]
         descriptor = chosen.input if isinstance(chosen, OutputNode) else Descriptor(Source(node))
-        nodes = [*(n for n in self.nodes.values() if not isinstance(n, OutputNode)), OutputNode("", descriptor)]
-        names = {"output": "output (inner)", "": "output"}
-        twin = type(self)((n.renamed(lambda name: names.get(name, name)) for n in nodes), self.components, self.device)
+        nodes: list[Node] = [
+            each.renamed(_make_way) for each in self.nodes.values() if not isinstance(each, OutputNode)
+        ]
+        nodes.append(OutputNode("output", descriptor.renamed(_make_way)))
+        twin = type(self)(nodes, self.components, self.device)
         twin._warned_of = self._warned_of
         if node == "output":
             twin.priors = self.priors
@@ -166,8 +174,11 @@ class Graph:
 
     def weights(self) -> dict[str, dict[str, np.ndarray]]:
         """Copies of every array, by component and field. A vector is a matrix of one row."""
-        arrays = {name: {key: m.numpy() for key, m in _arrays(c).items()} for name, c in self.components.items()}
-        return {name: fields for name, fields in arrays.items() if fields}
+        return {
+            name: {key: matrix.numpy() for key, matrix in arrays.items()}
+            for name, component in self.components.items()
+            if (arrays := _arrays(component))
+        }
 
     def set_weights(self, weights: Mapping[str, Mapping[str, ArrayLike]]) -> None:
         """Replace some of the arrays that `weights` gives, by others of the same shapes."""
@@ -193,6 +204,13 @@ class Graph:
 AnyGraph = TypeVar("AnyGraph", bound=Graph)
 
 
+def _make_way(name: str) -> str:
+    """A new name for a node that is called `output` but is no output node."""
+    return "output (inner)" if name == "output" else name
+
+
 def _arrays(component: Component) -> dict[str, Matrix]:
+    """Its fields that are matrices, and its parameters, which for a container are not fields."""
     values = {entry.name: getattr(component, entry.name, None) for entry in component.fields}
-    return {name: m for name, m in values.items() if isinstance(m, Matrix) and m.size} | component.parameters()
+    matrices = {name: value for name, value in values.items() if isinstance(value, Matrix) and value.size}
+    return matrices | component.parameters()
