@@ -14,8 +14,7 @@ from nnet.graph.topology import Topology, stages_of
 from nnet.indexes import Keys, frames, time_of
 from nnet.runtime.plan import Plan
 
-UTTERANCE_FRAMES = 100  # a pooling that reaches this far ahead is meant to cover the utterance, as an x-vector's is
-_MAX_POOLED_PAST = 2000  # frames
+_UTTERANCE_FRAMES = 1000  # a pooling that reaches this far is meant to cover the utterance, as an x-vector's is
 
 
 def refusal(node: str, cause: str) -> ConfigError:
@@ -60,11 +59,11 @@ class Lookahead:
 
     def _check_windows(self) -> None:
         for name, component in self._windows().items():
-            first, last = component.window()[0], component.window()[-1]
-            if last >= UTTERANCE_FRAMES:
-                raise refusal(name, f"pools over the whole future ({last} frames; the most is {UTTERANCE_FRAMES - 1})")
-            if -first > _MAX_POOLED_PAST:
-                raise refusal(name, f"pools over the whole past ({-first} frames; the most is {_MAX_POOLED_PAST})")
+            window = component.window()
+            for side, length in (("future", window[-1]), ("past", -window[0])):
+                if length >= _UTTERANCE_FRAMES:
+                    bound = f"{length} frames, where a stream takes under {_UTTERANCE_FRAMES}"
+                    raise refusal(name, f"pools over the whole {side} ({bound})")
 
     def _find_timeless(self) -> set[str]:
         topology = self._topology

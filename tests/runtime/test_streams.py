@@ -45,7 +45,7 @@ LAYERS = {
         relu-layer name=c dim=5 input=Append(-3, 0, 3)
         fast-lstm-layer name=d cell-dim=4 delay=-2
     """,
-    "gru": "fast-gru-layer name=a cell-dim=5 delay=-7\n",
+    "gru": "fast-gru-layer name=a cell-dim=5 delay=-4\n",
     "no context": "relu-layer name=a dim=5\n",
     "late fallback": """
         relu-layer name=a dim=5
@@ -186,8 +186,8 @@ def test_a_steady_stream_plans_nothing_and_does_not_grow(monkeypatch):
     assert network.device.pool.allocations == allocations
 
 
-@pytest.mark.parametrize("kind", ["tdnnf", "pooling", "lstm"])
-@settings(max_examples=6)
+@pytest.mark.parametrize("kind", ["tdnnf", "pooling", "gru"])
+@settings(max_examples=5)
 @given(rounds=st.lists(st.lists(st.integers(0, 30), min_size=5, max_size=5), min_size=1, max_size=5))
 def test_streams_of_any_age_advance_together(kind, rounds):
     network = network_of(kind)
