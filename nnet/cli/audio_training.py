@@ -18,10 +18,12 @@ from nnet.speech.audio import Recording
 from nnet.speech.extractor import IvectorExtractor, IvectorOptions, require_sizes
 from nnet.speech.feature_options import FEATURE_TYPES
 from nnet.speech.features import Features
-from nnet.speech.folder import read_folder, with_speakers
+from nnet.speech.folder import ModelFolder, read_folder, with_speakers
 from nnet.speech.front_end import FrontEnd
 from nnet.speech.layouts import FileOptions, find_layout, read_extractor_conf
 from nnet.speech.recordings import find_recordings, read_utt2spk
+
+InputSource = ModelFolder | FrontEnd
 
 
 def add_audio_options(flags: Flags) -> None:
@@ -38,8 +40,9 @@ def tables_from_audio(args: Namespace, stack: ExitStack) -> None:
     folder = args.model if args.model and os.path.isdir(args.model) else None
     if args.audio or args.valid_audio:
         _check_flags(args)
-        front_end = _front_end(args, folder)
-        _write_tables(args, front_end, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nnet-feats-"))))
+        _write_tables(
+            args, _source(args, folder), Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nnet-feats-")))
+        )
     if folder:
         layout = find_layout(Path(folder), FileOptions())
         args.model = str(layout.network)
@@ -52,9 +55,9 @@ def _check_flags(args: Namespace) -> None:
         raise ConfigError("give either --audio and perhaps --valid-audio, or --feats and perhaps --valid-feats")
 
 
-def _front_end(args: Namespace, folder: str | Path | None) -> FrontEnd:
+def _source(args: Namespace, folder: str | Path | None) -> InputSource:
     if folder:
-        return read_folder(folder, **audio_flags.given_options(args, *audio_flags.FOLDER_KINDS)).front_end
+        return read_folder(folder, **audio_flags.given_options(args, *audio_flags.FOLDER_KINDS))
     feature_type = "fbank" if args.fbank_config else "mfcc" if args.mfcc_config else args.feature_type
     options = audio_flags.feature_options(args, feature_type, args.fbank_config or args.mfcc_config)
     extractor = None
@@ -66,7 +69,8 @@ def _front_end(args: Namespace, folder: str | Path | None) -> FrontEnd:
     return FrontEnd(Features(options), extractor)
 
 
-def _write_tables(args: Namespace, front_end: FrontEnd, scratch: Path) -> None:
+def _write_tables(args: Namespace, source: InputSource, scratch: Path) -> None:
+    front_end = source.front_end if isinstance(source, ModelFolder) else source
     if args.ivectors or args.online_ivectors:  # these come before the front end's own
         front_end.extractor = None
     utt2spk = read_utt2spk(args.utt2spk) if args.utt2spk and not args.ivectors else None
@@ -76,24 +80,26 @@ def _write_tables(args: Namespace, front_end: FrontEnd, scratch: Path) -> None:
     if args.valid_audio:
         valid = find_recordings(args.valid_audio, args.valid_segments, args.channel, args.allow_pipes)
 
-    args.feats, ivectors = _write(front_end, args.audio, train, utt2spk, scratch / "train")
+    args.feats, ivectors = _write(source, args.audio, train, utt2spk, scratch / "train")
     if ivectors:
         args.online_ivectors, args.online_ivector_period = ivectors, front_end.ivector_period
     if valid is not None:
-        args.valid_feats, ivectors = _write(front_end, args.valid_audio, valid, utt2spk, scratch / "valid")
+        args.valid_feats, ivectors = _write(source, args.valid_audio, valid, utt2spk, scratch / "valid")
         args.valid_ivectors = ivectors or args.valid_ivectors
 
 
 def _write(
-    front_end: FrontEnd, name: str, recordings: Iterable[Recording], utt2spk: dict[str, str] | None, stem: Path
+    source: InputSource, name: str, recordings: Iterable[Recording], utt2spk: dict[str, str] | None, stem: Path
 ) -> tuple[str, str]:
     """The specifiers of the features, and of the i-vectors if there are any."""
     feats, ivectors = f"ark:{stem}-feats.ark", f"ark:{stem}-ivectors.ark"
+    has_ivectors = False
     with TableWriter(feats) as feats_writer, TableWriter(ivectors) as ivectors_writer, Outcomes(name) as outcomes:
         for recording, speaker in with_speakers(outcomes.counted(recordings), utt2spk):
             with outcomes.skipping():
-                inputs = front_end.inputs(recording, speaker=speaker)
+                inputs = source.inputs(recording, speaker=speaker)
                 feats_writer.write(recording.key, inputs.feats)
                 if inputs.ivectors is not None:
                     ivectors_writer.write(recording.key, inputs.ivectors)
-    return feats, ivectors if front_end.extractor else ""
+                    has_ivectors = True
+    return feats, ivectors if has_ivectors else ""

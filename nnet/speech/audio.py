@@ -77,6 +77,11 @@ class Audio:
     rate: int
     key: str = ""
 
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return self.key
+
     @contextmanager
     def open(self) -> Iterator[Sound]:
         with located(self.key):

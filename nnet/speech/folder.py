@@ -15,7 +15,7 @@ from nnet.devices import Device
 from nnet.errors import ConfigError, FormatError, located, options_of, suggest
 from nnet.network import Network, read
 from nnet.runtime.chunks import ComputeOptions
-from nnet.speech.audio import AudioLike, Recording, Utterance, as_utterance
+from nnet.speech.audio import AudioLike, Utterance, as_utterance
 from nnet.speech.cmvn import OnlineCmvn, OnlineCmvnOptions
 from nnet.speech.extractor import IvectorExtractor, IvectorOptions, require_sizes
 from nnet.speech.feature_options import FEATURE_TYPES
@@ -131,7 +131,11 @@ class ModelFolder:
         return self.front_end.features.options.shift / self.sample_rate
 
     def inputs(self, audio: AudioLike, sample_rate: int | None = None, speaker: Speaker | None = None) -> Inputs:
-        """The features and the online i-vectors that the network takes."""
+        """The features and the online i-vectors that the network takes. A speaker model takes voiced frames only."""
+        if self.layout.is_speaker_model:
+            return Inputs(
+                self._speech_frames(as_utterance(audio, sample_rate, self.sample_rate), self.xvector_options), None
+            )
         return self.front_end.inputs(audio, sample_rate, speaker)
 
     def compute(
@@ -182,13 +186,17 @@ class ModelFolder:
         settings = options_of(XvectorOptions, {**vars(self.xvector_options), **options})
         self.check_embedding(settings)
         utterance = as_utterance(audio, sample_rate, self.sample_rate)
-        feats = self.front_end.raw_features(utterance)
-        with located(utterance.name if isinstance(utterance, Recording) else utterance.key):
-            if not len(feats):
-                raise ConfigError(too_short(self.front_end))
-            feats = speech_frames(feats, settings, self.vad_options)
+        feats = self._speech_frames(utterance, settings)
+        with located(utterance.name):
             xvector = self.network.embed(feats, settings.chunk_size, settings.min_chunk_size, settings.pad_input)
         return self._whitener.apply(xvector, settings.normalize_length) if settings.whiten else xvector
+
+    def _speech_frames(self, utterance: Utterance, settings: XvectorOptions) -> np.ndarray:
+        feats = self.front_end.raw_features(utterance)
+        with located(utterance.name):
+            if not len(feats):
+                raise ConfigError(too_short(self.front_end))
+            return speech_frames(feats, settings, self.vad_options)
 
     def check_embedding(self, settings: XvectorOptions) -> None:
         """Refuse now what would fail for every utterance."""

@@ -1,0 +1,80 @@
+"""A conf that names audio trains as one that names the same audio's features."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from speech.speech_cases import SECONDS, relative_error
+
+import nnet
+from nnet.speech import read_folder
+from nnet.speech.xvectors import speech_frames
+
+LAYERS = "input name=input dim=10\noutput-layer name=output input=Append(-1,0,1) dim=4\n"
+OPTIONS = "--targets=ark:labels.txt\n--num-epochs=1\n--learning-rate=1e-4\n"
+
+
+def write_labels(subsampling):
+    rng = np.random.default_rng(0)
+    with nnet.TableWriter("ark,t:labels.txt", "ints") as table:
+        for key, feats in nnet.read_table("ark:feats.ark"):
+            table[key] = rng.integers(0, 4, len(feats[::subsampling]))
+
+
+def output_weights(path):
+    return np.hstack([array.ravel() for array in nnet.read(path).weights()["output.affine"].values()])
+
+
+def assert_same_change(start=0):
+    got, want = (output_weights(f"{out}/final.raw") - start for out in ("from-audio", "from-feats"))
+    assert relative_error(got, want) < 1e-2
+
+
+def test_a_conf_trains_from_audio(work, cli, monkeypatch):
+    write_labels(1)
+    features = "--audio=audio\n--valid-audio=wav.scp\n--mfcc-config=online/conf/mfcc.conf\n--dither=0\n"
+    Path("audio.conf").write_text(OPTIONS + features + "--valid-targets=ark:labels.txt\n" + LAYERS)
+    Path("feats.conf").write_text(OPTIONS + "--feats=ark:feats.ark\n" + LAYERS)
+    monkeypatch.chdir("online")  # a conf's paths are relative to it
+    assert f"Done {len(SECONDS)} utterances" in cli("train", "../audio.conf", "--out=from-audio").err
+    cli("train", "../feats.conf", "--out=from-feats")
+    assert_same_change()  # an output layer starts at zero
+
+
+def test_a_folder_brings_its_front_end(work, cli):
+    write_labels(3)
+    Path("conf").write_text(OPTIONS)
+    cli("train", "conf", "--model=vosk", "--audio=wav.scp", "--utt2spk=utt2spk", "--dither=0", "--out=from-audio")
+    flags = "--online-ivectors=ark:carried.ark", "--online-ivector-period=10", "--frame-subsampling-factor=3"
+    cli("train", "conf", "--model=vosk/am/final.mdl", "--feats=ark:feats.ark", *flags, "--out=from-feats")
+    assert_same_change(output_weights("vosk/am/final.mdl"))
+
+
+def test_the_result_runs_on_audio(work, cli):
+    write_labels(1)
+    Path("conf").write_text(OPTIONS + "--audio=audio\n--mfcc-config=vosk/conf/mfcc.conf\n" + LAYERS)
+    cli("train", "conf", "--out=run")
+    cli("compute", "--mfcc-config=vosk/conf/mfcc.conf", "--dither=0", "run", "audio/ann-1.wav", "ark:out")
+    want = nnet.read("run/final.raw").compute(dict(nnet.read_table("ark:feats.ark"))["ann-1"])
+    assert relative_error(dict(nnet.read_table("ark:out"))["ann-1"], want) < 1e-4
+
+
+def test_a_speaker_model_trains_on_the_frames_that_it_embeds(work, cli):
+    folder = read_folder("xvector")
+    with nnet.TableWriter("ark:voiced.ark") as table:
+        for key, feats in nnet.read_table("ark:feats.ark"):
+            table[key] = speech_frames(feats, folder.xvector_options, folder.vad_options)
+    Path("labels.txt").write_text("".join(f"{key} {len(key) % 2}\n" for key in SECONDS))
+    Path("conf").write_text(OPTIONS + "--model=xvector\n")
+    cli("train", "conf", "--audio=audio", "--dither=0", "--out=from-audio")
+    cli("train", "conf", "--feats=ark:voiced.ark", "--out=from-feats")
+    assert_same_change(output_weights(folder.layout.network))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--audio=audio --feats=ark:feats.ark", "give either --audio"), ("--audio=absent", "absent: there is no such")],
+)
+def test_bad_confs(flags, message, work, cli):
+    Path("conf").write_text(OPTIONS + LAYERS)
+    assert message in cli("train", "conf", *flags.split(), status=1).err
