@@ -26,6 +26,7 @@ from nnet.training import checkpoint
 SECONDS = 30
 NUMBERS = [b"0", b"-1", b"1", b"2", b"3", b"1000", b"1e30", b"nan", b"inf", b"2147483647", b"-2147483648", b"9" * 30]
 RAW_NUMBERS = [0, -1, 1, 2, 7, 1000, 2**31 - 1, -(2**31)]
+CHAIN_NETWORK = "input name=input dim=2\noutput-layer name=output dim=6 include-log-softmax=false param-stddev=0.1"
 WORDS = [b"(", b")", b",", b"[", b"]", b"=", b"'", b"\n", b" ", b"\0", b"\xff", b"#", b"Offset(", b"IfDefined(", b"<"]
 
 
@@ -113,6 +114,8 @@ class Fuzzer:
         Path("any.xconfig").write_text(
             "input name=input dim=4\ncomponent-layer name=a type=PnormComponent output-dim=2"
         )
+        nnet.Network.from_config(CHAIN_NETWORK, rng=0).write("chain.raw")
+        den, chain_egs = "formats/chain/den.fst", "formats/chain/e2e-merged.cegs"
         train = "train released/toy.conf"
         self.jobs = [
             Job(20, "compute case ark:short.ark ark:out", models),
@@ -127,6 +130,8 @@ class Fuzzer:
             Job(2, f"{train} --out=released", ["released/checkpoint.msgpack"]),
             Job(8, "read-fst", samples("chain/*.fst")),
             Job(10, "read-table chain", samples("chain/*.cegs*")),
+            Job(3, f"chain-compute-prob chain.raw case ark:{chain_egs}", [den]),
+            Job(6, f"chain-compute-prob chain.raw {den} ark:case", samples("chain/*.cegs*")),
             Job(4, "read-table auto", ["rows.ark", "names.ark"]),
         ]
         self.checkpoint = Path("released/checkpoint.msgpack").read_bytes()
@@ -137,7 +142,7 @@ class Fuzzer:
         _, job, sources = rng.choices(self.jobs, [job.weight for job in self.jobs])[0]
         if job.endswith("released"):
             (path := Path(sources[0])).write_bytes(self.checkpoint)
-            checkpoint.save(path, changed(path, rng))
+            change_checkpoint(path, rng)
         else:
             Path("case").write_bytes(mutated(Path(rng.choice(sources)).read_bytes(), rng))
         return job.split()
@@ -157,10 +162,13 @@ class Fuzzer:
         return f"seed {seed}: {' '.join(command)}: {log.getvalue()}" if "out of memory" in log.getvalue() else None
 
 
-def changed(path, rng):
+def change_checkpoint(path, rng):
     state = checkpoint.load(path)
-    key = rng.choice([*state, "steppers", "steppers", "steppers"])
-    return state | {key: with_a_changed_value(state[key], rng)}
+    del state["ranks"]
+    key = rng.choice([*state, "stepper", "stepper", "stepper"])
+    state[key] = with_a_changed_value(state[key], rng)
+    stepper = state.pop("stepper")
+    checkpoint.save(path, state, 1, [checkpoint.pack(stepper)])
 
 
 def too_slow(*_):
