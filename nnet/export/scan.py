@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from itertools import product
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -33,8 +31,9 @@ class _Feedback(NamedTuple):
 
 
 class _Columns(NamedTuple):
-    """One part of a node's input."""
+    """One part of a node's input, at one of the time offsets that its component reads."""
 
+    time_offset: int
     start: int
     width: int
     outside: str | None  # the sum of what comes from outside the recurrence
@@ -50,6 +49,9 @@ class Scan:
         self._timeline = timeline
         self._writer = writer
         self._names = names
+        for name in names:
+            if name in topology.across_frames and not isinstance(topology.across_frames[name], ReadsOffsets):
+                raise ConfigError(f"'{name}' reads other frames inside a recurrence, and not at fixed offsets")
         self._grid = common_grid([timeline.grids[name] for name in names])
         self._scanned: dict[str, Proto] = {}  # for each tensor that is scanned, the body's input
         self._inputs = {name: self._input_of(name) for name in names}
@@ -64,27 +66,28 @@ class Scan:
     def _origin(self, node: str) -> str:
         return self._topology.origin[node][0]
 
-    def _time_offsets(self, name: str) -> Sequence[int]:
-        component = self._topology.across_frames.get(name)
-        if component is None:
-            return [0]
-        if not isinstance(component, ReadsOffsets) or component.has_optional_input:
-            raise ConfigError(f"'{name}' is inside a recurrence, and reads frames that are optional or not at offsets")
-        return component.time_offsets
-
     def _input_of(self, name: str) -> list[_Columns]:
-        """Its parts side by side, and those again for each further time offset."""
+        component = self._topology.across_frames.get(name)
+        if not isinstance(component, ReadsOffsets):
+            return self._input_at(name, 0, optional=False)
+        optional = component.has_optional_input
+        return [part for offset in component.time_offsets for part in self._input_at(name, offset, optional)]
+
+    def _input_at(self, name: str, time_offset: int, optional: bool) -> list[_Columns]:
+        times = self._timeline.times(self._grid)
+        if time_offset:
+            times = self._timeline.shifted(times, time_offset)
+        by_part, _ = self._timeline.summands_of(name, times, optional)
         parts, start = [], 0
-        for offset, part in product(self._time_offsets(name), self._topology.parts(name)):
-            times = self._timeline.shifted(self._timeline.times(self._grid), offset)
+        for part, summands in zip(self._topology.parts(name), by_part):
             width, outside, feedback = part.dim(self._topology.dim), [], []
-            for summand in self._timeline.resolve(part, times, optional=False).summands:
+            for summand in summands:
                 if summand.node and self._origin(summand.node) in self._names:
                     feedback.append(self._feedback(name, summand.node, summand))
                 else:
                     outside.append(summand)
             total = self._timeline.total(outside, times, width) if outside or not feedback else None
-            parts.append(_Columns(start, width, total, feedback))
+            parts.append(_Columns(time_offset, start, width, total, feedback))
             start += width
         return parts
 
@@ -99,8 +102,8 @@ class Scan:
         """The products that do not depend on the recurrence are done before it, for all frames at once."""
         writer, component, parts = self._writer, self._writer.component_of(name), self._inputs[name]
         precomputed = None
-        is_linear = isinstance(component, LinearMap) and component.is_plain and name not in self._topology.across_frames
-        if is_linear and not all(part.feedback for part in parts):
+        is_product = isinstance(component, LinearMap) and component.is_plain and not isinstance(component, ReadsOffsets)
+        if is_product and not all(part.feedback for part in parts):
             blocks = [(part.start, writer.to_rows(part.outside, part.width)) for part in parts if not part.feedback]
             writer.count_rows(self._grid)
             rows = writer.propagate(component, Spliced(ROWS, component.input_dim, blocks))
@@ -155,16 +158,19 @@ class Scan:
 
     def _step(self, name: str, values: dict[_Past, str]) -> str:
         device, component = self._writer.device, self._writer.component_of(name)
-        blocks = [(part.start, device.holding(self._sum(part, values), part.width)) for part in self._inputs[name]]
+        parts = self._inputs[name]
         device.rows = self._timeline.batch
         precomputed = self._precomputed[name]
         if precomputed and isinstance(component, LinearMap):
+            blocks = [(part.start, device.holding(self._sum(part, values), part.width)) for part in parts]
             y = device.holding(precomputed, component.output_dim)
             Spliced(ROWS, component.input_dim, blocks).project(y, component.linear_params, plus=y)
             return device.value(y)
-        tensors, count = [device.value(block) for _, block in blocks], len(self._topology.parts(name))
-        taps = [self._graph.joined(tensors[first : first + count], 1) for first in range(0, len(tensors), count)]
-        return self._writer.apply(component, [device.holding(tap, component.input_dim) for tap in taps])
+        inputs = []
+        for offset in component.time_offsets if isinstance(component, ReadsOffsets) else [0]:
+            x = self._graph.joined([self._sum(part, values) for part in parts if part.time_offset == offset], 1)
+            inputs.append(device.holding(x, component.input_dim))
+        return self._writer.apply(component, inputs)
 
     def _sum(self, part: _Columns, values: dict[_Past, str]) -> Tensor:
         graph = self._graph

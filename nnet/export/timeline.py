@@ -216,17 +216,23 @@ class Timeline:
             tensors.append(self.masked(tensor, summand.used))
         return graph.summed(tensors)
 
-    def read(self, name: str, times: Times, optional: bool = False) -> tuple[Tensor, FrameMask]:
-        """A node's input, and where it exists. Elsewhere it is zero, plus any constant, as the planner pads it."""
-        parts = self._topology.parts(name)
-        resolved = [self.resolve(part, times, optional) for part in parts]
+    def summands_of(self, name: str, times: Times, optional: bool) -> tuple[list[list[Summand]], FrameMask]:
+        """Those of each part of a node's input, and where that exists. Elsewhere only constants count, as in padding."""
+        resolved = [self.resolve(part, times, optional) for part in self._topology.parts(name)]
         exists: FrameMask = None
         if optional:
             for each in resolved:
                 exists = self._both(exists, each.exists)
-        blocks = []
-        for part, (_, summands) in zip(parts, resolved):
+        by_part = []
+        for _, summands in resolved:
             nodes = self._only_where(exists, [each for each in summands if each.node])
             constants = [each._replace(used=None) if exists else each for each in summands if not each.node]
-            blocks.append(self.total(nodes + constants, times, part.dim(self._topology.dim)))
+            by_part.append(nodes + constants)
+        return by_part, exists
+
+    def read(self, name: str, times: Times, optional: bool = False) -> tuple[Tensor, FrameMask]:
+        """A node's input, and where it exists."""
+        by_part, exists = self.summands_of(name, times, optional)
+        widths = [part.dim(self._topology.dim) for part in self._topology.parts(name)]
+        blocks = [self.total(summands, times, width) for summands, width in zip(by_part, widths)]
         return self._graph.joined(blocks, 2), exists
