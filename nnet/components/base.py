@@ -54,6 +54,11 @@ def _defines(cls: type, *attributes: str) -> bool:
     return any(defining_class(cls, name) not in (Component, object) for name in attributes)
 
 
+def picks_frames(cls: type[Component]) -> bool:
+    """Whether it reads other frames than the one that it computes, or wants its rows in an order of its own."""
+    return _defines(cls, "needs", "arrange")
+
+
 def _declare_dim(cls: type) -> None:
     """Give it the config key `dim`. Files need no token for that if they hold a vector of that length."""
     vectors = [entry.name for entry in table_of(cls) if isinstance(entry, Field) and entry.initial is not None]
@@ -120,7 +125,7 @@ class Component:
         if self._num_offsets:
             flags = Property.REORDERS_INDEXES | Property.BACKPROP_ADDS
         else:
-            flags = Property(0) if self.picks_frames else Property.SIMPLE
+            flags = Property(0) if picks_frames(type(self)) else Property.SIMPLE
         if self.parameters():
             flags |= Property.UPDATABLE
         if type(self).store_stats is not Component.store_stats:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +13,7 @@ from nnet.errors import ConfigError
 from nnet.export.builder import Builder, Proto, Tensor
 from nnet.export.components import ComponentWriter
 from nnet.export.grids import Grid
+from nnet.export.recurrence import step_grids
 from nnet.export.symbolic import ROWS
 from nnet.export.timeline import Summand, Timeline
 from nnet.graph.topology import Topology, stages_of
@@ -52,7 +52,7 @@ class Scan:
         for name in names:
             if name in topology.across_frames and not isinstance(topology.across_frames[name], ReadsOffsets):
                 raise ConfigError(f"'{name}' reads other frames inside a recurrence, and not at fixed offsets")
-        self._grid = common_grid([timeline.grids[name] for name in names])
+        self._grid, self._leads = step_grids(topology, {name: timeline.grids[name] for name in names})
         self._scanned: dict[str, Proto] = {}  # for each tensor that is scanned, the body's input
         self._inputs = {name: self._input_of(name) for name in names}
         self._precomputed = {name: self._precompute(name) for name in names}
@@ -66,6 +66,10 @@ class Scan:
     def _origin(self, node: str) -> str:
         return self._topology.origin[node][0]
 
+    def _grid_of(self, name: str) -> Grid:
+        """The frames at which the steps compute a node."""
+        return self._grid.shifted(self._leads[name])
+
     def _input_of(self, name: str) -> list[_Columns]:
         component = self._topology.across_frames.get(name)
         if not isinstance(component, ReadsOffsets):
@@ -75,8 +79,8 @@ class Scan:
 
     def _input_at(self, name: str, time_offset: int, optional: bool) -> list[_Columns]:
         times = self._timeline.times(self._grid)
-        if time_offset:
-            times = self._timeline.shifted(times, time_offset)
+        if shift := self._leads[name] + time_offset:
+            times = self._timeline.shifted(times, shift)
         by_part, _ = self._timeline.summands_of(name, times, optional)
         parts, start = [], 0
         for part, summands in zip(self._topology.parts(name), by_part):
@@ -92,11 +96,11 @@ class Scan:
         return parts
 
     def _feedback(self, reader: str, node: str, summand: Summand) -> _Feedback:
-        grid = summand.times.grid
-        if grid is None or (grid.first - self._grid.first) % self._grid.step:
+        read, computed = summand.times.grid, self._grid_of(self._origin(node))
+        if read is None or (read.first - computed.first) % computed.step:
             raise ConfigError(f"'{reader}' looks back by a distance that is not fixed")
         mask = summand.used and self._scan(self._timeline.masked(np.ones((1, 1, 1)), summand.used), 1)
-        return _Feedback(node, summand.scale, (grid.first - self._grid.first) // self._grid.step, mask)
+        return _Feedback(node, summand.scale, (read.first - computed.first) // computed.step, mask)
 
     def _precompute(self, name: str) -> str | None:
         """The products that do not depend on the recurrence are done before it, for all frames at once."""
@@ -139,7 +143,7 @@ class Scan:
         )
         self._timeline.keep_recurrent_states(outputs[: len(states)], backwards)
         for name, tensor in zip(wanted, outputs[len(states) :]):
-            self._timeline.hold(name, tensor, self._grid)
+            self._timeline.hold(name, tensor, self._grid_of(name))
 
     def _body(self, states: list[_Past], wanted: list[str]) -> Proto:
         """One step: from the states and a frame of each scanned tensor, to the next states and the wanted nodes."""
@@ -179,12 +183,3 @@ class Scan:
             value = graph.scaled(self._timeline.columns(values[self._origin(node), abs(offset)], node), scale)
             terms.append(graph("Where", graph("Greater", used, 0.0), value, 0.0) if used else value)
         return graph.summed(terms)
-
-
-def common_grid(grids: list[Grid]) -> Grid:
-    """The smallest that holds those of all the nodes of a recurrence."""
-    if len({grid.fixed for grid in grids}) > 1:
-        raise ConfigError("the nodes of its recurrence do not end together")
-    first = min(grid.first for grid in grids)
-    step = math.gcd(*(grid.step for grid in grids), *(grid.first - first for grid in grids))
-    return Grid(first, step, max(grid.end for grid in grids), grids[0].fixed)

@@ -16,7 +16,7 @@ import numpy as np
 from nnet.errors import ConfigError
 from nnet.export.builder import Builder, Tensor
 from nnet.export.grids import Grid, Grids
-from nnet.export.scan import common_grid
+from nnet.export.recurrence import step_grids
 from nnet.export.timeline import FrameMask, Held, Timeline, Times
 from nnet.graph.topology import Stage, Topology
 from nnet.indexes import time_of
@@ -67,14 +67,14 @@ class Schedule:
                 raise ConfigError(f"node '{name}' cannot be streamed: it is computed once, from frames of the input")
 
     def _plan_stage(self, stage: Stage) -> None:
-        whole = common_grid([self._whole.of[name] for name in stage.names])
-        latest = max(self._latest[name] for name in stage.names)
+        whole, leads = step_grids(self._topology, {name: self._whole.of[name] for name in stage.names})
+        latest = max(self._latest[name] - leads[name] for name in stage.names)
         latest -= (latest - whole.first) % whole.step
         first = latest + whole.step - self.period
         grid = Grid(first, whole.step, first - whole.step)
         for name in stage.names:
-            self.grids[name] = grid
-            keys = grid.keys(self.period)
+            self.grids[name] = grid.shifted(leads[name])
+            keys = self.grids[name].keys(self.period)
             if name in self._topology.across_frames:
                 keys = self._topology.across_frames[name].needs(keys).ravel()
             for part in self._topology.parts(name):

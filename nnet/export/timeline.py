@@ -217,7 +217,7 @@ class Timeline:
         return graph.summed(tensors)
 
     def summands_of(self, name: str, times: Times, optional: bool) -> tuple[list[list[Summand]], FrameMask]:
-        """Those of each part of a node's input, and where that exists. Elsewhere only constants count, as in padding."""
+        """Those of each part of a node's input, and where that exists. Elsewhere only constants count."""
         resolved = [self.resolve(part, times, optional) for part in self._topology.parts(name)]
         exists: FrameMask = None
         if optional:

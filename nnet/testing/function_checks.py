@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from nnet.components import Component, Property, UpdatableComponent
+from nnet.components.base import picks_frames
 from nnet.components.inheritance import defining_class
 from nnet.components.protocols import is_exact_on_request
 from nnet.devices.reference import ReferenceDevice
@@ -71,7 +72,7 @@ def _check_order_of_rows(component: Component, trial: Trial, rng: np.random.Gene
     has_own_arrange = defining_class(type(component), "arrange") is not Component
     expect(Property.REORDERS_INDEXES in promised or not has_own_arrange, "arrange needs REORDERS_INDEXES")
     if Property.SIMPLE in promised:
-        expect(not component.picks_frames, "a SIMPLE component cannot define needs")
+        expect(not picks_frames(type(component)), "a SIMPLE component cannot define needs")
         order = rng.permutation(len(trial.x))
         shuffled = trial.output(component, trial.x[order], training=False)
         expect_close(shuffled, trial.output(component, training=False)[order], "y on shuffled rows (see SIMPLE)")

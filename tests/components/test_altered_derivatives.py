@@ -5,6 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from nnet import components as c
+from nnet.components.standalone import Arrangement
+from nnet.indexes import frames
 
 X, DY = np.random.default_rng(0).standard_normal((2, 12, 6))
 
@@ -95,3 +97,36 @@ def test_a_saturated_gru_cell_is_pushed_back(name, parts, device):
     is_h = np.arange(parts) == parts - 2
     x = X[:, :parts] + 9 * is_h
     assert_half_are_pushed(cell, x, DY[:, :2], -0.01 * np.tanh(x) * is_h)
+
+
+def exact_dx(component, x, dy):
+    device = component.device
+    rows = Arrangement.of(component, frames(0, len(x)), frames(0, len(dy)))
+    call = c.Call(True, np.random.default_rng(0), component.layout(rows.inputs, rows.outputs), exact=True)
+    x, y, dx = device.matrix(x), device.zeros(*np.shape(dy)), device.zeros(*np.shape(x))
+    component.propagate(x, y, call)
+    component.backprop(x, y, device.matrix(dy), dx, None, call)
+    return dx.numpy()
+
+
+def test_equal_maxima_share_the_exact_derivative(device):
+    box = {
+        f"{key}_{axis}_{end}": 1
+        for axis in "xyz"
+        for key, end in [("input", "dim"), ("pool", "size"), ("pool", "step")]
+    }
+    pool = c.MaxpoolingComponent(device=device, **box | {"input_x_dim": 3, "pool_x_size": 3})
+    close(dx_of(pool, [[2, 2, 0]], [[1]]), [[1, 1, 0]])
+    close(exact_dx(pool, [[2, 2, 0]], [[1]]), [[0.5, 0.5, 0]])
+
+
+def test_a_variance_under_its_floor_has_no_exact_derivative(device):
+    window = {"left_context": 0, "right_context": 1, "output_stddevs": True, "variance_floor": 0.25}
+    pool = c.StatisticsPoolingComponent(input_dim=5, device=device, **window)
+    close(exact_dx(pool, [[1, 0, 0, 0.01, 4]], [[0, 0, 1, 1]]), [[0, 0, 0, 0, 0.25]])
+
+
+def test_a_scale_that_is_held_away_from_zero_is_what_the_exact_derivative_uses(device):
+    layer = c.ScaleAndOffsetComponent(dim=1, device=device)
+    layer.scales.set([0.0])
+    close(exact_dx(layer, [[1]], [[1e4]]), [[1]])

@@ -1,10 +1,14 @@
+import inspect
 import shlex
 
+import numpy as np
 import pytest
 from conftest import ROOT
 
 from nnet.components import FLOAT, VECTOR, Property, UpdatableComponent, component_types, field, parameter
 from nnet.components import base as registry
+from nnet.components.families import clipping, lstm
+from nnet.components.protocols import is_exact_on_request
 from nnet.devices import added, assign, column_sum, exp, kernel
 from nnet.testing import check_component
 
@@ -96,6 +100,33 @@ def test_a_broken_component_is_caught(fault, monkeypatch):
     assert check in failed if check else not failed
 
 
+@pytest.mark.parametrize("name", TYPES)
+def test_no_built_in_escapes_the_check_of_derivatives(name):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        assert is_exact_on_request(TYPES[name](rng=rng, **TYPES[name].random_config(rng)))
+
+
+@pytest.mark.parametrize("term", ["df = dc * masks.forget", "+ dc * masks.forget"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_mask_that_is_dropped_from_the_lstms_backprop_is_caught(term, seed, monkeypatch):
+    source, planted = inspect.getsource(lstm._lstm_backward.function), dict(vars(lstm))
+    assert term in source
+    exec(source.replace(term, term.replace("masks.forget", "1")), planted)
+    monkeypatch.setattr(lstm, "_lstm_backward", planted["_lstm_backward"])
+    draws = (check_component(lstm.LstmNonlinearityComponent, "reference", seed, draw) for draw in range(4))
+    assert any(failure.check == "derivatives" for failures in draws for failure in failures)
+
+
+def test_a_built_in_that_ignores_exact_is_caught(monkeypatch):
+    def always_clips(self, x, y, dy, dx, to_update, call):
+        clipping._clip_elements(dy, 0.5, out=dx)
+
+    monkeypatch.setattr(clipping.ClipGradientComponent, "backprop", always_clips)
+    (failure,) = check_component(clipping.ClipGradientComponent, "reference")
+    assert "dx with call.exact" in failure.complaint
+
+
 def test_the_program_reports_each_device(program):
     lines = program("nnet-component-test", "--type=Tanh", "--num-components=2", text=True).stdout.splitlines()
     assert lines[0].startswith("cpu: 2 components in ")
@@ -104,7 +135,7 @@ def test_the_program_reports_each_device(program):
 
 
 def test_a_failure_prints_the_command_that_repeats_it(program, tmp_path):
-    source = (ROOT / "egs/custom_component/swish.py").read_text()
+    source = (ROOT / "tests/data/released/e905328/egs/custom_component/swish.py").read_text()
     (path := tmp_path / "my swish.py").write_text(source.replace("dy * gate +", "1.01 * dy * gate +"))
     flags = f"--import={path}", "--type=Swish", "--device=cpu", "--srand=7", "--num-components=1"
     first = program("nnet-component-test", *flags, check=False, text=True)

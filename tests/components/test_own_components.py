@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from conftest import ROOT
 from export.test_onnx import assert_exports
+from export.test_streaming import assert_streams
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nnet
@@ -51,9 +52,10 @@ def network_with(name, recurrent=False):
     dims = "input-dim=4 output-dim=4" if issubclass(OWN[name], AffineComponent) else "dim=4"
     width = Component.from_config(f"type={name} {dims}").output_dim
     source = "Append(input, IfDefined(Offset(own, -3)))" if recurrent else "input"
+    first_dim = 4 + width if recurrent else 4
     config = f"""
         input-node name=input dim=4
-        component name=first type=AffineComponent input-dim={4 + width if recurrent else 4} output-dim=4 param-stddev=0.3
+        component name=first type=AffineComponent input-dim={first_dim} output-dim=4 param-stddev=0.3
         component-node name=first component=first input={source}
         component name=own type={name} {dims}
         component-node name=own component=own input=first
@@ -92,7 +94,7 @@ def test_it_trains_and_is_saved(name, tmp_path):
     network = network_with(name)
     before = network.weights()
     history = nnet.train(network, {"a": X}, {"a": np.tanh(X[:, :2])}, num_epochs=6, learning_rate=0.005)
-    assert history[-1]["train_objective"] > history[0]["train_objective"]
+    assert history[-1].objective > history[0].objective
     for field_name in network.components["own"].parameters():
         assert (network.weights()["own"][field_name] != before["own"][field_name]).any()
     network.write(tmp_path / "a.raw")
@@ -116,6 +118,7 @@ def test_across_time_in_any_network(name, recurrent, subsampling, tmp_path):
     network = network_with(name, recurrent)
     assert_gradients_are_exact(network, frame_subsampling_factor=subsampling)
     assert_exports(network, tmp_path / "a.onnx", frame_subsampling_factor=subsampling)
+    assert_streams(network, tmp_path / "b.onnx", subsampling)
 
 
 @pytest.mark.parametrize("name", ["SwishComponent", "LayerNorm", "Score", "SharedSlope", "ShiftedGate", "OldPairSum"])
