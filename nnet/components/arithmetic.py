@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+from nnet.components.fields import Field, Role
 from nnet.components.tally import Tally
 from nnet.devices import Expr, Matrix, assign, kernel, maximum, sqrt
 
@@ -17,7 +18,7 @@ def _blend(mine: Expr, my_share: Expr, theirs: Expr, their_share: Expr, rms: boo
     return mine * my_share + theirs * their_share
 
 
-def scaled(value: Value, factor: float) -> Value:
+def _scaled(value: Value, factor: float) -> Value:
     """A float, or the same Tally or Matrix after scaling. A factor of 0 clears even a NaN."""
     if isinstance(value, Matrix):
         assign(value, value if factor else 0.0, factor)
@@ -28,7 +29,7 @@ def scaled(value: Value, factor: float) -> Value:
     return value
 
 
-def summed(value: Value, alpha: float, other: Value) -> Value:
+def _summed(value: Value, alpha: float, other: Value) -> Value:
     """value + alpha * other, in place where that is possible. An empty matrix counts as zeros."""
     if isinstance(value, Matrix) and isinstance(other, Matrix):
         if other.size:
@@ -49,3 +50,22 @@ def blended(mean: Matrix, count: float, other: Matrix, other_count: float, rms: 
         whole = (count + other_count) or 1.0
         _blend(mean, count / whole, other, other_count / whole, rms, out=mean)
     return mean
+
+
+def scale_fields(owner: object, fields: list[Field], factor: float, roles: tuple[Role, ...]) -> None:
+    if factor == 0:  # a mean is untouched by any other factor
+        roles = (*roles, Role.MEAN, Role.RMS)
+    for entry in fields:
+        if entry.role in roles:
+            setattr(owner, entry.name, _scaled(getattr(owner, entry.name), factor))
+
+
+def add_fields(owner: object, fields: list[Field], alpha: float, other: object) -> None:
+    for entry in fields:  # the means first, while their counts are the old ones
+        if entry.role in (Role.MEAN, Role.RMS):
+            mine = getattr(owner, entry.name), getattr(owner, entry.count)
+            theirs = getattr(other, entry.name), alpha * getattr(other, entry.count)
+            setattr(owner, entry.name, blended(*mine, *theirs, rms=entry.role is Role.RMS))
+    for entry in fields:
+        if entry.role in (Role.PARAMETER, Role.SUM):
+            setattr(owner, entry.name, _summed(getattr(owner, entry.name), alpha, getattr(other, entry.name)))

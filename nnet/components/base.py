@@ -13,22 +13,32 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet import limits
-from nnet.components.arithmetic import blended, scaled, summed
+from nnet.components.arithmetic import add_fields, scale_fields
 from nnet.components.call import Call
 from nnet.components.catalog import MODULES
 from nnet.components.config_keys import ConfigKey, keys_help
-from nnet.components.fields import INT, Field, Role, config_keys_of, field, implied_dim, table_of
+from nnet.components.fields import (
+    Field,
+    Role,
+    config_keys_of,
+    dim_field,
+    read_fields,
+    table_of,
+    vectors_with_initial_values,
+)
 from nnet.components.flags import IN_PLACE, Property
 from nnet.components.function import Analysis, Function
-from nnet.components.inheritance import defining_class
+from nnet.components.inheritance import defining_class, is_older, replaces
 from nnet.components.options import Keywords, Options, Seed
 from nnet.components.standalone import forward_alone, require_alike
 from nnet.devices import Device, Matrix, get_device, kernel
-from nnet.errors import ConfigError, FormatError, located, suggest
+from nnet.errors import ConfigError, located, suggest
 from nnet.formats.config import ConfigLine
 from nnet.formats.files import FileOrName, read_object, write_object
 from nnet.formats.stream import Reader, Writer
 from nnet.indexes import Indexes, Keys, Mask
+
+_NOTHING_TO_RUN = "it needs a @kernel `function`, or else both `propagate` and `backprop`"
 
 _types: dict[str, type[Component]] = {}
 
@@ -49,22 +59,15 @@ def find_type(name: str, error: Callable[[str], Exception]) -> type[Component]:
     return _types[name]
 
 
-def _defines(cls: type, *attributes: str) -> bool:
-    """Whether it has any of these from elsewhere than `Component`."""
-    return any(defining_class(cls, name) not in (Component, object) for name in attributes)
+def _defines(cls: type, attribute: str) -> bool:
+    """Whether it has an attribute of its own, in place of the default of `Component`."""
+    definer = defining_class(cls, attribute)
+    return definer not in (Component, object) and attribute not in vars(definer).get("_restored_defaults", ())
 
 
 def picks_frames(cls: type[Component]) -> bool:
     """Whether it reads other frames than the one that it computes, or wants its rows in an order of its own."""
-    return _defines(cls, "needs", "arrange")
-
-
-def _declare_dim(cls: type) -> None:
-    """Give it the config key `dim`. Files need no token for that if they hold a vector of that length."""
-    vectors = [entry.name for entry in table_of(cls) if isinstance(entry, Field) and entry.initial is not None]
-    dim = implied_dim(vectors[0]) if vectors else field("Dim", INT)
-    dim.__set_name__(cls, "dim")
-    cls.dim = dim  # type: ignore[attr-defined]
+    return _defines(cls, "needs") or _defines(cls, "arrange")
 
 
 class Component:
@@ -81,23 +84,21 @@ class Component:
     device: Device
 
     _is_function: ClassVar[bool] = False  # whether propagate is just `function`
-    _has_derived_backprop: ClassVar[bool] = False
-    _is_trained: ClassVar[bool] = False
+    _restored_defaults: ClassVar[list[str]]
+    _is_trained: ClassVar[bool] = False  # whether it is an UpdatableComponent
     _num_offsets = 0  # at how many time offsets `function` gets its input; 0 for the frame itself
 
     def __init_subclass__(cls, registered: bool = True) -> None:
         cls._is_function = _defines(cls, "function") and not _defines(cls, "propagate")
-        if cls._is_function and "function" in vars(cls):
-            if isinstance(vars(cls)["function"], staticmethod):
-                cls.function = kernel(cls.function)
-            if any(_defines(parent, "function") for parent in cls.__bases__):
-                cls._drop_parents_derivative()
-        cls._has_derived_backprop = _defines(cls, "function") and cls.backprop is Component.backprop
-        cls.picks_frames = _defines(cls, "needs", "arrange")
+        if cls._is_function and isinstance(inspect.getattr_static(cls, "function"), staticmethod):
+            cls.function = kernel(cls.function)
+        if cls._is_function and replaces(cls, "function"):
+            cls._drop_parents_derivative()
+        cls.picks_frames = picks_frames(cls)
 
-        has_initial_values = any(isinstance(entry, Field) and entry.initial is not None for entry in table_of(cls))
-        if (cls._is_function or has_initial_values) and not _defines(cls, "dim", "input_dim"):
-            _declare_dim(cls)
+        has_width = _defines(cls, "dim") or _defines(cls, "input_dim")
+        if not has_width and (cls._is_function or vectors_with_initial_values(cls)):
+            cls.dim = dim_field(cls)  # type: ignore[attr-defined]
         cls.fields = [entry for entry in table_of(cls) if isinstance(entry, Field)]
         if registered:
             cls.__doc__ = f"{inspect.cleandoc(cls.__doc__ or '')}\n\n{keys_help(config_keys_of(cls))}".lstrip()
@@ -109,9 +110,10 @@ class Component:
     @classmethod
     def _drop_parents_derivative(cls) -> None:
         """For a class that replaces its parent's function: what was written for that one no longer holds."""
-        for name in ("properties", "backprop", "store_stats", "inexact_derivative"):
-            if name not in vars(cls):
-                setattr(cls, name, vars(Component)[name])
+        written_for_it = "properties", "backprop", "store_stats", "inexact_derivative"
+        cls._restored_defaults = [name for name in written_for_it if is_older(cls, name, than="function")]
+        for name in cls._restored_defaults:
+            setattr(cls, name, vars(Component)[name])
 
     def __init__(self, *, device: str | Device = "cpu", rng: Seed = None, **options: object) -> None:
         with located(self.type):
@@ -128,9 +130,9 @@ class Component:
             flags = Property(0) if picks_frames(type(self)) else Property.SIMPLE
         if self.parameters():
             flags |= Property.UPDATABLE
-        if type(self).store_stats is not Component.store_stats:
+        if _defines(type(self), "store_stats"):
             flags |= Property.STORES_STATS
-        if not (self._is_function and self._has_derived_backprop):
+        if not self._is_function or _defines(type(self), "backprop"):
             return flags | Property.BACKPROP_NEEDS_INPUT | Property.BACKPROP_NEEDS_OUTPUT | Property.USES_MEMO
 
         analysis = self._analyse_function()
@@ -202,9 +204,8 @@ class Component:
     def _function(self) -> Function:
         with located(self.type):
             if not _defines(type(self), "function"):
-                raise ConfigError("it needs a @kernel `function`, or else both `propagate` and `backprop`")
-            function = inspect.getattr_static(self, "function")
-            return Function(self, function, self._num_offsets)
+                raise ConfigError(_NOTHING_TO_RUN)
+            return Function(self, type(self).function, self._num_offsets)
 
     @cached_property
     def _gives_one_column(self) -> bool:
@@ -220,11 +221,10 @@ class Component:
             self._function.check_arguments(self, self.input_dim)
         output_dim = 1 if self._gives_one_column else self.input_dim
         self.require(self.output_dim == output_dim, f"its function gives {output_dim} columns, not {self.output_dim}")
-        if self._has_derived_backprop:
+        if not _defines(type(self), "backprop"):
             for name in self.parameters():
-                self.require(
-                    name in self._function.argument_names, f"its function does not take the parameter '{name}'"
-                )
+                is_taken = name in self._function.argument_names
+                self.require(is_taken, f"its function does not take the parameter '{name}'")
                 self.require(self._is_trained, f"to train '{name}', it must be an UpdatableComponent")
 
     def _gradient_rows(self, rows: int) -> dict[str, Matrix]:
@@ -276,8 +276,7 @@ class Component:
             entry.configure(self, options)
         self.initialize(options)
         self._place_arrays()
-        if not (self._is_function or _defines(type(self), "propagate")):
-            raise ConfigError(f"{self.type}: it needs a @kernel `function`, or else `propagate` and `backprop`")
+        self.require(self._is_function or _defines(type(self), "propagate"), _NOTHING_TO_RUN)
         options.line.finish()
         self._validate()
 
@@ -337,7 +336,7 @@ class Component:
         cls = find_type(tag.removeprefix("<").removesuffix(">"), reader.error)
         component = cls.__new__(cls)
         component.device = get_device(device)
-        component._read_fields(reader)
+        read_fields(component, cls.fields, reader)
         if not reader.accept(f"<{component.type}>"):  # older files close without the slash
             reader.expect(f"</{component.type}>")
         try:
@@ -345,14 +344,6 @@ class Component:
         except ConfigError as error:
             raise reader.error(str(error)) from None
         return component
-
-    def _read_fields(self, reader: Reader) -> None:
-        present = True
-        for entry in self.fields:
-            try:
-                present = entry.read(self, reader, present)
-            except FormatError as error:
-                raise FormatError(f"{error} (reading {entry.name.strip('_')} of a {self.type})") from None
 
     def write(self, writer: Writer | FileOrName, binary: bool = True) -> None:
         """To a file, which is named or open in binary mode, or to a `Writer`, which has its own `binary`."""
@@ -390,24 +381,12 @@ class Component:
         self._scale_fields(0.0, (Role.SUM,))
 
     def _scale_fields(self, factor: float, roles: tuple[Role, ...]) -> None:
-        if factor == 0:  # a mean is untouched by any other factor
-            roles = (*roles, Role.MEAN, Role.RMS)
-        for entry in self.fields:
-            if entry.role in roles:
-                setattr(self, entry.name, scaled(getattr(self, entry.name), factor))
+        scale_fields(self, self.fields, factor, roles)
 
     def add(self, alpha: float, other: Self) -> None:
         """Add alpha times the other's parameters and stored statistics."""
         require_alike(self, other)
-        alpha = float(alpha)
-        for entry in self.fields:  # the means first, while their counts are the old ones
-            if entry.role in (Role.MEAN, Role.RMS):
-                mine = getattr(self, entry.name), getattr(self, entry.count)
-                theirs = getattr(other, entry.name), alpha * getattr(other, entry.count)
-                setattr(self, entry.name, blended(*mine, *theirs, rms=entry.role is Role.RMS))
-        for entry in self.fields:
-            if entry.role in (Role.PARAMETER, Role.SUM):
-                setattr(self, entry.name, summed(getattr(self, entry.name), alpha, getattr(other, entry.name)))
+        add_fields(self, self.fields, float(alpha), other)
 
     def require_like(self, other: Component) -> None:
         require_alike(self, other)

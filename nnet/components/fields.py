@@ -13,7 +13,7 @@ from nnet.components.config_keys import ConfigKey
 from nnet.components.options import REQUIRED, Options
 from nnet.components.tally import Tally
 from nnet.devices import Device, Matrix
-from nnet.errors import ConfigError
+from nnet.errors import ConfigError, FormatError
 from nnet.formats.stream import Reader, Writer
 
 
@@ -219,6 +219,15 @@ def table_of(cls: type) -> list[Field | ConfigKey]:
     return list(table.values())
 
 
+def read_fields(owner: Owner, fields: list[Field], reader: Reader) -> None:
+    was_present = True
+    for entry in fields:
+        try:
+            was_present = entry.read(owner, reader, was_present)
+        except FormatError as error:
+            raise FormatError(f"{error} (reading {entry.name.strip('_')} of a {type(owner).__name__})") from None
+
+
 def config_keys_of(cls: type) -> list[ConfigKey]:
     keys = (entry.config_key if isinstance(entry, Field) else entry for entry in table_of(cls))
     return [key for key in keys if key]
@@ -265,9 +274,18 @@ def parameter(token: str, kind: Kind = MATRIX, initial: float | None = None) -> 
     return declared
 
 
-def implied_dim(vector: str) -> Field:
-    """A dimension that files do not hold, as it is the length of this vector."""
-    return Field(UNSAVED, INT, Role.SETTING, key=True, absent=lambda owner: getattr(owner, vector).cols)
+def dim_field(cls: type) -> Field:
+    """The setting `dim`, for a class that lacks one. Files need no token for it if they hold a vector of that length."""
+    if vectors := vectors_with_initial_values(cls):
+        dim = field(UNSAVED, INT, absent=lambda owner: getattr(owner, vectors[0]).cols)
+    else:
+        dim = field("Dim", INT)
+    dim.__set_name__(cls, "dim")
+    return dim
+
+
+def vectors_with_initial_values(cls: type) -> list[str]:
+    return [entry.name for entry in table_of(cls) if isinstance(entry, Field) and entry.initial is not None]
 
 
 def statistic(token: str | None, kind: Kind = DOUBLE, default: object = 0.0, *, absent: object = REQUIRED) -> Any:

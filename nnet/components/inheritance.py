@@ -10,3 +10,16 @@ def still_describes(cls: type, promise: str, *methods: str) -> bool:
     """Whether none of the methods has been redefined below the class that set the attribute `promise`."""
     promiser = defining_class(cls, promise)
     return all(issubclass(promiser, defining_class(cls, method)) for method in methods)
+
+
+def is_older(cls: type, attribute: str, than: str) -> bool:
+    """Whether `cls` finds the attribute further up among its ancestors than the other one."""
+    order = cls.__mro__
+    return order.index(defining_class(cls, attribute)) > order.index(defining_class(cls, than))
+
+
+def replaces(cls: type, attribute: str) -> bool:
+    """Whether one of its parents has the attribute, and `cls` has it from elsewhere."""
+    return any(
+        defining_class(parent, attribute) not in (object, defining_class(cls, attribute)) for parent in cls.__bases__
+    )

@@ -94,10 +94,14 @@ class Silu(RectifiedLinearComponent):
         return x * sigmoid(x)
 
 
-class Sharpened(SoftmaxComponent):
+class Sharpening:
     @kernel
     def function(x):
         return SoftmaxComponent.function(2 * x)
+
+
+class Sharpened(Sharpening, SoftmaxComponent):
+    pass
 
 
 class Gate(PerElementScaleComponent):

@@ -12,6 +12,7 @@ from nnet.components.base import Component
 from nnet.components.call import Call
 from nnet.components.fields import FLOAT, INT, TALLY, average, field, statistic
 from nnet.components.flags import IN_PLACE, Property
+from nnet.components.inheritance import is_older
 from nnet.components.options import Keywords
 from nnet.components.summary import settings, summarize_vector
 from nnet.components.tally import Tally
@@ -109,7 +110,7 @@ class Nonlinearity(Component, registered=False):
 
     @classmethod
     def _drop_parents_derivative(cls) -> None:
-        if "derivative" not in vars(cls):
+        if is_older(cls, "derivative", than="function"):
             super()._drop_parents_derivative()
 
     def check(self) -> None:
