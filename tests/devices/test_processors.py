@@ -8,6 +8,7 @@ from training import toy
 
 import nnet
 from nnet.components import component_types
+from nnet.devices import matmul
 from nnet.devices.cpu import CpuDevice
 from nnet.devices.cpu.compiler import Compiler, Host, this_host
 from nnet.devices.cpu.kernel_code import kernel_source
@@ -29,18 +30,45 @@ def test_narrower_vectors(cpu, features):
     check_every_form(device, sequences=19)
 
 
-def test_the_code_compiles_for_arm():
+@pytest.mark.parametrize(
+    "host",
+    [
+        Host("aarch64-unknown-linux-gnu", "generic", "+neon"),
+        Host("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+avx512f"),
+    ],
+    ids=["arm", "avx512"],
+)
+def test_the_code_compiles_for_other_processors(host):
     device = CpuDevice("cpu")
     for kind in SOME:
         check_component(kind, device)
     check_every_form(device, sequences=19)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    arm = Host("aarch64-unknown-linux-gnu", "generic", "+neon")
-    machine = llvm.Target.from_triple(arm.triple).create_target_machine(arm.cpu, arm.features)
+    machine = llvm.Target.from_triple(host.triple).create_target_machine(host.cpu, host.features)
     assert kernel_source in {write for write, *_ in device._functions}
     for write, *settings in device._functions:
-        assert machine.emit_object(llvm.parse_assembly(write(*settings, arm))).startswith(b"\x7fELF")
+        assert machine.emit_object(llvm.parse_assembly(write(*settings, host))).startswith(b"\x7fELF")
+
+
+def test_the_code_for_sixteen_lanes_on_any_processor():
+    """LLVM splits the vectors, so this runs all of the AVX-512 form but its instructions."""
+
+    class Wide(Host):
+        def has(self, feature):
+            return feature == "avx512f" or super().has(feature)
+
+    device = CpuDevice("cpu")
+    device.compiler = Compiler(Wide(*this_host()))
+    assert check_component(component_types()["TdnnComponent"], device) == []
+    check_every_form(device, sequences=19)
+    a, b = np.random.default_rng(0).standard_normal((2, 300, 100))
+    for rows, cols in [(20, 100), (100, 20), (63, 64)]:
+        left, right, gradient = device.matrix(a[:, :rows]), device.matrix(b[:, :cols]), device.empty(rows, cols)
+        matmul(gradient, left.T, right)
+        np.testing.assert_allclose(gradient.numpy(), a[:, :rows].T @ b[:, :cols], atol=1e-3)
+        matmul(left, right, gradient.T)
+        np.testing.assert_allclose(left.numpy(), b[:, :cols] @ gradient.numpy().T, atol=1e-2)
 
 
 def test_threads_do_not_change_the_result():
