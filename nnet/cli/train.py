@@ -17,20 +17,19 @@ from __future__ import annotations
 from nnet.cli.flags import CACHE_FLAGS, COMPUTATION_FLAGS, Flags, split
 
 
-def main(argv: list[str]) -> int | None:
+def main(argv: list[str]) -> None:
     """Each form is imported only if it runs, which saves start-up time."""
     settings, arguments = split(argv)
     if any(setting.name == "help" for setting in settings):
         print(_help(), end="")
-        return 0
-    if len(arguments) == 3:
+    elif len(arguments) == 3:
         from nnet.cli import train_egs
 
         train_egs.main(argv)
-        return 0
-    from nnet.cli import train_conf
+    else:
+        from nnet.cli import train_conf
 
-    return train_conf.main(argv)
+        train_conf.main(argv)
 
 
 def _help() -> str:

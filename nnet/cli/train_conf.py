@@ -26,7 +26,7 @@ from nnet.cli.output_flags import OutputFlags, add_output_choices
 from nnet.cli.step_flags import add_step_options, step_options
 from nnet.devices import Device
 from nnet.devices.cpu import CpuDevice
-from nnet.errors import ConfigError, NnetError
+from nnet.errors import ConfigError
 from nnet.formats.config import ConfigLine, read_config, to_float
 from nnet.formats.files import input_name
 from nnet.training.keywords import ChainKeywords
@@ -75,28 +75,22 @@ def add_options(flags: Flags) -> None:
         flags.table_options()
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str]) -> None:
     """It joins any MPI job first, so that a rank that cannot even read its conf does not leave the others waiting."""
     ranks = join_job()
-    try:
-        with ExitStack() as stack:
-            with ranks.starting():
-                args, lines, outputs = _parse(argv)
-                if ranks.rank:
-                    logging.getLogger("nnet").setLevel(logging.ERROR)
-                tables_from_audio(args, stack)
-                _check_data_flags(args, outputs)
-                network = _network(args, lines, _device(args, ranks))
-                keywords = _keywords(args, stack) | outputs.keywords(args, network)
-            with profiled(network, args):
-                nnet.train(network, args.feats or None, mpi=True, **keywords)
-            if args.print_predictions and ranks.rank == 0:
-                _print_predictions(network, args, next(iter(keywords["outputs"] or ["output"])))
-    except NnetError:
-        if ranks.rank == 0:
-            raise
-        return 1  # the first rank has the same error, and reports it
-    return 0
+    with ExitStack() as stack:
+        with ranks.starting():
+            args, lines, outputs = _parse(argv)
+            if ranks.rank:
+                logging.getLogger("nnet").setLevel(logging.ERROR)
+            tables_from_audio(args, stack)
+            _check_data_flags(args, outputs)
+            network = _network(args, lines, _device(args, ranks))
+            keywords = _keywords(args, stack) | outputs.keywords(args, network)
+        with profiled(network, args):
+            nnet.train(network, args.feats or None, mpi=True, **keywords)
+        if args.print_predictions and ranks.rank == 0:
+            _print_predictions(network, args, next(iter(keywords["outputs"] or ["output"])))
 
 
 def _parse(argv: list[str]) -> tuple[Namespace, list[ConfigLine], OutputFlags]:

@@ -32,6 +32,13 @@ class Evaluation:
     scores: dict[str, Score] = field(default_factory=dict)
     accuracies: dict[str, Accuracy] = field(default_factory=dict)
 
+    def parts(self) -> dict[str, float]:
+        """The mean of each term, but for the first if that is the headline."""
+        names = list(self.scores)
+        if names and self.scores[names[0]] == self.headline:
+            del names[0]
+        return {name: self.scores[name].mean for name in names}
+
     def __add__(self, other: Evaluation) -> Evaluation:
         accuracies = dict(self.accuracies)
         for name, more in other.accuracies.items():

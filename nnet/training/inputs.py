@@ -64,8 +64,7 @@ def from_tables(
         raise ConfigError("training needs feats and targets, or egs")
     if valid.feats is None and valid.targets is not None:
         raise ConfigError("validation targets need validation features")
-    if not weights:
-        weights = dict.fromkeys(tables.targets if _is_by_output(tables.targets, network) else ["output"], 1.0)
+    weights = weights or dict.fromkeys(_own_targets(tables.targets, network) or ["output"], 1.0)
     objective = Framewise.of(network, choice, weights)
     targets = _by_output(tables.targets, network, weights)
     if missing := [name for name in weights if name not in targets]:
@@ -92,19 +91,20 @@ def from_tables(
     return Inputs(source, valid_source, objective, list(weights), data.label_names)
 
 
-def _is_by_output(targets: Data, network: Network) -> bool:
-    """Whether it maps the names of outputs to their targets, and not the keys of utterances."""
-    return isinstance(targets, Mapping) and any(name in targets for name in network.output_dims)
+def _own_targets(targets: Data, network: Network) -> dict[str, Data]:
+    """The targets by output, if it is outputs that they name and not utterances. Otherwise nothing."""
+    if isinstance(targets, Mapping) and any(name in targets for name in network.output_dims):
+        return dict(targets)
+    return {}
 
 
 def _by_output(targets: Data, network: Network, outputs: Mapping[str, float]) -> dict[str, Data]:
-    if not isinstance(targets, Mapping) or not _is_by_output(targets, network):
-        return dict.fromkeys(outputs, targets)
-    for name in targets:
+    own = _own_targets(targets, network)
+    for name in own:
         if name not in outputs:
             hint = suggest(str(name), outputs)
             raise ConfigError(f"there are targets for '{name}', which is not among the outputs to train{hint}")
-    return dict(targets)
+    return own or dict.fromkeys(outputs, targets)
 
 
 def from_egs(

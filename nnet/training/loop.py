@@ -208,7 +208,7 @@ class Trainer:
             frames=state.score.weight,
             learning_rate=self._schedule.rate(self._steps - 1),
             objective=state.score.mean,
-            terms={name: score.mean for name, score in state.terms.items()} if len(state.terms) > 1 else {},
+            terms=Evaluation(state.score, state.terms).parts(),
         )
         if self._job.valid:
             metrics = metrics.with_validation(self._validate())

@@ -11,7 +11,7 @@ from nnet.training.evaluation import Evaluation
 class Metrics:
     """One epoch. Objectives are means over `frames` targets, and higher is better.
 
-    If the objective has several terms, as with several outputs, `terms` has the mean of each by name. In validation
+    If the objective has further terms, as with several outputs, `terms` has the mean of each by name. In validation
     those are `valid NAME`, and the accuracies of several outputs are `valid NAME accuracy`.
     """
 
@@ -27,9 +27,8 @@ class Metrics:
     def with_validation(self, result: Evaluation) -> Metrics:
         """`valid_accuracy` is that of the first output that has one."""
         accuracies = {name: accuracy.score.mean for name, accuracy in result.accuracies.items()}
-        terms = dict(self.terms)
-        if len(result.scores) > 1:
-            terms |= {f"valid {name}": score.mean for name, score in result.scores.items()}
+        terms = self.terms | {f"valid {name}": mean for name, mean in result.parts().items()}
+        if len(accuracies) > 1:
             terms |= {f"valid {name} accuracy": value for name, value in accuracies.items()}
         first_accuracy = next(iter(accuracies.values()), None)
         return replace(self, valid_objective=result.headline.mean, valid_accuracy=first_accuracy, terms=terms)

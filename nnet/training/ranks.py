@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nnet.components import Component, UpdatableComponent
-from nnet.errors import ConfigError, NnetError, TrainingError, import_extra
+from nnet.errors import ConfigError, NnetError, import_extra
 from nnet.training import snapshots
 from nnet.training.snapshots import STATISTICS
 
@@ -54,7 +54,7 @@ class Ranks:
 
     @contextmanager
     def starting(self) -> Iterator[None]:
-        """For work in which the ranks do not communicate. If it fails on any, it raises on all."""
+        """For work in which the ranks do not communicate. If it fails on any, one reports it and all exit."""
         yield
 
     @contextmanager
@@ -123,23 +123,17 @@ class MpiRanks(Ranks):
 
     @contextmanager
     def starting(self) -> Iterator[None]:
+        failure = None
         try:
             yield
         except Exception as error:
-            failure = self._agreed_failure(str(error) or repr(error))
-            if isinstance(error, NnetError | OSError):
-                kind = type(error) if isinstance(error, NnetError) else TrainingError
-                raise kind(failure) from None
-            raise
-        if failure := self._agreed_failure(""):
-            raise TrainingError(failure)
-
-    def _agreed_failure(self, mine: str) -> str:
-        """The message of the first rank that has one."""
-        messages = self.share(mine)
-        if len(set(messages)) == 1:
-            return mine
-        return next(f"rank {rank}: {message}" for rank, message in enumerate(messages) if message)
+            failure = error
+        failed = self.share(failure is not None)
+        if any(failed):
+            if failure and self.rank == failed.index(True):
+                _report(failure, "" if all(failed) else f"rank {self.rank}: ")
+            self._world.Barrier()  # the launcher may kill the rank that reports, once another has exited
+            raise SystemExit(1)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -148,12 +142,16 @@ class MpiRanks(Ranks):
         except Exception as error:
             # Many ranks may fail alike. They take turns, so that the first ends the job before the next can speak.
             time.sleep(2 * _ABORT_SECONDS * min(self.rank, _MOST_TURNS))
-            is_expected = isinstance(error, NnetError | OSError)
-            logging.getLogger("nnet").error("rank %d: %s", self.rank, error, exc_info=not is_expected)
-            sys.stderr.flush()
+            _report(error, f"rank {self.rank}: ")
             time.sleep(_ABORT_SECONDS / 2)  # the launcher drops any output that it has not yet passed on
             self._world.Abort(1)
             os._exit(1)  # MPICH returns from Abort, before the launcher has acted
+
+
+def _report(error: Exception, prefix: str) -> None:
+    is_expected = isinstance(error, NnetError | OSError)
+    logging.getLogger("nnet").error("%s%s", prefix, error, exc_info=None if is_expected else error)
+    sys.stderr.flush()
 
 
 def _pieces(data: bytes | bytearray) -> list[memoryview]:

@@ -193,11 +193,12 @@ def _outline(network: Network) -> list[object]:
 
 
 def _require_one_job(ranks: Ranks, settings: Mapping[str, object]) -> None:
-    """Ranks that plan different epochs would wait for each other for ever. Every rank raises, or none."""
+    """Ranks that plan different epochs would wait for each other for ever."""
     first, *others = ranks.share(settings)
-    for rank, theirs in enumerate(others, 1):
-        if changed := differences(first, theirs):
-            raise TrainingError(f"rank {rank} differs from rank 0 in: {changed}; all need the same files and options")
+    with ranks.starting():
+        for rank, theirs in enumerate(others, 1):
+            if changed := differences(first, theirs):
+                raise TrainingError(f"rank {rank} differs from rank 0 in: {changed}; all must have the same")
 
 
 def _take_first_ranks_weights(network: Network, digest: str, ranks: Ranks) -> str:

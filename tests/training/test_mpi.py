@@ -14,6 +14,8 @@ from training.test_resume import SIGNALLED
 
 import nnet
 from nnet.cli import device_flags
+from nnet.training import checkpoint
+from nnet.training.ranks import join_job
 from nnet.training.source import balanced
 from nnet.training.step import Stepper
 from nnet.training.step_options import StepOptions
@@ -86,11 +88,68 @@ def test_a_killed_rank_ends_the_job_and_any_number_of_ranks_resume_it(ranks, tmp
     assert ranks != 2 or (tmp_path / "final.raw").read_bytes() == unbroken
 
 
-def test_an_error_in_one_rank_ends_the_job_with_its_cause(tmp_path):
-    job = TRAIN, toy.write(tmp_path), f"--out={tmp_path}"
-    done = mpiexec(job, (*job, f"--feats=ark:{tmp_path}/absent.ark"))
-    assert done.returncode != 0 and "rank 1" in done.stderr and "absent.ark" in done.stderr
-    assert "Traceback" not in done.stderr
+@pytest.mark.parametrize(
+    ("both", "second", "complaint"),
+    [
+        ([], ["--feats=ark:absent.ark"], "rank 1: absent.ark"),
+        ([], ["--mistake"], "rank 1: unknown option --mistake"),
+        (["--targets=ark:absent.ark"], [], ") absent.ark"),
+        ([], ["--feats=ark:fewer/feats.ark"], "rank 1 differs from rank 0 in: data"),
+        (["--targets=ark:wrong.ark"], [], "out of the network's range"),
+    ],
+    ids=["one rank's file", "before it joins", "every rank's file", "another table", "every rank in a step"],
+)
+def test_an_error_ends_the_job_with_one_message(both, second, complaint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("fewer").mkdir()
+    toy.write(Path("fewer"), 9)
+    toy.write_table("wrong.ark", {key: labels + 5 for key, labels in toy.data()[1].items()}, "ints")
+    job = TRAIN, toy.write(tmp_path), "--out=out", *both
+    done = mpiexec(job, (*job, *second))
+    assert done.returncode != 0 and complaint in done.stderr, done.stderr
+    assert done.stderr.count("ERROR") == 1 and "Traceback" not in done.stderr
+
+
+# Each rank draws its own network, and prints it before and after. Messages and pieces are tiny, to need many.
+OWN_WEIGHTS = """
+import sys
+sys.path[:0] = sys.argv[1:3]
+import nnet, numpy as np
+from nnet.training import checkpoint, ranks
+from training import toy
+
+ranks._MESSAGE_BYTES = checkpoint._PIECE_BYTES = 100
+rank = ranks.join_job().rank
+network = nnet.Network.from_config(toy.NETWORK)
+np.save(f"before{rank}", network.components["hidden.affine"].vectorize())
+
+def keep(metrics):
+    if rank == 0:
+        open("kept", "wb").write(open("checkpoint.msgpack", "rb").read())
+
+options = toy.QUICK | {"learning_rate": 1e-7, "num_epochs": 1, "checkpoint_interval": 0}
+nnet.train(network, *toy.data(), mpi=True, out=".", callback=keep, **options)
+np.save(f"after{rank}", network.components["hidden.affine"].vectorize())
+"""
+
+
+def test_ranks_start_from_the_first_ones_weights_and_a_checkpoint_has_a_part_for_each(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = mpiexec(*[("-c", OWN_WEIGHTS, ROOT, ROOT / "tests")] * 2)
+    assert done.returncode == 0, done.stderr
+    assert not np.allclose(np.load("before0.npy"), np.load("before1.npy"), atol=0.01)
+    for rank in range(2):
+        assert_allclose(np.load(f"after{rank}.npy"), np.load("before0.npy"), atol=1e-4)
+    first, second, third = (checkpoint.load(Path("kept"), rank) for rank in range(3))
+    assert first["stepper"]["rng"] == third["stepper"]["rng"] != second["stepper"]["rng"]
+    assert len(first["model"]) > 10 and "statistics" not in first["stepper"]
+
+
+@pytest.mark.parametrize("variables", [{"SLURM_STEP_NUM_TASKS": "1", "PMIX_RANK": "0"}, {"PMIX_RANK": "0"}])
+def test_one_rank_needs_no_mpi4py(variables, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    monkeypatch.setattr(os, "environ", variables)
+    assert join_job.__wrapped__().size == 1
 
 
 def test_without_mpi4py_it_refuses(program, tmp_path):

@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from training import toy
+from training.toy import QUICK
 
 import nnet
-
-QUICK = {"num_epochs": 4, "minibatch_size": 4, "frames_per_chunk": 16, "learning_rate": 0.01}
 
 
 def network(config=toy.NETWORK, device="cpu"):

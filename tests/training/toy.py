@@ -15,6 +15,8 @@ linear-component name=narrow dim=6 orthonormal-constraint=-1
 output-layer name=output dim=2
 """
 
+QUICK = {"num_epochs": 4, "minibatch_size": 4, "frames_per_chunk": 16, "learning_rate": 0.01}
+
 CONF = f"""
 --feats=ark:feats.ark
 --targets=ark:labels.ark
