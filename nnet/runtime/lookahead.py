@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from nnet import limits
 from nnet.components.across_time import ReadsWindow
 from nnet.errors import ConfigError
 from nnet.graph import descriptor as d
-from nnet.graph.nodes import InputNode
+from nnet.graph.graph import Graph
+from nnet.graph.nodes import ComponentNode, InputNode, Node, OutputNode
 from nnet.graph.topology import Topology, stages_of
-from nnet.indexes import Keys, frames, time_of
+from nnet.indexes import Keys, Mask, frames, time_of
 from nnet.runtime.plan import Plan
 
 _UTTERANCE_FRAMES = 1000  # a pooling that reaches this far is meant to cover the utterance, as an x-vector's is
@@ -38,12 +40,16 @@ class Lookahead:
 
     - `period`: after this many frames, a multiple of the subsampling, the same steps come round again.
     - `reach`: a bound on how far from an output frame anything is read, apart from going round a recurrence.
-    - `of_phase[i]`: how many frames after its own the i-th output of a period waits for.
+    - `most_ahead`: the most frames after its own that any output waits for.
+    - `start_outputs`: from this output on, how far it waits depends only on its place in the period.
+    - `cautious_topology`: a twin that reads all that the network might.
     - `timeless`: nodes that are read at a fixed frame, as an i-vector is, and those that they read.
     """
 
-    def __init__(self, topology: Topology, subsampling: int) -> None:
-        self._topology = topology
+    def __init__(self, graph: Graph, subsampling: int) -> None:
+        graph.require_simple()
+        self._topology = topology = graph.topology
+        self._subsampling = subsampling
         self._stages = topology.stages(["output"])
         self._names = [name for stage in self._stages for name in stage.names]
         self._check_windows()
@@ -51,7 +57,24 @@ class Lookahead:
         self.period = self._find_period(subsampling)
         self.reach = sum(topology.reach(name) for name in self._names) + self.period
         self._check_recurrences()
-        self.of_phase = [self._frames_ahead(time) for time in range(0, self.period, subsampling)]
+
+        self.cautious_topology = _with_both_branches(topology)
+        times = range(0, self.period, subsampling)
+        self._ahead_in_period = [self._frames_ahead(topology, time, -self.reach) for time in times]
+        self._ahead_at_start = []
+        if self._ahead_in_period != [self._frames_ahead(self.cautious_topology, time, -self.reach) for time in times]:
+            # Such as Failover(Offset(a, -1), Offset(a, 1)), which looks ahead only at the start.
+            left_context, _ = graph.context()
+            times = range(0, 2 * self.reach, subsampling)
+            self._ahead_at_start = [self._frames_ahead(topology, time, -left_context) for time in times]
+        self.most_ahead = max(self._ahead_in_period + self._ahead_at_start)
+        self.start_outputs = len(self._ahead_at_start)
+
+    def last_frame_read(self, output: int) -> int:
+        """By this output, counted after subsampling. It is at least the output's own frame."""
+        if output < self.start_outputs:
+            return output * self._subsampling + self._ahead_at_start[output]
+        return output * self._subsampling + self._ahead_in_period[output % len(self._ahead_in_period)]
 
     def _windows(self) -> dict[str, ReadsWindow]:
         components = {name: self._topology.across_frames.get(name) for name in self._names}
@@ -95,22 +118,22 @@ class Lookahead:
             raise ConfigError(f"a stream would repeat every {period} frames, past the limit of {limits.MAX_MODULUS}")
         return period
 
-    def _plan(self, outputs: Keys, future: int) -> Plan:
-        return Plan(self._topology, input_keys(self._topology, -self.reach, future), {"output": outputs})
-
     def _check_recurrences(self) -> None:
         """One that runs backwards computes more for the same outputs when the input goes on for longer."""
         recurrences = [stage for stage in self._stages if stage.recurrent]
         if not recurrences:
             return
-        shorter, longer = (self._plan(frames(0, self.period), multiple * self.reach) for multiple in (2, 4))
+        topology, outputs = self._topology, {"output": frames(0, self.period)}
+        shorter = Plan(topology, input_keys(topology, -self.reach, 2 * self.reach), outputs)
+        longer = Plan(topology, input_keys(topology, -self.reach, 4 * self.reach), outputs)
         for stage in reversed(recurrences):  # from the output back, as all before the culprit computes more too
             for name in reversed(stage.names):
                 if len(longer.used_keys(name)) != len(shorter.used_keys(name)):
                     raise refusal(name, "is in a recurrence that runs backwards, and so needs the whole future")
 
-    def _frames_ahead(self, time: int) -> int:
-        used = self._plan(frames(time, time + 1), 2 * self.reach).used_keys("input")
+    def _frames_ahead(self, topology: Topology, time: int, first_input: int) -> int:
+        inputs = input_keys(topology, first_input, time + 2 * self.reach)
+        used = Plan(topology, inputs, {"output": frames(time, time + 1)}).used_keys("input")
         return int(time_of(used).max(initial=time)) - time
 
 
@@ -120,3 +143,26 @@ def _sources(part: d.Part, is_fixed: bool = False) -> Iterator[tuple[str, bool]]
         yield part.node, is_fixed
     for child in part.children:
         yield from _sources(child, is_fixed or (isinstance(part, d.ReplaceIndex) and part.variable == "t"))
+
+
+class _BothBranches(d.Failover):
+    def resolve(self, keys: Keys, has: d.HasKeys) -> tuple[Mask, list[d.SumTerm]]:
+        (first_ok, first), (second_ok, second) = (child.resolve(keys, has) for child in self.children)
+        return first_ok | second_ok, first + second
+
+
+def _with_both_branches(topology: Topology) -> Topology:
+    """A twin in which Failover(a, b) reads both, as `a` may fail at either end of the utterance."""
+
+    def changed_part(part: d.Part) -> d.Part:
+        if isinstance(part, d.Forward):
+            return part
+        children = [changed_part(child) for child in part.children]
+        return _BothBranches(*children) if isinstance(part, d.Failover) else part.with_children(children)
+
+    def changed_node(node: Node) -> Node:
+        if isinstance(node, ComponentNode | OutputNode):
+            return replace(node, input=d.Descriptor(*map(changed_part, node.input.parts)))
+        return node
+
+    return Topology({name: changed_node(node) for name, node in topology.nodes.items()}, topology.components)

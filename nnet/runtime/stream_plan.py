@@ -14,16 +14,12 @@ that have come so far, whenever they started. A stream's *position* is the first
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import lru_cache, partial
 
 import numpy as np
 
-from nnet.graph import descriptor as d
 from nnet.graph.graph import Graph
-from nnet.graph.nodes import ComponentNode, Node, OutputNode
-from nnet.graph.topology import Topology
-from nnet.indexes import Keys, Mask, find, frames, pack
+from nnet.indexes import Keys, find, frames, pack
 from nnet.integers import ceil_div
 from nnet.runtime.lookahead import Lookahead, input_keys, refusal
 from nnet.runtime.plan import CarriedRows, Plan
@@ -40,13 +36,11 @@ class StreamPlanner:
     """
 
     def __init__(self, graph: Graph, subsampling: int) -> None:
-        graph.require_simple()
-        self.topology = topology = graph.topology
+        self.topology = graph.topology
         self.subsampling = subsampling
-        self._lookahead = Lookahead(topology, subsampling)
+        self._lookahead = Lookahead(graph, subsampling)
         self.left_context, self.right_context = graph.context()
         self.period = self._lookahead.period // subsampling
-        self._cautious_topology = _with_both_branches(topology)
         self._horizon = self._find_horizon()
         self.state = lru_cache(_PLANS_KEPT)(self._find_state)
         self.plan = lru_cache(_PLANS_KEPT)(self._make_plan)
@@ -59,9 +53,6 @@ class StreamPlanner:
         """That of a stream which has given this many outputs."""
         return min(outputs, self.warm_up + (outputs - self.warm_up) % self.period)
 
-    def _last_frame_read(self, output: int) -> int:
-        return output * self.subsampling + self._lookahead.of_phase[output % self.period]
-
     def input_end(self, outputs: int, is_last: bool = False) -> int:
         """The frame after the last that is fed for this many outputs. The first to be fed is -left_context.
 
@@ -71,14 +62,16 @@ class StreamPlanner:
             return (outputs - 1) * self.subsampling + self.right_context + 1
         if not outputs:
             return -self.left_context
-        return max(map(self._last_frame_read, range(max(outputs - self.period, 0), outputs))) + 1
+        # An output may read further than the one after it, so look at all that could read past the last one's frame.
+        first = max(outputs - 1 - self._lookahead.most_ahead // self.subsampling, 0)
+        return max(map(self._lookahead.last_frame_read, range(first, outputs))) + 1
 
     def complete_outputs(self, num_frames: int) -> int:
         """How many outputs no later frame can change, whether the utterance goes on or ends here."""
         outputs = ceil_div(num_frames, self.subsampling)
         end = min(num_frames, self.input_end(outputs, is_last=True))
-        complete = max((end - max(self._lookahead.of_phase)) // self.subsampling, 0)  # these at least
-        while complete < outputs and self._last_frame_read(complete) < end:
+        complete = max((end - self._lookahead.most_ahead) // self.subsampling, 0)  # these at least
+        while complete < outputs and self._lookahead.last_frame_read(complete) < end:
             complete += 1
         return complete
 
@@ -113,7 +106,8 @@ class StreamPlanner:
 
         ample_end = (position + self._horizon) * self.subsampling + self._lookahead.reach
         inputs, outputs = input_keys(topology, end, ample_end), self._outputs(position, self._horizon)
-        future = Plan(self._cautious_topology, inputs, outputs, state=CarriedRows(before=done))
+        # The utterance may end at any time and make a Failover turn to its second branch, so keep rows for that too.
+        future = Plan(self._lookahead.cautious_topology, inputs, outputs, state=CarriedRows(before=done))
         state = {name: done[name][find(future.used_keys(name), done[name]) >= 0] for name in sorted(done)}
         return {name: keys for name, keys in state.items() if len(keys)}
 
@@ -128,7 +122,7 @@ class StreamPlanner:
 
     def _find_warm_up(self) -> int:
         """A position whose state comes again a period later. Up to there, the start of the utterance still shows."""
-        position = self.period
+        position = self._lookahead.start_outputs + self.period
         while True:
             expected = self._shifted(self.state(position), self.period)
             found = self.state(position + self.period)
@@ -140,27 +134,3 @@ class StreamPlanner:
             if position > 2 * self._horizon:
                 raise refusal(changing[0], "would have to be kept from the start of the utterance")
             position *= 2
-
-
-class _BothBranches(d.Failover):
-    def resolve(self, keys: Keys, has: d.HasKeys) -> tuple[Mask, list[d.SumTerm]]:
-        (first_ok, first), (second_ok, second) = (child.resolve(keys, has) for child in self.children)
-        return first_ok | second_ok, first + second
-
-
-def _with_both_branches(topology: Topology) -> Topology:
-    """A twin in which Failover(a, b) reads both. The utterance may end at any time and make `a` fail, so the state has
-    to hold what `b` would need."""
-
-    def changed_part(part: d.Part) -> d.Part:
-        if isinstance(part, d.Forward):
-            return part
-        children = [changed_part(child) for child in part.children]
-        return _BothBranches(*children) if isinstance(part, d.Failover) else part.with_children(children)
-
-    def changed_node(node: Node) -> Node:
-        if isinstance(node, ComponentNode | OutputNode):
-            return replace(node, input=d.Descriptor(*map(changed_part, node.input.parts)))
-        return node
-
-    return Topology({name: changed_node(node) for name, node in topology.nodes.items()}, topology.components)

@@ -47,6 +47,9 @@ LAYERS = {
     """,
     "gru": "fast-gru-layer name=a cell-dim=5 delay=-4\n",
     "no context": "relu-layer name=a dim=5\n",
+    "early fallback": """
+        relu-layer name=a dim=5 input=Append(input, Failover(Offset(input, -4), IfDefined(Offset(input, 2))))
+    """,
     "late fallback": """
         relu-layer name=a dim=5
         relu-layer name=b dim=5 input=Append(a, Failover(Offset(a, 4), IfDefined(Offset(a, -9))))
