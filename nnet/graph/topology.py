@@ -12,6 +12,7 @@ import numpy as np
 from nnet import limits
 from nnet.components import Component, Property
 from nnet.components.across_time import ReadsOffsets
+from nnet.components.base import picks_frames
 from nnet.errors import ConfigError, located, suggest
 from nnet.graph import descriptor as d
 from nnet.graph.nodes import ComponentNode, DimRangeNode, InputNode, Node, OutputNode
@@ -71,7 +72,7 @@ def stages_of(reads: Mapping[str, Iterable[str]], roots: Iterable[str]) -> list[
 
 def is_rowwise(component: Component) -> bool:
     """Whether each output key needs just the same input key."""
-    return not component.picks_frames or Property.SIMPLE in component.properties
+    return not picks_frames(type(component)) or Property.SIMPLE in component.properties
 
 
 class Topology:
