@@ -127,6 +127,7 @@ def _keywords(args: Namespace, stack: ExitStack) -> dict[str, Any]:
     chain = [name for name in ChainKeywords.__annotations__ if name.replace("_", "-") in args.given]
     for name in (*(option.name for option in _RUN_OPTIONS), *chain, "allow_pipes"):
         keywords[name] = getattr(args, name)
+    keywords["model_name"] = input_name(args.model or args.network or args.conf)
     keywords["out"] = args.out or Path("exp", Path(args.conf).stem)
     return keywords | vars(step_options(args))
 

@@ -11,6 +11,9 @@ from nnet.indexes import Keys
 
 Target = TypeVar("Target")  # labels or rows for a framewise objective; a graph for each sequence for a chain one
 
+# A term whose name ends so has a weight of 1, and is 1 if the objective gave up on the minibatch. The trainer warns.
+FAILURES = " failures"
+
 
 class Supervision(NamedTuple, Generic[Target]):
     """What one output is to be, at these frames of each sequence. Rows go by frame, and then by sequence."""

@@ -15,7 +15,7 @@ import numpy as np
 from nnet.errors import FormatError, TrainingError, located
 from nnet.graph.model_file import from_bytes, to_bytes
 from nnet.network import Network
-from nnet.objectives.base import Objective, Score, add_scores
+from nnet.objectives.base import FAILURES, Objective, Score, add_scores
 from nnet.objectives.framewise import ends_in_log_softmax
 from nnet.progress import Progress
 from nnet.scalars import plain
@@ -212,6 +212,7 @@ class Trainer:
         )
         if self._job.valid:
             metrics = metrics.with_validation(self._validate())
+        self._warn_of_failures()
         state.close_epoch(metrics)
         if options.keep_best and state.best_epoch == metrics.epoch:
             state.keep_as_best(self._components)
@@ -223,6 +224,12 @@ class Trainer:
             if self._job.folder:
                 self._job.folder.write_metrics(state.history)
         return metrics
+
+    def _warn_of_failures(self) -> None:
+        for name, score in self._state.terms.items():
+            if name.endswith(FAILURES) and score.total:
+                share = f"{score.total:.0f} of {score.weight:.0f} minibatches"
+                log.warning("epoch %d: %s failed ('%s'), and taught nothing", self._epochs + 1, share, name)
 
     def _validate(self) -> Evaluation:
         assert self._job.valid

@@ -46,6 +46,7 @@ def train(
     callback: Callback | None = None,
     mpi: bool = False,
     allow_pipes: bool | None = None,
+    model_name: str = "the model",
     **options: Unpack[TrainKeywords],
 ) -> list[Metrics]:
     """Train the network in place, and return each epoch's metrics. The other keywords are nnet-train's options.
@@ -58,6 +59,7 @@ def train(
         objective: "linear", "quadratic" or `f(y, target) -> (value, dy)`; or a mapping from outputs to those.
         out: the folder for the model, metrics and checkpoints. An unfinished run in it is resumed.
         callback: it gets each epoch's metrics. If it returns True, training ends there.
+        model_name: what to call the network in a message about egs that do not fit it.
     """
     ranks = join_job() if mpi else Ranks()
     tables, valid_tables = Tables(feats, targets, ivectors), Tables(valid_feats, valid_targets, valid_ivectors)
@@ -74,7 +76,7 @@ def train(
                 inputs = from_tables(network, tables, valid_tables, weights, objective, settings, stack, allow_pipes)
             else:
                 _refuse_table_options([*tables, *valid_tables], settings)
-                egs_format = _egs_format(network, den_fst, chain, weights, objective)
+                egs_format = _egs_format(network, model_name, den_fst, chain, weights, objective)
                 inputs = from_egs(egs_format, egs, valid_egs, settings, stack, allow_pipes)
             described = _describe_objective(network, inputs.objective, den_fst, chain)
         outcome = fit(
@@ -110,6 +112,7 @@ def _refuse_table_options(tables: list[Data | None], options: TrainOptions) -> N
 
 def _egs_format(
     network: Network,
+    model_name: str,
     den_fst: str | Path | None,
     chain: Mapping[str, object],
     weights: Mapping[str, float],
@@ -122,7 +125,7 @@ def _egs_format(
     from nnet.objectives.chain import ChainOptions  # slow to import, and few runs need it
     from nnet.training.chain_egs import ChainEgs
 
-    return ChainEgs(network, den_fst, options_of(ChainOptions, chain))
+    return ChainEgs(network, den_fst, options_of(ChainOptions, chain), model_name)
 
 
 def _describe_objective(
