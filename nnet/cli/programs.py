@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
-
-_SUMMARIES = {
+PROGRAMS = {
     "finetune": "adapt a model folder to recordings and their transcripts",
     "score": "measure a model folder's word error rate",
     "align": "find the times of words and phones",
@@ -33,7 +31,7 @@ _SUMMARIES = {
 WITHOUT_SCRIPT = ("devices", "link-as-kaldi")
 
 # Kaldi's programs, and the command line that does the job of each.
-_NAMESAKES = {
+NAMESAKES = {
     "compute-fbank-feats": ["features", "--type=fbank"],
     "compute-mfcc-feats": ["features", "--type=mfcc"],
     "ivector-extract-online2": ["ivectors"],
@@ -54,7 +52,3 @@ _NAMESAKES = {
 
 def module_of(program: str) -> str:
     return f"nnet.cli.{program.replace('-', '_')}"
-
-
-PROGRAMS = {name: summary for name, summary in _SUMMARIES.items() if find_spec(module_of(name))}
-NAMESAKES = {name: command for name, command in _NAMESAKES.items() if command[0] in PROGRAMS}
