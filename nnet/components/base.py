@@ -27,7 +27,7 @@ from nnet.components.fields import (
     vectors_with_initial_values,
 )
 from nnet.components.flags import IN_PLACE, Property
-from nnet.components.function import Analysis, Function
+from nnet.components.function import Analysis, TracedFunction
 from nnet.components.inheritance import defining_class, is_older, replaces
 from nnet.components.options import Keywords, Options, Seed
 from nnet.components.standalone import forward_alone, require_alike
@@ -201,11 +201,11 @@ class Component:
     # Running `function`
 
     @cached_property
-    def _function(self) -> Function:
+    def _function(self) -> TracedFunction:
         with located(self.type):
             if not _defines(type(self), "function"):
                 raise ConfigError(_NOTHING_TO_RUN)
-            return Function(self, type(self).function, self._num_offsets)
+            return TracedFunction(self, type(self).function, self._num_offsets)
 
     @cached_property
     def _gives_one_column(self) -> bool:
@@ -215,6 +215,11 @@ class Component:
         trained = [entry.name for entry in self.fields if entry.role is Role.PARAMETER]
         with located(self.type):
             return self._function.analyse(self, trained)
+
+    def _check_names(self) -> None:
+        for entry in self.fields:
+            hides_method = any(inspect.isfunction(vars(ancestor).get(entry.name)) for ancestor in type(self).__mro__)
+            self.require(not hides_method, f"'{entry.name}' is a method of a component, so a field needs another name")
 
     def _check_function(self) -> None:
         with located(self.type):
@@ -271,6 +276,8 @@ class Component:
 
     def _configure(self, options: Options, device: Device) -> None:
         self.device = device
+        if self._is_function:
+            self._check_names()
         options.defaults = {key.name: key.default for key in table_of(type(self)) if isinstance(key, ConfigKey)}
         for entry in self.fields:
             entry.configure(self, options)

@@ -214,7 +214,7 @@ def table_of(cls: type) -> list[Field | ConfigKey]:
     for ancestor in reversed(cls.__mro__):
         for name, value in vars(ancestor).items():
             table.pop(name, None)
-            if isinstance(value, Field | ConfigKey):
+            if isinstance(value, (Field, ConfigKey)):
                 table[name] = value
     return list(table.values())
 
@@ -275,7 +275,7 @@ def parameter(token: str, kind: Kind = MATRIX, initial: float | None = None) -> 
 
 
 def dim_field(cls: type) -> Field:
-    """The setting `dim`, for a class that lacks one. Files need no token for it if they hold a vector of that length."""
+    """The setting `dim`, for a class that lacks one. It needs no token if files hold a vector of that length."""
     if vectors := vectors_with_initial_values(cls):
         dim = field(UNSAVED, INT, absent=lambda owner: getattr(owner, vectors[0]).cols)
     else:

@@ -31,7 +31,7 @@ class _Traced(NamedTuple):
     is_trained: bool
 
 
-class Function:
+class TracedFunction:
     """y = function(x, *arguments), where each argument is the attribute of the same name of some `owner`.
 
     With a `num_offsets`, x is a tuple that holds the input at each time offset.

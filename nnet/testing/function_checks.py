@@ -13,10 +13,10 @@ from nnet.components.inheritance import defining_class
 from nnet.components.protocols import is_exact_on_request
 from nnet.devices.reference import ReferenceDevice
 from nnet.testing.trial import (
-    SHAPES,
+    SIZES,
     Check,
-    Outcome,
     Trial,
+    TrialResult,
     as_float32,
     as_trained,
     empty_gradient,
@@ -29,7 +29,7 @@ _HELD = 3.0  # what y and dx hold beforehand, to see whether they are added to
 _LARGE = 100.0  # exp overflows a float32 at 89
 
 
-def _expect_same(got: Outcome, wanted: Outcome, what: str) -> None:
+def _expect_same(got: TrialResult, wanted: TrialResult, what: str) -> None:
     for name in ("y", "dx", "gradient"):
         expect_close(getattr(got, name), getattr(wanted, name), f"{name} {what}")
 
@@ -37,7 +37,7 @@ def _expect_same(got: Outcome, wanted: Outcome, what: str) -> None:
 def flags(component: Component, rng: np.random.Generator) -> None:
     trial, promised = Trial(component, 65, rng), component.properties
 
-    def run(held: float = 0.0, in_place: bool = False, strided: bool = False, with_dx: bool = True) -> Outcome:
+    def run(held: float = 0.0, in_place: bool = False, strided: bool = False, with_dx: bool = True) -> TrialResult:
         gradient = empty_gradient(component)
         return trial.run(component, held=held, in_place=in_place, strided=strided, with_dx=with_dx, to_update=gradient)
 
@@ -58,7 +58,7 @@ def flags(component: Component, rng: np.random.Generator) -> None:
     _check_order_of_rows(component, trial, rng)
 
 
-def _check_adding(promised: Property, plain: Outcome, held: Outcome) -> None:
+def _check_adding(promised: Property, plain: TrialResult, held: TrialResult) -> None:
     y = plain.y + _HELD if Property.PROPAGATE_ADDS in promised else plain.y
     expect_close(held.y, y, "y, if it held numbers before (see PROPAGATE_ADDS)")
     if Property.PROPAGATE_ADDS in promised and Property.BACKPROP_NEEDS_OUTPUT in promised:
@@ -148,7 +148,7 @@ def _outcome(trial: Trial, component: Component, x: np.ndarray) -> dict[str, np.
 
 def agreement(component: Component, rng: np.random.Generator) -> None:
     reference = component.copy("reference")
-    for rows in SHAPES:
+    for rows in SIZES:
         trial = Trial(component, rows, rng)
         got = _outcome(trial, component, trial.x)
         for name, wanted in _outcome(trial, reference, trial.x).items():

@@ -14,7 +14,7 @@ from nnet.devices import Device, Matrix
 from nnet.indexes import distinct, find, pack
 
 
-class Shape(NamedTuple):
+class TrialSize(NamedTuple):
     """Of the outputs that a trial asks for."""
 
     times: int
@@ -23,13 +23,13 @@ class Shape(NamedTuple):
 
 
 # By their number of rows, which straddle the widths of a CPU's vectors and of a GPU's tiles.
-SHAPES = {
-    1: Shape(1, 1, 1),
-    4: Shape(2, 2, 1),
-    5: Shape(5, 1, 1),
-    8: Shape(2, 1, 4),
-    9: Shape(3, 3, 1),
-    65: Shape(13, 1, 5),
+SIZES = {
+    1: TrialSize(1, 1, 1),
+    4: TrialSize(2, 2, 1),
+    5: TrialSize(5, 1, 1),
+    8: TrialSize(2, 1, 4),
+    9: TrialSize(3, 3, 1),
+    65: TrialSize(13, 1, 5),
 }
 _MARGIN = 7.0  # what surrounds a strided matrix
 
@@ -56,7 +56,7 @@ def as_float32(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32).astype(np.float64)
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     y: np.ndarray
     dx: np.ndarray
     gradient: np.ndarray
@@ -67,7 +67,7 @@ class Trial:
     """A random x and dy for one component. The objective is sum(y * dy). `exact` goes into each `Call`."""
 
     def __init__(self, component: Component, rows: int, rng: np.random.Generator, exact: bool = False) -> None:
-        times, xs, sequences = SHAPES[rows]
+        times, xs, sequences = SIZES[rows]
         subsampling = rng.integers(1, 4)
         wanted = pack(np.arange(times)[:, None] * subsampling, np.arange(xs)).ravel()
         needs = component.needs(wanted)
@@ -115,7 +115,7 @@ class Trial:
         in_place: bool = False,
         with_dx: bool = True,
         to_update: Component | None = None,
-    ) -> Outcome:
+    ) -> TrialResult:
         """y and dx start out holding `held`. Backprop gets only the matrices that the flags ask for."""
         flags, device = component.properties, component.device
         x_values = self.x if x is None else x
@@ -146,7 +146,7 @@ class Trial:
             expect(is_unchanged or matrix is dx, f"it changes {name}")
         expect(inputs.are_intact() and outputs.are_intact(), "it writes outside a strided matrix")
         gradient = to_update.vectorize() if isinstance(to_update, UpdatableComponent) else np.zeros(0)
-        return Outcome(y_values, dx.numpy(), gradient, call.memo)
+        return TrialResult(y_values, dx.numpy(), gradient, call.memo)
 
 
 class _Margins:

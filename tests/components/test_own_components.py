@@ -186,6 +186,7 @@ MISTAKES = {
     "set 'w' in `initialize`": {"w": parameter("W", VECTOR), "function": kernel(lambda x, w: x * w)},
     "must be a number, a bool or a VECTOR": {"n": field("N", INTS, [1]), "function": kernel(lambda x, n: x)},
     "by the operations of nnet.devices": {"function": kernel(lambda x: np.exp(x))},
+    "'scale' is a method": {"scale": parameter("S", VECTOR, initial=1.0), "function": kernel(lambda x, scale: x)},
     "use where": {"function": kernel(lambda x: x if x > 0 else 0)},
     "must give one value": {"function": kernel(lambda x: (x, x))},
     "a sum over rows": {"function": kernel(lambda x: column_sum(x))},

@@ -38,7 +38,7 @@ class _Parts(NamedTuple, Generic[T]):
     c_before: T
 
 
-class _Gates(NamedTuple, Generic[T]):
+class _PerGate(NamedTuple, Generic[T]):
     """Something for each gate."""
 
     input: T
@@ -46,7 +46,7 @@ class _Gates(NamedTuple, Generic[T]):
     output: T
 
 
-class _Units(NamedTuple, Generic[T]):
+class _PerUnit(NamedTuple, Generic[T]):
     """Something for each nonlinearity, in the order of every statistic. `state` is tanh(c)."""
 
     input: T
@@ -60,39 +60,39 @@ class _Repair(NamedTuple, Generic[T]):
     """A unit is saturated if `share` * its mean slope is below its threshold. Its scale then says how hard to pull."""
 
     share: T
-    mean_slopes: _Units[T]
-    thresholds: _Units[T]
-    scales: _Units[T]
+    mean_slopes: _PerUnit[T]
+    thresholds: _PerUnit[T]
+    scales: _PerUnit[T]
 
 
 class _Sums(NamedTuple, Generic[T]):
     """What backprop adds up over the rows."""
 
-    peephole_gradients: _Gates[T]
-    mean_values: _Units[T]
-    mean_slopes: _Units[T]
+    peephole_gradients: _PerGate[T]
+    mean_values: _PerUnit[T]
+    mean_slopes: _PerUnit[T]
 
 
-_NO_MASKS = _Gates(1.0, 1.0, 1.0)
-_NO_REPAIR = _Units(0.0, 0.0, 0.0, 0.0, 0.0)
+_NO_MASKS = _PerGate(1.0, 1.0, 1.0)
+_NO_REPAIR = _PerUnit(0.0, 0.0, 0.0, 0.0, 0.0)
 
 
-def _step(x: _Parts[Expr], peepholes: _Gates[Expr], masks: _Gates[Expr]) -> tuple[Expr, _Units[Expr]]:
+def _step(x: _Parts[Expr], peepholes: _PerGate[Expr], masks: _PerGate[Expr]) -> tuple[Expr, _PerUnit[Expr]]:
     """The new state c, and the value of each nonlinearity."""
     i = sigmoid(x.input + peepholes.input * x.c_before)
     f = sigmoid(x.forget + peepholes.forget * x.c_before)
     g = tanh(x.candidate)
     c = f * masks.forget * x.c_before + i * masks.input * g
     o = sigmoid(x.output + peepholes.output * c)
-    return c, _Units(i, f, g, o, tanh(c))
+    return c, _PerUnit(i, f, g, o, tanh(c))
 
 
-def _is_saturated(repair: _Repair[Expr]) -> _Units[Expr]:
-    return _Units(*(slope * repair.share < least for slope, least in zip(repair.mean_slopes, repair.thresholds)))
+def _is_saturated(repair: _Repair[Expr]) -> _PerUnit[Expr]:
+    return _PerUnit(*(slope * repair.share < least for slope, least in zip(repair.mean_slopes, repair.thresholds)))
 
 
 @kernel
-def _lstm_forward(x: _Parts[Expr], peepholes: _Gates[Expr], masks: _Gates[Expr]) -> tuple[Expr, Expr]:
+def _lstm_forward(x: _Parts[Expr], peepholes: _PerGate[Expr], masks: _PerGate[Expr]) -> tuple[Expr, Expr]:
     c, values = _step(x, peepholes, masks)
     return c, values.output * masks.output * values.state
 
@@ -100,8 +100,8 @@ def _lstm_forward(x: _Parts[Expr], peepholes: _Gates[Expr], masks: _Gates[Expr])
 @kernel
 def _lstm_backward(
     x: _Parts[Expr],
-    peepholes: _Gates[Expr],
-    masks: _Gates[Expr],
+    peepholes: _PerGate[Expr],
+    masks: _PerGate[Expr],
     dc: Expr,
     dm: Expr,
     repair: _Repair[Expr],
@@ -110,10 +110,10 @@ def _lstm_backward(
     """`weight` is 1 / the number of rows. Self-repair enters at each nonlinearity, so this cannot be derived."""
     c, values = _step(x, peepholes, masks)
     i, f, g, o, h = values
-    slopes = _Units(i * (1 - i), f * (1 - f), 1 - g * g, o * (1 - o), 1 - h * h)
-    centred = _Units(2 * i - 1, 2 * f - 1, g, 2 * o - 1, h)
+    slopes = _PerUnit(i * (1 - i), f * (1 - f), 1 - g * g, o * (1 - o), 1 - h * h)
+    centred = _PerUnit(2 * i - 1, 2 * f - 1, g, 2 * o - 1, h)
     strengths = (where(saturated, scale, 0) for saturated, scale in zip(_is_saturated(repair), repair.scales))
-    pulls = _Units(*(strength * value for strength, value in zip(strengths, centred)))
+    pulls = _PerUnit(*(strength * value for strength, value in zip(strengths, centred)))
 
     do = dm * masks.output * h * slopes.output - pulls.output
     dc = dc + (dm * masks.output * o * slopes.state - pulls.state) + do * peepholes.output
@@ -123,17 +123,17 @@ def _lstm_backward(
     dc_before = di * peepholes.input + df * peepholes.forget + dc * masks.forget * f
 
     sums = _Sums(
-        peephole_gradients=_Gates(column_sum(di * x.c_before), column_sum(df * x.c_before), column_sum(do * c)),
-        mean_values=_Units(*(column_sum(weight * value) for value in values)),
-        mean_slopes=_Units(*(column_sum(weight * slope) for slope in slopes)),
+        peephole_gradients=_PerGate(column_sum(di * x.c_before), column_sum(df * x.c_before), column_sum(do * c)),
+        mean_values=_PerUnit(*(column_sum(weight * value) for value in values)),
+        mean_slopes=_PerUnit(*(column_sum(weight * slope) for slope in slopes)),
     )
     return _Parts(di, df, dg, do, dc_before), sums
 
 
 @kernel
-def _saturated_shares(repair: _Repair[Expr], weight: Expr) -> _Units[Expr]:
+def _saturated_shares(repair: _Repair[Expr], weight: Expr) -> _PerUnit[Expr]:
     """`weight` is 1 / the number of cells."""
-    return _Units(*(total(saturated * weight) for saturated in _is_saturated(repair)))
+    return _PerUnit(*(total(saturated * weight) for saturated in _is_saturated(repair)))
 
 
 def _rows(matrix: Matrix) -> list[Matrix]:
@@ -196,7 +196,7 @@ class LstmNonlinearityComponent(UpdatableComponent):
         self.self_repair_prob = self.device.matrix(np.zeros(5))
         of_sigmoid = bounded("sigmoid-self-repair-threshold", 0.25)
         of_tanh = bounded("tanh-self-repair-threshold", 1)
-        thresholds = _Units(input=of_sigmoid, forget=of_sigmoid, candidate=of_tanh, output=of_sigmoid, state=of_tanh)
+        thresholds = _PerUnit(input=of_sigmoid, forget=of_sigmoid, candidate=of_tanh, output=of_sigmoid, state=of_tanh)
         scale = bounded("self-repair-scale", 0.1)
         self.self_repair_config = [*thresholds, *(scale for _ in thresholds)]
 
@@ -232,24 +232,24 @@ class LstmNonlinearityComponent(UpdatableComponent):
         dim = self.cell_dim
         return _Parts(*[x.columns(start, dim) for start in range(0, 5 * dim, dim)])
 
-    def _masks(self, x: Matrix) -> _Gates[Matrix] | _Gates[float]:
-        return _Gates(*x.columns(x.cols - 3, 3).split(3)) if self.use_dropout else _NO_MASKS
+    def _masks(self, x: Matrix) -> _PerGate[Matrix] | _PerGate[float]:
+        return _PerGate(*x.columns(x.cols - 3, 3).split(3)) if self.use_dropout else _NO_MASKS
 
     def _repair(self, call: Call) -> _Repair[object]:
         share = self.count / ((self.count + 1) or 1.0)  # as in Kaldi, the means count one more row, of zeros
-        thresholds = _Units(*self.self_repair_config[:5])
-        scales = _NO_REPAIR if call.exact else _Units(*self.self_repair_config[5:])
-        return _Repair(share, _Units(*_rows(self.deriv_avg)), thresholds, scales)
+        thresholds = _PerUnit(*self.self_repair_config[:5])
+        scales = _NO_REPAIR if call.exact else _PerUnit(*self.self_repair_config[5:])
+        return _Repair(share, _PerUnit(*_rows(self.deriv_avg)), thresholds, scales)
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        _lstm_forward(self._parts(x), _Gates(*_rows(self.peepholes)), self._masks(x), out=tuple(y.split(2)))
+        _lstm_forward(self._parts(x), _PerGate(*_rows(self.peepholes)), self._masks(x), out=tuple(y.split(2)))
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         if not dy.rows:
             return
         dc, dm = dy.split(2)
         repair = self._repair(call)
-        given = self._parts(x), _Gates(*_rows(self.peepholes)), self._masks(x), dc, dm, repair, 1 / dy.rows
+        given = self._parts(x), _PerGate(*_rows(self.peepholes)), self._masks(x), dc, dm, repair, 1 / dy.rows
         dx_parts = self._parts(dx) if dx else None
         if dx and self.use_dropout:
             fill(dx.columns(dx.cols - 3, 3), 0.0)
@@ -258,10 +258,10 @@ class LstmNonlinearityComponent(UpdatableComponent):
             return
 
         gradient, values, slopes = (self.device.empty(rows, self.cell_dim) for rows in (3, 5, 5))
-        sums = _Sums(_Gates(*_rows(gradient)), _Units(*_rows(values)), _Units(*_rows(slopes)))
+        sums = _Sums(_PerGate(*_rows(gradient)), _PerUnit(*_rows(values)), _PerUnit(*_rows(slopes)))
         _lstm_backward(*given, out=(dx_parts, sums))
         saturated = self.device.empty(1, 5)
-        _saturated_shares(repair, 1 / self.cell_dim, out=_Units(*saturated.split(5)))
+        _saturated_shares(repair, 1 / self.cell_dim, out=_PerUnit(*saturated.split(5)))
         to_update._add_stats(values, slopes, saturated, dy.rows)
         to_update.add_gradient(Summed(to_update.peepholes, None, gradient, _FISHER))
 
