@@ -32,6 +32,7 @@ from nnet.components.inheritance import defining_class, is_older, replaces
 from nnet.components.options import Keywords, Options, Seed
 from nnet.components.standalone import forward_alone, require_alike
 from nnet.devices import Device, Matrix, get_device, kernel
+from nnet.devices.kernels.kernel import Kernel
 from nnet.errors import ConfigError, located, suggest
 from nnet.formats.config import ConfigLine
 from nnet.formats.files import FileOrName, read_object, write_object
@@ -79,22 +80,21 @@ class Component:
 
     fields: ClassVar[list[Field]] = []
     function: ClassVar[Any]  # a kernel, whose arguments each subclass chooses
-    picks_frames: ClassVar[bool] = False  # whether it has its own `needs` or `arrange`
     inexact_derivative: Any = ""  # why backprop departs from the true derivative, if it does: a str or a property
     device: Device
 
     _is_function: ClassVar[bool] = False  # whether propagate is just `function`
-    _restored_defaults: ClassVar[list[str]]
+    _restored_defaults: ClassVar[list[str]]  # see `_drop_parents_derivative`
     _is_trained: ClassVar[bool] = False  # whether it is an UpdatableComponent
     _num_offsets = 0  # at how many time offsets `function` gets its input; 0 for the frame itself
 
     def __init_subclass__(cls, registered: bool = True) -> None:
         cls._is_function = _defines(cls, "function") and not _defines(cls, "propagate")
-        if cls._is_function and isinstance(inspect.getattr_static(cls, "function"), staticmethod):
+        is_static = cls._is_function and isinstance(inspect.getattr_static(cls, "function"), staticmethod)
+        if is_static and not isinstance(cls.function, Kernel):  # @staticmethod will do in place of @kernel
             cls.function = kernel(cls.function)
         if cls._is_function and replaces(cls, "function"):
             cls._drop_parents_derivative()
-        cls.picks_frames = picks_frames(cls)
 
         has_width = _defines(cls, "dim") or _defines(cls, "input_dim")
         if not has_width and (cls._is_function or vectors_with_initial_values(cls)):
@@ -394,9 +394,6 @@ class Component:
         """Add alpha times the other's parameters and stored statistics."""
         require_alike(self, other)
         add_fields(self, self.fields, float(alpha), other)
-
-    def require_like(self, other: Component) -> None:
-        require_alike(self, other)
 
     def parameters(self) -> dict[str, Matrix]:
         """The trained matrices, in the order of the parameter vector."""

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet.components import Component, Property, UpdatableComponent
+from nnet.components.standalone import require_alike
 from nnet.devices import Device, Matrix, get_device
 from nnet.errors import ConfigError, located, suggest
 from nnet.graph.context import find_context
@@ -116,7 +117,7 @@ class Graph:
         pairs = list(zip(self.components.items(), other.components.values()))
         for (name, mine), theirs in pairs:
             with located(f"component '{name}'"):
-                mine.require_like(theirs)
+                require_alike(mine, theirs)
         for (_, mine), theirs in pairs:
             mine.add(as_float(alpha, "alpha"), theirs)
 

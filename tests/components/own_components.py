@@ -119,6 +119,7 @@ class ShiftedGate(NaturalGradientPerElementScaleComponent):
 
 
 class Margin(FixedBiasComponent):
+    @staticmethod
     @kernel
     def function(x, bias):
         return tanh(x + bias)

@@ -24,6 +24,7 @@ def _row_norm(x: Expr) -> Expr:
 
 @kernel
 def _row_norm_backward(x: Expr, y: Expr, dy: Expr) -> Expr:
+    """It takes fewer operations than the derived one, and no sum along the row."""
     return where(equal(y, 0), 0, x / y * dy)
 
 

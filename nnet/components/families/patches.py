@@ -43,6 +43,7 @@ def _largest(patch: Expr) -> Expr:
 
 @kernel
 def _largest_backward(patch: Expr, y: Expr, dy: Expr, exact: bool) -> Expr:
+    """Equal maxima each get the whole of dy in Kaldi, and a share of it if `exact`."""
     is_largest = equal(patch, y)
     return is_largest * (dy / row_sum(is_largest) if exact else dy)
 
