@@ -60,6 +60,10 @@ def add_recording_options(flags: Flags) -> None:
 
 def add_folder_options(flags: Flags) -> None:
     add_recording_options(flags)
+    add_front_end_options(flags)
+
+
+def add_front_end_options(flags: Flags) -> None:
     add_options(flags, "features (a folder's own settings replace these defaults)", *FEATURE_KINDS)
     add_options(flags, "i-vectors (likewise)", IvectorOptions)
     add_options(flags, "files of a folder", FileOptions)

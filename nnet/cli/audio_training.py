@@ -32,7 +32,7 @@ def add_audio_options(flags: Flags) -> None:
         flags.option("valid-audio", "", "in place of --valid-feats, likewise", to_input)
         flags.option("valid-segments", "", "the --segments of --valid-audio", to_input)
         flags.option("feature-type", "mfcc", "mfcc or fbank, unless --model is a folder", one_of(*FEATURE_TYPES))
-    audio_flags.add_folder_options(flags)
+    audio_flags.add_recording_options(flags)
 
 
 def tables_from_audio(args: Namespace, stack: ExitStack) -> None:

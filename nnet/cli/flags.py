@@ -70,6 +70,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _KaldiHelp(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=38, width=120)  # so that nearly every flag takes one line
+
     def _format_action_invocation(self, action: argparse.Action) -> str:
         """`--name=VALUE`, for `--name VALUE` would not work."""
         return super()._format_action_invocation(action).replace(" ", "=")

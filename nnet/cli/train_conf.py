@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 import nnet
+from nnet.cli.audio_flags import add_front_end_options
 from nnet.cli.audio_training import add_audio_options, tables_from_audio
 from nnet.cli.chain_flags import add_chain_options
 from nnet.cli.conf import read_conf
@@ -48,6 +49,7 @@ _PREDICTIONS = 10
 
 
 def add_options(flags: Flags) -> None:
+    """All that --help lists. For those of the front end, it points to nnet-compute's."""
     with flags.group("the network"):
         flags.option("network", "", "a config or xconfig, which comes before the conf's own lines", to_input)
         flags.option("model", "", "a .raw or .mdl to start from; network lines are added to it", to_input)
@@ -99,6 +101,7 @@ def _parse(argv: list[str]) -> tuple[Namespace, list[ConfigLine], OutputFlags]:
     flags = Flags("nnet-train", __doc__)
     flags.argument("conf", "options and the network")
     add_options(flags)
+    add_front_end_options(flags)
     outputs = OutputFlags(flags, [*settings, *typed])
     return flags.parse(argv, settings), lines, outputs
 

@@ -42,7 +42,10 @@ def _pickled_by_name(device: Device) -> tuple[Callable[[str], Device], tuple[str
 
 
 def count_devices(kind: str) -> int:
-    return len(importlib.import_module(f"nnet.devices.{kind}").describe())
+    """Those that the ranks of a job take in turn. OpenCL's CPUs, which come last, count only if it has no GPU."""
+    module = importlib.import_module(f"nnet.devices.{kind}")
+    gpus: int = module.count_gpus() if kind == "opencl" else 0
+    return gpus or len(module.describe())
 
 
 class Survey(NamedTuple):

@@ -30,6 +30,10 @@ def describe() -> list[str]:
     ]
 
 
+def count_gpus() -> int:
+    return sum(1 for device in opencl_hardware() if device.type & pyopencl().device_type.GPU)
+
+
 class OpenClDevice(GpuDevice):
     """`geometry` replaces the one that suits the hardware, so that a CPU can run the code that a GPU would."""
 

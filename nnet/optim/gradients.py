@@ -80,9 +80,10 @@ class Accumulator:
             self._add_summed(gradient, rate, natural)
 
     def _preconditioner(self, fisher: Fisher) -> Preconditioner:
-        name, *_ = fisher
+        name = fisher.name
         if name not in self.preconditioners:
-            self.preconditioners[name] = Preconditioner(*fisher[1:])
+            histories = fisher.num_samples_history, fisher.num_minibatches_history
+            self.preconditioners[name] = Preconditioner(fisher.rank, fisher.update_period, fisher.alpha, *histories)
         self.preconditioners[name].frozen = self.frozen
         return self.preconditioners[name]
 

@@ -6,7 +6,7 @@ rows or the gradient, and takes whichever is less work.
 
 from __future__ import annotations
 
-from nnet.devices import Expr, Matrix, Spliced, added, assign, column_sum, kernel, matmul
+from nnet.devices import Device, Expr, Matrix, Spliced, added, assign, column_sum, kernel, matmul
 from nnet.optim.preconditioner import Correction, Preconditioner
 
 _COPY_COST = 16  # multiply-adds that take as long as copying a number
@@ -22,16 +22,19 @@ def _scaled(x: Expr, first: Expr, second: Expr, rate: Expr) -> Expr:
     return x * (first * second * rate)
 
 
-def _correct(preconditioner: Preconditioner, x: Spliced, other_dim: int) -> tuple[Matrix | None, Correction]:
+def _correct(
+    preconditioner: Preconditioner, x: Spliced, other_dim: int, device: Device
+) -> tuple[Matrix | None, Correction]:
     """The corrected rows, if they are cheaper than two products with a gradient of x.cols * other_dim."""
     rank = min(preconditioner.rank, x.cols - 1)
-    cheaper = x.rows * (rank + _COPY_COST) < 2 * other_dim * rank
-    rows = x.parts[0][1].device.empty(x.rows, x.cols) if cheaper else None
+    is_cheaper = x.rows * (rank + _COPY_COST) < 2 * other_dim * rank
+    rows = device.empty(x.rows, x.cols) if is_cheaper else None
     return rows, preconditioner.correct(x, rows)
 
 
-def _with_ones(x: Spliced, like: Matrix) -> Spliced:
-    ones = like.device.empty(1, x.rows)
+def _with_ones(x: Spliced, device: Device) -> Spliced:
+    """The bias is the weights of one more column, of ones."""
+    ones = device.empty(1, x.rows)
     assign(ones, 1.0)
     return Spliced(x.rows, x.cols + 1, [*x.parts, (x.cols, ones.blocks(1))])
 
@@ -63,9 +66,9 @@ def add_natural_gradient(
         return
     if not x.parts:
         x = Spliced(x.rows, dim, [(0, device.zeros(x.rows, 1))])
-    extended = x if bias is None else _with_ones(x, dy)
-    new_x, right = _correct(inward, extended, dy.cols)
-    new_dy, left = _correct(outward, Spliced.of(dy), extended.cols)
+    extended = x if bias is None else _with_ones(x, device)
+    new_x, right = _correct(inward, extended, dy.cols, device)
+    new_dy, left = _correct(outward, Spliced.of(dy), extended.cols, device)
     factors = left.scale, right.scale, rate
 
     if new_x is not None and new_dy is not None:  # nothing is left to correct, so the product can go straight in
@@ -75,7 +78,9 @@ def add_natural_gradient(
         matmul(weights, new_dy.T, new_x[:, :dim], plus=weights)
         return
 
-    gradient, dy = device.empty(dy.cols, extended.cols), new_dy or dy
+    gradient = device.empty(dy.cols, extended.cols)
+    if new_dy is not None:
+        dy = new_dy
     if new_x is not None:
         matmul(gradient, dy.T, new_x)
     else:

@@ -144,8 +144,7 @@ class Preconditioner:
         if out is None:
             squares = device.empty(1, projected.cols)
             _column_squares(projected, out=squares)
-        late = self._calls - _EARLY_UPDATES
-        if not self.frozen and (late <= 0 or late % self.update_period == 0):
+        if self._is_due():
             self._begin_update(x, estimate, projected, energies)
         self._calls += 1
         scale = device.empty(1, 1)
@@ -158,10 +157,20 @@ class Preconditioner:
         _norm_ratio(_sum_of(energies), scale, out=scale)
         return Correction(None, scale)
 
-    def settings(self) -> dict[str, Any]:
+    def _is_due(self) -> bool:
+        """Whether this call updates the estimate: each of the first few does, and then one in each period."""
+        past_early = self._calls - _EARLY_UPDATES
+        return not self.frozen and (past_early <= 0 or past_early % self.update_period == 0)
+
+    def settings(self) -> dict[str, float]:
         """The keywords that make another like it."""
-        whole = {name: int(getattr(self, name)) for name in ("rank", "update_period")}
-        return whole | {n: float(getattr(self, n)) for n in ("alpha", "num_samples_history", "num_minibatches_history")}
+        return {
+            "rank": int(self.rank),
+            "update_period": int(self.update_period),
+            "alpha": float(self.alpha),
+            "num_samples_history": float(self.num_samples_history),
+            "num_minibatches_history": float(self.num_minibatches_history),
+        }
 
     def state(self) -> dict[str, Any]:
         """Plain values and arrays, from which `restore` goes on exactly."""
@@ -176,7 +185,8 @@ class Preconditioner:
             return
         try:
             basis, d = np.asarray(state["basis"], np.float64), np.array(state["d"], np.float64)
-            calls, rho, (rank, dim) = int(state["calls"]), float(state["rho"]), basis.shape
+            calls, rho = int(state["calls"]), float(state["rho"])
+            rank, dim = basis.shape
             valid = 0 < rank == min(self.rank, dim - 1) and d.shape == (rank,) and rho > 0 and d.min() > 0
         except (KeyError, TypeError, ValueError, OverflowError):
             valid = False
@@ -217,7 +227,8 @@ class Preconditioner:
 
     def _begin_update(self, x: Spliced, old: _Estimate, projected: Matrix, energies: Matrix) -> None:
         """Y = R T = (eta / rows * H^T X + (1 - eta) (d + rho) W) / sqrt(e), and its Gram matrix."""
-        device, rank, eta = old.basis.device, old.basis.rows, self._forgetting_rate(x.rows)
+        device, rank = old.basis.device, old.basis.rows
+        eta = self._forgetting_rate(x.rows)
         image, gram = device.empty(rank, x.cols), device.empty(rank, rank)
         x.weight_gradient(image, projected)
         _image(image, old.basis, old.shrinkage.blocks(1), old.variances.blocks(1), eta / x.rows, 1 - eta, out=image)
@@ -227,7 +238,8 @@ class Preconditioner:
 
 def _project(x: Spliced, basis: Matrix) -> tuple[Matrix, Matrix]:
     """H, and a row with the sum of squares of each part of X, in one pass."""
-    projected, energies = basis.device.empty(x.rows, basis.rows), basis.device.empty(1, max(1, len(x.parts)))
+    projected = basis.device.empty(x.rows, basis.rows)
+    energies = basis.device.empty(1, max(1, len(x.parts)))
     if not x.parts:
         assign(energies, 0.0)
     x.project(projected, basis)
@@ -256,27 +268,45 @@ def finish_updates(preconditioners: Iterable[Preconditioner], alongside: Sequenc
 
     The matrices `alongside` travel to the host in the same transfer, and are returned.
     """
-    waiting = [(each, each._pending) for each in dict.fromkeys(preconditioners) if each._pending]
-    fetched = fetch([matrix for _, pending in waiting for matrix in (pending.gram, pending.energy)] + list(alongside))
-    solved, arrays = [], []
-    for (each, pending), gram, energy in zip(waiting, fetched[::2], fetched[1::2]):
+    waiting = {each: each._pending for each in preconditioners if each._pending}
+    needed = [matrix for pending in waiting.values() for matrix in (pending.gram, pending.energy)]
+    fetched = fetch([*needed, *alongside])
+    solved = []
+    for (each, pending), gram, energy in zip(waiting.items(), fetched[::2], fetched[1::2]):
         each._pending = None
         if np.isfinite(gram).all() and np.isfinite(energy).all():  # if not, training has diverged and will say so
-            eta, precision = each._forgetting_rate(pending.rows), float(np.finfo(pending.gram.device.dtype).eps)
-            step = fisher.advance(pending.old.spectrum, gram, energy.sum() / pending.rows, eta, precision)
-            solved.append((each, pending.image, step))
-            arrays += [each._row_scales(step.spectrum) * step.rotation, *each._vectors(step.spectrum)]
-    sent = send(solved[0][1].device, arrays) if solved else []
+            eta = each._forgetting_rate(pending.rows)
+            precision = float(np.finfo(pending.gram.device.dtype).eps)
+            advance = fisher.advance(pending.old.spectrum, gram, energy.sum() / pending.rows, eta, precision)
+            solved.append(_Solved(each, pending.image, advance))
+    if solved:
+        _install(solved)
+    return fetched[len(needed) :]
+
+
+class _Solved(NamedTuple):
+    """An update that the host has worked out."""
+
+    preconditioner: Preconditioner
+    image: Matrix  # Y
+    advance: fisher.Advance
+
+
+def _install(solved: list[_Solved]) -> None:
+    """Give each preconditioner its new estimate, whose basis is a rotation of Y."""
+    arrays = []
+    for each, _, advance in solved:
+        arrays += [each._row_scales(advance.spectrum) * advance.rotation, *each._vectors(advance.spectrum)]
+    sent = send(solved[0].image.device, arrays)
     skewed = []
-    for (each, image, step), rotation, shrinkage, variances in zip(solved, sent[::3], sent[1::3], sent[2::3]):
+    for (each, image, advance), rotation, shrinkage, variances in zip(solved, sent[::3], sent[1::3], sent[2::3]):
         basis = image.device.empty(*image.shape)
         matmul(basis, rotation, image)
-        each._estimate = _Estimate(step.spectrum, basis, shrinkage, variances)
-        if step.skewed:
-            skewed.append((basis, each._row_scales(step.spectrum)))
+        each._estimate = _Estimate(advance.spectrum, basis, shrinkage, variances)
+        if advance.skewed:
+            skewed.append((basis, each._row_scales(advance.spectrum)))
     if skewed:
         _straighten(skewed)
-    return fetched[2 * len(waiting) :]
 
 
 def _straighten(skewed: list[tuple[Matrix, np.ndarray]]) -> None:

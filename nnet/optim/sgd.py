@@ -9,6 +9,7 @@ import numpy as np
 
 from nnet.devices import Expr, Matrix, kernel
 from nnet.errors import ConfigError
+from nnet.scalars import as_float
 
 Tensor: TypeAlias = Matrix | np.ndarray
 
@@ -34,8 +35,11 @@ class Sgd:
     def __init__(
         self, momentum: float | Callable[[int], float] = 0.0, weight_decay: float = 0.0, nesterov: bool = False
     ) -> None:
-        if not callable(momentum) and not 0 <= momentum < 1:
-            raise ConfigError(f"momentum must be at least 0 and below 1, not {momentum}")
+        if not callable(momentum):
+            momentum = as_float(momentum, "momentum")
+            if not 0 <= momentum < 1:
+                raise ConfigError(f"momentum must be at least 0 and below 1, not {momentum}")
+        weight_decay = as_float(weight_decay, "weight decay")
         if not weight_decay >= 0:
             raise ConfigError(f"weight decay must be at least 0, not {weight_decay}")
         self.momentum, self.weight_decay, self.nesterov = momentum, weight_decay, nesterov
@@ -53,8 +57,8 @@ class Sgd:
         for kind, other in (("gradient", gradient), ("velocity", velocity)):
             if other is not None and other.shape != value.shape:
                 raise ConfigError(f"'{name}' has shape {value.shape}, but its {kind} has shape {other.shape}")
-        momentum = self.momentum(step) if callable(self.momentum) else self.momentum
-        arguments = value, gradient, velocity, learning_rate, self.weight_decay, momentum, bool(self.nesterov)
+        momentum = float(self.momentum(step)) if callable(self.momentum) else self.momentum
+        arguments = value, gradient, velocity, float(learning_rate), self.weight_decay, momentum, bool(self.nesterov)
         if isinstance(value, Matrix):
             _descend(*arguments, out=(value, velocity))
         else:

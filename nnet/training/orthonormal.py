@@ -28,9 +28,10 @@ def constrain_orthonormal(weights: Matrix, scale: float) -> None:
 
     At a speed of 1/8 it converges quadratically. A negative scale stands for whichever one fits M best.
     """
-    device, wide, rank = weights.device, weights.rows <= weights.cols, min(weights.shape)
+    device, rank = weights.device, min(weights.shape)
+    is_wide = weights.rows <= weights.cols
     p, change = device.empty(rank, rank), device.empty(*weights.shape)
-    if wide:
+    if is_wide:
         matmul(p, weights, weights.T)
     else:
         matmul(p, weights.T, weights)
@@ -40,5 +41,8 @@ def constrain_orthonormal(weights: Matrix, scale: float) -> None:
         traces = device.empty(1, 1), device.empty(1, 1)
         _traces(p, out=traces)
         _floating_pull(p, *traces, rank, out=p)
-    matmul(change, *((p, weights) if wide else (weights, p)))
+    if is_wide:
+        matmul(change, p, weights)
+    else:
+        matmul(change, weights, p)
     assign(weights, change, add=True)

@@ -10,14 +10,14 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from nnet.components import Component, UpdatableComponent
 from nnet.errors import ConfigError, NnetError, import_extra
 from nnet.training import snapshots
-from nnet.training.snapshots import STATISTICS
+from nnet.training.snapshots import STATISTICS, Numbers
 
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ class MpiRanks(Ranks):
         """Means are weighted by their counts, so it is the components that add them, up a tree of ranks."""
         components = [each for each in components if snapshots.numbers(each, STATISTICS)]
 
-        def add(first: list[Any], second: list[Any]) -> list[Any]:
+        def add(first: list[Numbers], second: list[Numbers]) -> list[Numbers]:
             return list(map(_summed_statistics, components, first, second))
 
         totals = self._world.allreduce([snapshots.numbers(each, STATISTICS) for each in components], add)
@@ -158,13 +158,13 @@ def _pieces(data: bytes | bytearray) -> list[memoryview]:
     return [memoryview(data)[start : start + _MESSAGE_BYTES] for start in range(0, len(data), _MESSAGE_BYTES)]
 
 
-def _with_statistics(like: Component, statistics: list[Any]) -> Component:
+def _with_statistics(like: Component, statistics: Numbers) -> Component:
     twin = like.copy()
     snapshots.set_numbers(twin, STATISTICS, statistics)
     return twin
 
 
-def _summed_statistics(like: Component, first: list[Any], second: list[Any]) -> list[Any]:
+def _summed_statistics(like: Component, first: Numbers, second: Numbers) -> Numbers:
     total = _with_statistics(like, first)
     total.add(1.0, _with_statistics(like, second))
     return snapshots.numbers(total, STATISTICS)

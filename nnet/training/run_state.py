@@ -14,7 +14,7 @@ from nnet.objectives.base import Score
 from nnet.training import snapshots
 from nnet.training.checkpoint import State, in_pieces
 from nnet.training.metrics import Metrics
-from nnet.training.snapshots import PARAMETERS, STATISTICS
+from nnet.training.snapshots import PARAMETERS, STATISTICS, Numbers
 
 
 @dataclass
@@ -27,7 +27,7 @@ class RunState:
     sum: Graph | None = None  # of the models to average
     summed: int = 0
     baseline: float | None = None  # the starting model's validation objective, if it was measured
-    best: dict[str, list[Any]] | None = None  # the numbers of each component after the best epoch
+    best: dict[str, Numbers] | None = None  # the numbers of each component after the best epoch
 
     def close_epoch(self, metrics: Metrics) -> None:
         self.history.append(metrics)

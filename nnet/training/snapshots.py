@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,30 +14,34 @@ from nnet.components.updatable import trained_leaves
 from nnet.devices import Matrix
 from nnet.optim import Preconditioner
 
+Numbers: TypeAlias = list[float | np.ndarray]  # one for each field, in the order of the field table
+
 PARAMETERS = (Role.PARAMETER,)
 STATISTICS = (Role.SUM, Role.MEAN, Role.RMS)
 
 
 def _fields(component: Component, roles: tuple[Role, ...]) -> Iterator[tuple[Component, Field]]:
-    for member in trained_leaves(component) if isinstance(component, Container) else [component]:
+    members: Sequence[Component] = trained_leaves(component) if isinstance(component, Container) else [component]
+    for member in members:
         yield from ((member, entry) for entry in member.fields if entry.role in roles)
 
 
-def numbers(component: Component, roles: tuple[Role, ...]) -> list[Any]:
+def numbers(component: Component, roles: tuple[Role, ...]) -> Numbers:
     values = (getattr(member, entry.name) for member, entry in _fields(component, roles))
     return [value.numpy() if isinstance(value, Matrix) else float(value) for value in values]
 
 
-def set_numbers(component: Component, roles: tuple[Role, ...], values: list[Any]) -> None:
+def set_numbers(component: Component, roles: tuple[Role, ...], values: Numbers) -> None:
     """Raises ValueError or TypeError if they do not fit. Statistics may be empty until they are first stored."""
     for (member, entry), value in zip(_fields(component, roles), values, strict=True):
         old = getattr(member, entry.name)
         axes = 2 if isinstance(old, Matrix) else 0
         if np.ndim(value) != axes or not np.isfinite(value).all():
             raise ValueError(entry.name)
-        reshaped = isinstance(old, Matrix) and np.shape(value) != old.shape
-        if reshaped and (entry.role is Role.PARAMETER or (old.size and np.size(value))):
-            raise ValueError(entry.name)
+        if isinstance(old, Matrix) and np.shape(value) != old.shape:
+            is_unstored_statistic = entry.role is not Role.PARAMETER and 0 in (old.size, np.size(value))
+            if not is_unstored_statistic:
+                raise ValueError(entry.name)
         entry.put(member, value)
 
 

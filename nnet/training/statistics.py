@@ -49,12 +49,10 @@ class KeptStatistics:
         kept = sum(name in self.fixed for name in self._trained_norms)
         replaced = len(self._trained_norms) - kept
         if replaced:
-            log.info(
-                "batch-norm: replacing the statistics of %d components by the new data's, and keeping those of %d that "
-                "are frozen or in test mode; --keep-batchnorm-stats keeps all",
-                replaced,
-                kept,
-            )
+            line = f"replacing the statistics of {replaced} components by the new data's"
+            if kept:
+                line += f", and keeping those of {kept} that are frozen or in test mode"
+            log.info("batch-norm: %s; --keep-batchnorm-stats keeps all", line)
         elif kept:
             reason = "as asked" if self._keep_all else "as they are frozen or in test mode"
             log.info("batch-norm: keeping the statistics of all %d trained components, %s", kept, reason)

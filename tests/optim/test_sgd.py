@@ -10,6 +10,7 @@ WORKED = [
     ({"momentum": 0.5}, [0.8, 0.3]),  # h = 0.2, then 0.1 + 0.4
     ({"momentum": lambda step: 0.25 * step}, [0.8, 0.35]),  # h = 0.2, then 0.05 + 0.4
     ({"momentum": 0.5, "nesterov": True}, [0.7, 0.05]),  # steps of 0.1 + 0.2, then 0.25 + 0.4
+    ({"momentum": np.float32(0.5), "nesterov": np.False_, "weight_decay": np.int64(0)}, [0.8, 0.3]),
     ({"weight_decay": 1.0}, [0.7, 0.23]),  # g = 3, then 4.7
 ]
 

@@ -81,6 +81,7 @@ def test_help_is_grouped_and_says_each_thing_once(cli):
     text = cli("train", "--help").out
     flags = Counter(re.findall(r"^  (--[\w.-]+)", text, re.M))
     assert max(flags.values()) == 1 and flags.keys() >= {"--egs", "--feats", "--binary", "--momentum", "--version"}
+    assert len(text.splitlines()) < 160
     assert set(re.findall(r"^(\w.*):$", text, re.M)) >= {"the network", "the run", "the step", "one pass"}
 
 

@@ -15,6 +15,7 @@ from training.test_resume import SIGNALLED
 
 import nnet
 from nnet.cli import device_flags
+from nnet.devices import opencl
 from nnet.training import checkpoint
 from nnet.training.ranks import join_job
 from nnet.training.source import balanced
@@ -166,3 +167,14 @@ def test_ranks_take_the_gpus_in_turn(flags, monkeypatch):
     monkeypatch.setattr(device_flags, "get_device", str)
     args = Namespace(device=flags[0], use_gpu=flags[1], num_threads=None)
     assert [device_flags.open_device(args, turn) for turn in range(3)] == ["cuda", "cuda:1", "cuda:0"]
+
+
+@pytest.mark.parametrize(("gpus", "wanted"), [(2, [0, 1, 0, 1]), (1, [0, 0, 0, 0]), (0, [0, 1, 0, 1])])
+def test_opencl_ranks_get_a_cpu_only_where_there_is_no_gpu(gpus, wanted, monkeypatch):
+    kinds = pytest.importorskip("pyopencl").device_type
+    hardware = [Namespace(type=kinds.GPU)] * gpus + [Namespace(type=kinds.CPU)] * 2
+    monkeypatch.setattr(opencl, "opencl_hardware", lambda: hardware)
+    monkeypatch.setattr(opencl, "describe", lambda: hardware)
+    monkeypatch.setattr(device_flags, "get_device", lambda name: int(name.partition(":")[2] or 0))
+    args = Namespace(device="opencl", use_gpu="no", num_threads=None)
+    assert [device_flags.open_device(args, turn) for turn in range(4)] == wanted
