@@ -11,12 +11,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nnet.progress import write_line
+from nnet.system import use_plain_text
 
 
 def print_any_text() -> None:
     """Make standard output take every name, whatever the terminal's encoding."""
     codecs.register_error("nnet", _unprintable)
+    if isinstance(sys.stderr, io.TextIOWrapper):
+        use_plain_text(sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):
+        use_plain_text(sys.stdout)
         sys.stdout.reconfigure(errors="nnet")
 
 

@@ -19,6 +19,7 @@ from nnet.cli.flags import Flags
 from nnet.cli.programs import NAMESAKES
 from nnet.errors import ConfigError
 from nnet.formats.files import open_output
+from nnet.system import WINDOWS
 
 # Every link leads to this script, which passes on the name that it was called by.
 _LAUNCHER = ".nnet-launcher"
@@ -38,6 +39,8 @@ def main(argv: list[str]) -> None:
     flags.argument("folder", "where the links go; it is made if need be")
     folder = Path(flags.parse(argv).folder)
 
+    if WINDOWS:
+        raise ConfigError("Kaldi's scripts need a Unix shell; on Windows, install nnet and make the links inside WSL")
     if taken := _names_in_the_way(folder):
         raise ConfigError(f"{folder} already holds {', '.join(taken)}; nothing was changed, so choose another folder")
     folder.mkdir(parents=True, exist_ok=True)

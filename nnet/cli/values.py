@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from nnet.cli.settings import QUOTES, Setting
 from nnet.errors import suggest
 from nnet.formats.config import to_bool, to_float, to_int
+from nnet.system import command_in_folder
 
 Convert = Callable[[str], Any]
 
@@ -92,14 +92,14 @@ def text_to_convert(setting: Setting, convert: Convert) -> str:
 
 
 def _is_module_name(text: str) -> bool:
-    return bool(text) and not text.endswith(".py") and os.sep not in text
+    return bool(text) and not text.endswith(".py") and not os.path.dirname(text)
 
 
 def _input_name(name: str, setting: Setting) -> str:
     if setting.place:
         name = _unquoted(name)
     if name.endswith("|") and setting.folder:
-        return f"cd {shlex.quote(os.path.abspath(setting.folder))} && {name}"
+        return command_in_folder(name, os.path.abspath(setting.folder))
     if name.endswith("|") or name == "-":
         return name
     return _file_name(name, setting)

@@ -5,15 +5,11 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import stat
 from pathlib import Path
 
 import platformdirs
 
-
-def _is_private(status: os.stat_result) -> bool:
-    """Code that others could have written must not run."""
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+from nnet.system import is_private
 
 
 def _checksum(key: str, code: bytes) -> bytes:
@@ -21,15 +17,18 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 
 class CodeCache:
-    """Files of machine code, each led by its checksum. Whatever goes wrong here only costs a compilation."""
+    """Files of machine code, each led by its checksum. Whatever goes wrong here only costs a compilation.
+
+    Code that others could have written must not run, so both the folder and the file must be private.
+    """
 
     def __init__(self) -> None:
-        root = os.environ.get("NNET_CACHE_DIR") or platformdirs.user_cache_dir("nnet")
+        root = os.environ.get("NNET_CACHE_DIR") or platformdirs.user_cache_dir("nnet", appauthor=False)
         self.folder = Path(root, "kernels").absolute()
         self.usable = False
         with contextlib.suppress(OSError):
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            self.usable = _is_private(self.folder.stat())
+            self.usable = is_private(self.folder.stat())
 
     @staticmethod
     def key(*inputs: object) -> str:
@@ -40,7 +39,7 @@ class CodeCache:
         if self.usable:
             with contextlib.suppress(OSError), open(self.folder / key, "rb") as file:
                 checksum, code = file.read(32), file.read()
-                if _is_private(os.fstat(file.fileno())) and checksum == _checksum(key, code):
+                if is_private(os.fstat(file.fileno())) and checksum == _checksum(key, code):
                     return code
         return None
 

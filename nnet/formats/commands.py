@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import signal
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, cast
 
+from nnet import system
 from nnet.errors import FormatError
 
-_READER_LEFT = (-signal.SIGPIPE, 128 + signal.SIGPIPE)  # how `a` ends in `a | head`, which is no failure
-
-
-def _in_bash(command: str) -> list[str]:
-    return ["bash", "-o", "pipefail", "-c", "--", command]
+_NO_FAILURE = (0, *system.BROKEN_PIPE_STATUSES)  # in `a | head`, it is no failure that `a` is cut off
 
 
 def _failure(command: str, status: int) -> FormatError:
@@ -24,7 +20,7 @@ def _failure(command: str, status: int) -> FormatError:
 
 @contextmanager
 def output_of(command: str) -> Iterator[BinaryIO]:
-    process = subprocess.Popen(_in_bash(command), stdout=subprocess.PIPE)
+    process = system.start_command(command, stdout=subprocess.PIPE)
     pipe = cast(BinaryIO, process.stdout)
     try:
         yield pipe
@@ -35,24 +31,28 @@ def output_of(command: str) -> Iterator[BinaryIO]:
         # Input that ends early is better explained by the command's failure, if it has failed.
         with suppress(subprocess.TimeoutExpired):
             process.wait(0.5)
-        if process.returncode in (None, 0, *_READER_LEFT):
+        if process.returncode in (None, *_NO_FAILURE):
             raise
     finally:
         pipe.close()
         process.kill()
         process.wait()
-    if process.returncode not in (0, *_READER_LEFT):
+    if process.returncode not in _NO_FAILURE:
         raise _failure(command, process.returncode)
 
 
 @contextmanager
 def input_to(command: str) -> Iterator[BinaryIO]:
-    process = subprocess.Popen(_in_bash(command), stdin=subprocess.PIPE)
+    process = system.start_command(command, stdin=subprocess.PIPE)
     pipe = cast(BinaryIO, process.stdin)
     try:
         yield pipe
         pipe.close()
-    except BrokenPipeError:
+    except OSError as error:
+        if not system.is_broken_pipe(error):
+            raise
+        with suppress(OSError):
+            pipe.close()
         if process.wait() == 0:  # otherwise its failure, below, is the better explanation
             raise
     finally:

@@ -17,6 +17,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, BinaryIO, cast
 
+from nnet import system
 from nnet.errors import FormatError
 from nnet.formats.kinds import describe
 from nnet.formats.quoting import name_lookalikes
@@ -70,7 +71,7 @@ def is_output_command(name: str | Path) -> bool:
 
 
 def split_offset(rxfilename: str | Path) -> tuple[str | Path, int]:
-    """`file:offset` as its two parts."""
+    r"""`file:offset` as its two parts. Only digits make an offset, so the colon of `C:\feats.ark` does not."""
     if isinstance(rxfilename, str):
         path, _, digits = rxfilename.rpartition(":")
         if path and re.fullmatch("[0-9]{1,18}", digits) and not os.path.lexists(rxfilename):
@@ -169,7 +170,7 @@ def _replaceable(name: str | Path) -> str | None:
     _refuse_specifier(name)
     if is_input_command(name):
         raise FormatError(f"{name}: a command to write to is given as '| command'")
-    if os.path.isdir(name) or str(name).endswith(os.sep):
+    if os.path.isdir(name) or str(name).endswith(("/", os.sep)):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
     with suppress(FileNotFoundError):
         mode = os.stat(name).st_mode  # this also refuses a loop of links
@@ -201,19 +202,11 @@ class _Draft(io.FileIO):
 
     def settle(self) -> None:
         os.fsync(self.fileno())
-        if sys.platform == "linux":
-            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        system.drop_from_page_cache(self.fileno())
 
 
 def _draft_beside(target: str) -> str:
     return os.path.join(os.path.dirname(target), f".nnet-{os.urandom(8).hex()}.tmp")
-
-
-def _copy_mode_and_owner(source: str, destination: str) -> None:
-    with suppress(FileNotFoundError, PermissionError):
-        status = os.stat(source)
-        os.chmod(destination, stat.S_IMODE(status.st_mode))
-        os.chown(destination, status.st_uid, status.st_gid)
 
 
 @contextmanager
@@ -222,13 +215,13 @@ def _replacing(target: str) -> Iterator[BinaryIO]:
     try:
         raw = _Draft(draft, "x")
         with _closing(io.BufferedWriter(raw)) as file:
-            _copy_mode_and_owner(target, draft)
+            system.copy_mode_and_owner(target, draft)
             with writing_behind(raw.settle) as settle_behind:
                 raw.on_growth = settle_behind
                 yield file
                 file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, target)
+        system.replace_file(draft, target)
     except BaseException:
         with suppress(OSError):
             os.unlink(draft)

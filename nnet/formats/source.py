@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from nnet import system
 from nnet.errors import FormatError
 from nnet.formats.kinds import describe
 from nnet.formats.quoting import shown
@@ -118,7 +119,7 @@ class Source:
 
     def give_back(self) -> None:
         """Return what was read ahead to a file that can seek, so that others can read on from here."""
-        if self._ahead.strip() and self._file.seekable():
+        if self._ahead.strip() and system.can_seek(self._file):
             self._file.seek(-len(self._ahead), os.SEEK_CUR)
             self._ahead.clear()
 
@@ -149,7 +150,8 @@ class Source:
     def mapped(self, dtype: DTypeLike, count: int, what: str) -> NDArray[Any]:
         """As `array`, but a large part of a regular file is mapped into memory, read-only, and not copied."""
         size = count * np.dtype(dtype).itemsize
-        if size < _MIN_MAPPED or self.size is None or isinstance(self._file, io.BytesIO):
+        is_on_disk = self.size is not None and not isinstance(self._file, io.BytesIO)
+        if size < _MIN_MAPPED or not is_on_disk or not system.CAN_REPLACE_MAPPED_FILES:
             return self.array(dtype, count, what)
         start = self.offset
         self.skip(size, what)

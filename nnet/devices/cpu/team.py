@@ -1,8 +1,16 @@
-"""Threads that share out blocks of rows.
+"""A team of threads that share out blocks of rows: the calling thread, and workers that start when first needed.
 
-A job is a list of tasks. Each thread takes the next block and runs every task on it, so one task's results are
-still in the cache for the next. Waking a Python thread takes longer than many jobs, so the helpers spin in
-machine code for a while before they sleep.
+A job is a list of tasks over the same rows. Each thread takes the next block of rows and runs every task on it, so one
+task's results are still in the cache for the next.
+
+Waking a Python thread takes longer than many jobs do. So the threads meet in machine code, without the GIL, in three
+functions that this module writes as LLVM IR:
+
+    run_blocks   takes blocks of a job until none is left; every thread runs it
+    run_shared   the caller's part: posts a job for the workers, runs blocks, and waits until the workers have left
+    poll         a worker's part: joins each job that is posted, and returns after some milliseconds without one
+
+A worker that returns from `poll` sleeps on an event until the next job wakes it.
 """
 
 from __future__ import annotations
@@ -13,19 +21,33 @@ import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING
 
+from nnet import system
 from nnet.devices.cpu.emitter import Emitter
 
 if TYPE_CHECKING:
     from nnet.devices.cpu.compiler import Compiler, Host
 
-# The shared state, in i64 slots a cache line apart.
-_JOB, _NEXT_BLOCK, _BUSY, _WORK, _YIELD = range(0, 40, 8)
-_IDLE_TURNS = 20_000  # of sched_yield: some milliseconds
-_FLUSH_DENORMALS = 0x8040  # MXCSR's FTZ and DAZ bits; a denormal makes an operation about a hundred times slower
-_PARAMETERS = "ptr %state, ptr %job"
-_HEADER = struct.Struct("3q")
+# The state that the threads share is an array of i64. The slots in use are a cache line apart.
+_JOB = 0  # the address of the job that is posted, or 0
+_NEXT_BLOCK = 8  # the number of the first block that no thread has taken
+_BUSY_WORKERS = 16  # how many workers may be reading the job
+_RUN_BLOCKS = 24  # the address of that function
+_YIELD = 32  # the address of the system's function that lets another thread run
+_STATE_SLOTS = 40
+
+# A job is a header (units of rows, units in a block, number of tasks), and then its tasks.
+# A task is a header (function, rows, number of arguments), and then its arguments. All are 8 bytes wide.
+_HEADER_SLOTS = 3
+_HEADER = struct.Struct(f"{_HEADER_SLOTS}q")
+
+_PARAMETERS = "ptr %state, ptr %job"  # of all three functions
+_POLLS_BEFORE_SLEEP = 20_000
+
+_X86_FLUSH_BITS = 0x8040  # "flush to zero" and "denormals are zero", in the register MXCSR
+_ARM_FLUSH_BIT = 1 << 24  # "flush to zero", in the register FPCR; it covers both inputs and results
 
 
 def task(function: int, rows: int, arguments: bytes) -> bytes:
@@ -35,126 +57,166 @@ def task(function: int, rows: int, arguments: bytes) -> bytes:
 
 def default_threads() -> int:
     """The cores that this process may use, or OMP_NUM_THREADS if that is fewer."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = system.usable_cores()
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return min(cores, int(asked)) if asked.isdecimal() and int(asked) > 0 else cores
+    if asked.isdecimal() and int(asked) > 0:
+        return min(cores, int(asked))
+    return cores
+
+
+def _callable(address: int) -> Callable[..., None]:
+    """One of the three functions, for Python. The GIL is released while it runs."""
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(address)
 
 
 class Team:
+    """It runs one job at a time."""
+
     def __init__(self, compiler: Compiler) -> None:
-        self._compiler, self._state = compiler, (ctypes.c_int64 * 40)()
-        self._state[_WORK] = compiler.build(_work_source(compiler.host))
-        self._state[_YIELD] = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
-        self._work = self._function(self._state[_WORK])
-        self._forget_helpers()
-        os.register_at_fork(after_in_child=self._forget_helpers)
-
-    def _forget_helpers(self) -> None:
-        self._helpers: list[threading.Event] = []  # each is set while its thread is awake
-        self._state[_JOB] = self._state[_BUSY] = 0
-
-    @staticmethod
-    def _function(address: int) -> Callable[..., None]:
-        return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(address)
+        self._compiler = compiler
+        self._state = (ctypes.c_int64 * _STATE_SLOTS)()
+        self._state[_RUN_BLOCKS] = compiler.build(_run_blocks_source(compiler.host))
+        self._state[_YIELD] = system.yield_function_address()
+        self._run_blocks = _callable(self._state[_RUN_BLOCKS])
+        self._workers: list[threading.Event] = []  # each is set while its worker is awake
+        system.register_at_fork(after_in_child=self._forget_workers)
 
     def run(self, tasks: list[bytes], units: int, block: int, threads: int) -> None:
-        """Run the tasks over `units` units of rows, `block` units at a time."""
+        """Run the tasks over `units` units of rows, `block` units at a time, and wait for the end."""
         job = b"".join([_HEADER.pack(units, block, len(tasks)), *tasks])
         self._state[_NEXT_BLOCK] = 0
         if threads == 1 or units <= block:
-            self._work(self._state, job)
-            return
-        while len(self._helpers) < threads - 1:
-            self._start_helper()
-        for awake in self._helpers[: threads - 1]:
+            self._run_blocks(self._state, job)
+        else:
+            self._wake_workers(threads - 1)
+            self._run_shared(self._state, job)
+
+    @cached_property
+    def _run_shared(self) -> Callable[..., None]:
+        return _callable(self._compiler.build(_run_shared_source(self._compiler.host)))
+
+    def _wake_workers(self, count: int) -> None:
+        """A worker that is just falling asleep misses this job, and the other threads do its share."""
+        while len(self._workers) < count:
+            self._start_worker()
+        for awake in self._workers[:count]:
             if not awake.is_set():
                 awake.set()
-        self._lead(self._state, job)
 
-    def _start_helper(self) -> None:
-        host, awake = self._compiler.host, threading.Event()
-        self._lead = self._function(self._compiler.build(_lead_source(host)))
-        assist = self._function(self._compiler.build(_assist_source(host)))
+    def _start_worker(self) -> None:
+        """A worker is a daemon thread, which stops with the process."""
+        poll = _callable(self._compiler.build(_poll_source(self._compiler.host)))
+        awake = threading.Event()
 
-        def serve() -> None:
+        def work() -> None:
             while awake.wait():
-                assist(self._state, None)
+                poll(self._state, None)
                 awake.clear()
 
-        threading.Thread(target=serve, name="nnet-helper", daemon=True).start()
-        self._helpers.append(awake)
+        threading.Thread(target=work, name="nnet-worker", daemon=True).start()
+        self._workers.append(awake)
+
+    def _forget_workers(self) -> None:
+        """A forked child has none of its parent's threads."""
+        self._workers = []
+        self._state[_JOB] = 0
+        self._state[_BUSY_WORKERS] = 0
 
 
-def _slot(e: Emitter, slot: int) -> str:
-    return e.at("%state", slot, "i64")
+def _run_blocks_source(host: Host) -> str:
+    e = Emitter(host, _PARAMETERS)
+    units, block_size, task_count = (_field(e, "%job", index) for index in range(_HEADER_SLOTS))
+    block = e.variable("i64", _fetch_and_add(e, _NEXT_BLOCK, 1))
+
+    def is_in_job() -> str:
+        return e.less(e.times(e.get(block), block_size), units)
+
+    with _flushing_denormals(e), e.repeat_while(is_in_job):
+        begin = e.times(e.get(block), block_size)
+        end = e.least(e.add(begin, block_size), units)
+        next_task = e.variable("ptr", e.at("%job", _HEADER_SLOTS, "i64"))
+        with e.loop(0, task_count):
+            header = e.get(next_task)
+            function = _field(e, header, 0, "ptr")
+            rows_per_unit = e.quotient(_field(e, header, 1), units)
+            arguments = e.at(header, _HEADER_SLOTS, "i64")
+            rows = f"i64 {e.times(begin, rows_per_unit)}, i64 {e.times(end, rows_per_unit)}"
+            e.do(f"call void {function}(ptr {arguments}, {rows}, i64 {e.get(block)})")
+            e.set(next_task, e.at(arguments, _field(e, header, 2), "i64"))
+        e.set(block, _fetch_and_add(e, _NEXT_BLOCK, 1))
+    return e.source()
 
 
-def _read(e: Emitter, slot: int, kind: str = "i64") -> str:
-    return e.let(f"load atomic {kind}, ptr {_slot(e, slot)} seq_cst, align 8")
+def _run_shared_source(host: Host) -> str:
+    e = Emitter(host, _PARAMETERS)
+    _post_job(e, "%job")
+    _call_run_blocks(e, "%job")
+    _post_job(e, "null")
+    with e.repeat_while(lambda: e.less(0, _load_state(e, _BUSY_WORKERS))):
+        _yield_core(e)
+    return e.source()
 
 
-def _increase(e: Emitter, slot: int, amount: int) -> str:
-    return e.let(f"atomicrmw add ptr {_slot(e, slot)}, i64 {amount} seq_cst")
+def _poll_source(host: Host) -> str:
+    e = Emitter(host, _PARAMETERS)
+    idle_polls = e.variable("i64", 0)
+    with e.repeat_while(lambda: e.less(e.get(idle_polls), _POLLS_BEFORE_SLEEP)):
+        with e.when(e.less(0, _load_state(e, _JOB))):
+            # The caller frees a job once no worker is busy. So count this one as busy first, and then look again.
+            _fetch_and_add(e, _BUSY_WORKERS, 1)
+            job = _load_state(e, _JOB, "ptr")
+            with e.when(e.let(f"icmp ne ptr {job}, null")):
+                _call_run_blocks(e, job)
+            _fetch_and_add(e, _BUSY_WORKERS, -1)
+            e.set(idle_polls, 0)
+        _yield_core(e)
+        e.set(idle_polls, e.add(e.get(idle_polls), 1))
+    return e.source()
 
 
 @contextmanager
-def _without_denormals(e: Emitter) -> Iterator[None]:
-    if not e.host.is_x86:
+def _flushing_denormals(e: Emitter) -> Iterator[None]:
+    """Inside, floats below 1.2e-38 count as zero: on many processors they make an operation a hundred times slower."""
+    if e.host.is_x86:
+        saved = e.variable("i32", 0)
+        e.call("void", "x86.sse.stmxcsr", ("ptr", saved.slot))
+        flushing = e.variable("i32", e.let(f"or i32 {e.get(saved)}, {_X86_FLUSH_BITS}"))
+        e.call("void", "x86.sse.ldmxcsr", ("ptr", flushing.slot))
         yield
-        return
-    saved = e.variable("i32", 0)
-    e.call("void", "x86.sse.stmxcsr", ("ptr", saved.slot))
-    changed = e.variable("i32", e.let(f"or i32 {e.get(saved)}, {_FLUSH_DENORMALS}"))
-    e.call("void", "x86.sse.ldmxcsr", ("ptr", changed.slot))
-    yield
-    e.call("void", "x86.sse.ldmxcsr", ("ptr", saved.slot))
+        e.call("void", "x86.sse.ldmxcsr", ("ptr", saved.slot))
+    elif e.host.triple.startswith(("aarch64", "arm64")):  # the second is Apple's name
+        before = e.call("i64", "aarch64.get.fpcr")
+        e.call("void", "aarch64.set.fpcr", ("i64", e.let(f"or i64 {before}, {_ARM_FLUSH_BIT}")))
+        yield
+        e.call("void", "aarch64.set.fpcr", ("i64", before))
+    else:
+        yield
 
 
-def _work_source(host: Host) -> str:
-    """Take blocks until none is left."""
-    e = Emitter(host, _PARAMETERS)
-
-    def field(record: str, index: int, kind: str = "i64") -> str:
-        return e.let(f"load {kind}, ptr {e.at(record, index, 'i64')}")
-
-    units, size, count = (field("%job", index) for index in range(3))
-    block = e.variable("i64", _increase(e, _NEXT_BLOCK, 1))
-    with _without_denormals(e), e.repeat_while(lambda: e.less(e.times(e.get(block), size), units)):
-        begin = e.times(e.get(block), size)
-        end, cursor = e.least(e.add(begin, size), units), e.variable("ptr", e.at("%job", 3, "i64"))
-        with e.loop(0, count):
-            record = e.get(cursor)
-            ratio, args = e.let(f"udiv i64 {field(record, 1)}, {units}"), e.at(record, 3, "i64")
-            span = f"i64 {e.times(begin, ratio)}, i64 {e.times(end, ratio)}"
-            e.do(f"call void {field(record, 0, 'ptr')}(ptr {args}, {span}, i64 {e.get(block)})")
-            e.set(cursor, e.at(args, field(record, 2), "i64"))
-        e.set(block, _increase(e, _NEXT_BLOCK, 1))
-    return e.source()
+def _field(e: Emitter, header: str, index: int, kind: str = "i64") -> str:
+    return e.let(f"load {kind}, ptr {e.at(header, index, 'i64')}")
 
 
-def _lead_source(host: Host) -> str:
-    """Post the job, work on it, take it down, and wait for the helpers that are still inside."""
-    e = Emitter(host, _PARAMETERS)
-    e.do(f"store atomic ptr %job, ptr {_slot(e, _JOB)} seq_cst, align 8")
-    e.do(f"call void {_read(e, _WORK, 'ptr')}({_PARAMETERS})")
-    e.do(f"store atomic ptr null, ptr {_slot(e, _JOB)} seq_cst, align 8")
-    with e.repeat_while(lambda: e.less(0, _read(e, _BUSY))):
-        e.let(f"call i32 {_read(e, _YIELD, 'ptr')}()")
-    return e.source()
+def _state_slot(e: Emitter, slot: int) -> str:
+    return e.at("%state", slot, "i64")
 
 
-def _assist_source(host: Host) -> str:
-    """Join each job that is posted. A helper counts itself in before it looks again, so the job outlives its use."""
-    e = Emitter(host, _PARAMETERS)
-    idle = e.variable("i64", 0)
-    with e.repeat_while(lambda: e.less(e.get(idle), _IDLE_TURNS)):
-        with e.when(e.less(0, _read(e, _JOB))):
-            _increase(e, _BUSY, 1)
-            job = _read(e, _JOB, "ptr")
-            with e.when(e.let(f"icmp ne ptr {job}, null")):
-                e.do(f"call void {_read(e, _WORK, 'ptr')}(ptr %state, ptr {job})")
-            _increase(e, _BUSY, -1)
-            e.set(idle, 0)
-        e.let(f"call i32 {_read(e, _YIELD, 'ptr')}()")
-        e.set(idle, e.add(e.get(idle), 1))
-    return e.source()
+def _load_state(e: Emitter, slot: int, kind: str = "i64") -> str:
+    return e.let(f"load atomic {kind}, ptr {_state_slot(e, slot)} seq_cst, align 8")
+
+
+def _fetch_and_add(e: Emitter, slot: int, amount: int) -> str:
+    """The result is the slot's value before the addition."""
+    return e.let(f"atomicrmw add ptr {_state_slot(e, slot)}, i64 {amount} seq_cst")
+
+
+def _post_job(e: Emitter, job: str) -> None:
+    e.do(f"store atomic ptr {job}, ptr {_state_slot(e, _JOB)} seq_cst, align 8")
+
+
+def _call_run_blocks(e: Emitter, job: str) -> None:
+    e.do(f"call void {_load_state(e, _RUN_BLOCKS, 'ptr')}(ptr %state, ptr {job})")
+
+
+def _yield_core(e: Emitter) -> None:
+    e.let(f"call i32 {_load_state(e, _YIELD, 'ptr')}()")
