@@ -38,9 +38,16 @@ def main() -> None:
 
     options.append(f"--device={args.device}")
     general = train(HERE.parents[1] / "conf" / "digits.conf", feats, args.out / "general", *options)
-    adapted = train(HERE / "adapt.conf", few, args.out / "adapted", f"--model={general}", *options)
-    for when, model in (("before", general), (f"after {len(few)} recordings", adapted)):
-        print(f"{when}: {recordings.confusions(model, rest, args.device).trace()}/{len(rest)} right")
+    options.append(f"--model={general}")
+    adapted = train(HERE / "adapt.conf", few, args.out / "adapted", *options)
+    kept = train(HERE / "adapt.conf", few, args.out / "kept", "--keep-batchnorm-stats", *options)
+
+    def right(model: Path) -> int:
+        return recordings.confusions(model, rest, args.device).trace()
+
+    print(f"before: {right(general)}/{len(rest)} right")
+    print(f"after {len(few)} recordings: {right(adapted)}/{len(rest)} right")
+    print(f"with --keep-batchnorm-stats: {right(kept)} right")
 
 
 if __name__ == "__main__":

@@ -64,6 +64,7 @@ class Stepper:
         self.updates = 0  # a backstitch step makes two
         self.limited: Counter[str] = Counter()  # the updates that max-change cut, by component or WHOLE_MODEL
         self._frozen = frozen
+        self._input_dims, self._output_dims = network.input_dims, network.output_dims
         self._backstitch_phase = int(self.rng.integers(self.options.backstitch_training_interval))
         self._optimizer = _plain_optimizer(self.options)
         self._outputs: set[str] = set()  # those that it has begun to train
@@ -85,7 +86,7 @@ class Stepper:
     def step(self, minibatch: Minibatch) -> dict[str, Score]:
         """The objective's terms before the update. Backstitch adds `NAME_backstitch`, after its step back."""
         options = self.options
-        minibatch = minibatch.checked(self.network.input_dims, self.network.output_dims)
+        minibatch = minibatch.checked(self._input_dims, self._output_dims)
         outputs = self.objective.frames(minibatch.supervision)
         if not self._outputs.issuperset(outputs):
             self.begin(name for name in outputs if name in self.network.nodes)  # the planner reports any other
