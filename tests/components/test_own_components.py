@@ -38,6 +38,7 @@ with patch.dict(base._types):  # so that other tests do not see them
 base._types.update(BUILT_IN)
 
 ACROSS_TIME = ["SmoothComponent", "Product", "Trend", "Delta"]
+RELEASED = [name for name, kind in OWN.items() if kind.__module__ == released_components.__name__]
 IMPORTABLE = [name for name in OWN if not name.endswith("Component")]
 X = np.random.default_rng(0).standard_normal((17, 4)).astype(np.float32)
 
@@ -84,9 +85,14 @@ def assert_gradients_are_exact(network, **options):
     assert (objective(step) - objective(-step)) / (2 * step) == pytest.approx(claimed, rel=1e-5)
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", [name for name in OWN if name not in RELEASED])
 def test_it_passes_the_driver(name, device):
     assert check_component(OWN[name], device, seed=2) == []
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_one_for_the_first_release_still_passes_the_driver(name):
+    assert check_component(OWN[name], seed=2) == []
 
 
 @pytest.mark.parametrize("name", OWN)
