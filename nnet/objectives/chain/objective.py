@@ -118,7 +118,7 @@ class ChainObjective:
         device, total_weight = output.device, target.total_weight
         live_and_after, row_weights = self._row_weights(target, output)
         live = live_and_after[: output.rows]
-        self._lap("", "")
+        self._lap("(the rest)", "forward")
 
         derivative = device.empty(*output.shape) if differentiate else None
         denominator_log_prob, faults = self._run_denominator(output, live, target.sequences, derivative)
