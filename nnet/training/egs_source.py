@@ -74,12 +74,11 @@ class EgsSource:
         self._shapes: list[_Shape] = []
         self._digest = hashlib.sha256()
         known: dict[Hashable, int] = {}
-        with Progress("indexing", "archives", len(self._archives)) as progress:
+        with Progress("indexing", "egs") as progress:
             for archive in self._archives:
-                self._index(archive, known)
-                progress.advance()
+                self._index(archive, known, progress)
 
-    def _index(self, archive: _Archive, known_shapes: dict[Hashable, int]) -> None:
+    def _index(self, archive: _Archive, known_shapes: dict[Hashable, int], progress: Progress) -> None:
         with open_input(archive.path) as file:
             self._digest.update(file.read(_DIGESTED))
             file.seek(0)
@@ -97,6 +96,7 @@ class EgsSource:
                 self._sizes.append((reader.offset - offset) // 1024 + 1)
                 self._digest.update(encode(f"{key} {offset} "))
                 offset = reader.offset
+                progress.advance()
         if len(self._offsets) == self._starts[-1]:
             raise no_entries(archive.name)
         self._starts.append(len(self._offsets))

@@ -70,8 +70,13 @@ class RunFolder:
 
 def differences(first: Mapping[str, object], second: Mapping[str, object]) -> str:
     """The first few settings that differ, as a list to read."""
-    names = [name for name in {**first, **second} if first.get(name) != second.get(name)]
+    names = [name for name in {**first, **second} if not _are_equal(first.get(name), second.get(name))]
     return ", ".join(str(name).replace("_", "-") for name in names[:_MOST_NAMED])
+
+
+def _are_equal(first: object, second: object) -> bool:
+    """A damaged checkpoint may hold an array, whose comparison gives no single answer."""
+    return (first == second) is True
 
 
 def write_label_names(folder: Path, output: str, numbers: Mapping[str, int]) -> None:

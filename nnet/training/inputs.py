@@ -18,7 +18,7 @@ from nnet.training.dataset import Data, Dataset, open_table
 from nnet.training.egs import EgsFormat
 from nnet.training.egs_source import EgsNames, EgsSource
 from nnet.training.options import TrainOptions
-from nnet.training.source import Source
+from nnet.training.source import MinibatchSource
 from nnet.training.table_source import TableSource
 
 Outputs: TypeAlias = str | Iterable[str] | Mapping[str, float] | None  # the names of output nodes, or their weights
@@ -31,9 +31,9 @@ class Tables(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Inputs:
-    data: Source[Any]
-    valid: Source[Any] | None
+class RunData:
+    data: MinibatchSource[Any]
+    valid: MinibatchSource[Any] | None
     objective: Objective[Any]
     outputs: list[str]  # all that the objective will read
     label_names: Mapping[str, dict[str, int]] = field(default_factory=dict)  # by output
@@ -58,7 +58,7 @@ def from_tables(
     options: TrainOptions,
     stack: ExitStack,
     allow_pipes: bool | None,
-) -> Inputs:
+) -> RunData:
     """Validation takes the training tables of targets and i-vectors, unless it has its own."""
     if tables.feats is None or tables.targets is None:
         raise ConfigError("training needs feats and targets, or egs")
@@ -88,7 +88,7 @@ def from_tables(
         ivectors = tables.ivectors if valid.ivectors is None else valid.ivectors
         valid_source = TableSource(network, dataset(valid.feats, targets, ivectors, data), objective, options)
     objective.warn_of_missing_softmax(network, weights)
-    return Inputs(source, valid_source, objective, list(weights), data.label_names)
+    return RunData(source, valid_source, objective, list(weights), data.label_names)
 
 
 def _own_targets(targets: Data, network: Network) -> dict[str, Data]:
@@ -114,7 +114,7 @@ def from_egs(
     options: TrainOptions,
     stack: ExitStack,
     allow_pipes: bool | None,
-) -> Inputs:
+) -> RunData:
     data = EgsSource(egs, egs_format, options, stack, allow_pipes)
     outputs: dict[str, object] = {}
     for sample in data.samples():
@@ -126,4 +126,4 @@ def from_egs(
         for sample in valid.samples():  # so that egs that do not fit are found before the first epoch
             with located(sample.place):
                 egs_format.objective.frames(sample.supervision)
-    return Inputs(data, valid, egs_format.objective, list(outputs))
+    return RunData(data, valid, egs_format.objective, list(outputs))

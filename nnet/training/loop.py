@@ -28,10 +28,10 @@ from nnet.training.options import TrainOptions
 from nnet.training.parts import computed_components, frozen_layers
 from nnet.training.ranks import Ranks
 from nnet.training.run_state import RunState
-from nnet.training.schedule import Schedule
+from nnet.training.schedule import StepSchedule
 from nnet.training.signals import Interruption, deferred_signals
 from nnet.training.snapshots import STATISTICS
-from nnet.training.source import Source, balanced, minibatches
+from nnet.training.source import MinibatchSource, balanced, minibatches
 from nnet.training.statistics import KeptStatistics, estimate_priors, recompute_statistics
 from nnet.training.step import BACKSTITCH, Stepper
 
@@ -49,8 +49,8 @@ class Job:
     """What a run is to do."""
 
     network: Network
-    data: Source[Any]
-    valid: Source[Any] | None
+    data: MinibatchSource[Any]
+    valid: MinibatchSource[Any] | None
     objective: Objective[Any]
     outputs: Collection[str]  # all that the objective will read
     options: TrainOptions
@@ -78,7 +78,7 @@ class Trainer:
         }
         self._steps_per_epoch = len(job.data.epoch(0))
         self._all_steps = job.options.num_epochs * self._steps_per_epoch
-        self._schedule = Schedule(self._components, job.options, self._all_steps, job.ranks.size)
+        self._schedule = StepSchedule(self._components, job.options, self._all_steps, job.ranks.size)
         frozen = frozen_layers(job.network, job.outputs, self._schedule.frozen)
         self._kept = KeptStatistics(self._components, frozen, job.options.keep_batchnorm_stats)
         self._first_norms = self._parameter_norms()
@@ -144,7 +144,9 @@ class Trainer:
                     log.info("stopping, as validation has not improved since epoch %d", self._state.best_epoch)
                     return
 
-    def _own_share(self, source: Source[Any], batches: Sequence[Any]) -> closing[Generator[Minibatch, None, None]]:
+    def _own_share(
+        self, source: MinibatchSource[Any], batches: Sequence[Any]
+    ) -> closing[Generator[Minibatch, None, None]]:
         return closing(minibatches(source, batches[self._ranks.rank :: self._ranks.size]))
 
     def _run_epoch(self, progress: Progress) -> None:
@@ -283,7 +285,7 @@ class Trainer:
             stepper = dict(saved["stepper"])
             if saved["ranks"] != self._ranks.size:
                 stepper["rng"] = self._stepper.state()["rng"]
-        except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as cause:
+        except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as cause:
             raise FormatError(f"the checkpoint is damaged: {cause!r}") from None
         self._stepper.restore(stepper)
         self._schedule.apply(self._steps - 1)  # in case no step is left

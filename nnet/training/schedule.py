@@ -12,7 +12,7 @@ from nnet.optim import DropoutSchedule, exponential_decay
 from nnet.training.options import TrainOptions
 
 
-class Schedule:
+class StepSchedule:
     """As in Kaldi, N ranks take N times the learning rate, as averaging then divides their changes by N.
 
     A component that starts with a rate or a factor of 0 is `frozen`, as all are in a run at a rate of 0.

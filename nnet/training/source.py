@@ -13,7 +13,7 @@ Batch = TypeVar("Batch")  # a small description of a minibatch, such as which ch
 _FEW = 4  # minibatches that are not worth a thread
 
 
-class Source(Protocol[Batch]):
+class MinibatchSource(Protocol[Batch]):
     """Tables, egs or anything else. As an epoch is planned before it is read, a run can resume anywhere in it."""
 
     def epoch(self, number: int) -> Sequence[Batch]:
@@ -29,7 +29,7 @@ class Source(Protocol[Batch]):
         """It differs for other data, with which a run must not resume."""
 
 
-def minibatches(source: Source[Batch], batches: Sequence[Batch]) -> Generator[Minibatch, None, None]:
+def minibatches(source: MinibatchSource[Batch], batches: Sequence[Batch]) -> Generator[Minibatch, None, None]:
     """A thread reads ahead, until the generator ends or is closed."""
     made = (source.minibatch(batch) for batch in batches)
     return read_ahead(made) if len(batches) > _FEW else made

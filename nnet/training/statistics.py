@@ -85,7 +85,7 @@ def recompute_statistics(
         forward(twin, minibatch, objective.frames(minibatch.supervision), rng)
     ranks.average_statistics(norms)
     for name, norm in zip(names, norms):
-        snapshots.set_numbers(network.components[name], STATISTICS, snapshots.numbers(norm, STATISTICS))
+        snapshots.set_to_multiple(network.components[name], 1.0, norm)
 
 
 def estimate_priors(network: Network, minibatches: Iterable[Minibatch], ranks: Ranks) -> None:

@@ -217,7 +217,7 @@ class Stepper:
                 self._optimizer.restore(state["optimizer"], {slot.name: slot.value for slot in slots})
             elif self._optimizer:
                 self._optimizer.restore(state["optimizer"])
-        except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as cause:
+        except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as cause:
             message = f"the trainer's saved state is damaged, or belongs to another network ({cause})"
             raise FormatError(message) from None
 

@@ -23,7 +23,7 @@ from nnet.training.loop import Callback, Job, Outcome, Trainer
 from nnet.training.metrics import Metrics
 from nnet.training.options import TABLES, TrainOptions
 from nnet.training.ranks import Ranks, join_job
-from nnet.training.source import Source
+from nnet.training.source import MinibatchSource
 
 __all__ = ["Metrics", "Outcome", "fit", "train"]
 
@@ -150,11 +150,11 @@ def _describe_objective(
 
 def fit(
     network: Network,
-    data: Source[Any],
+    data: MinibatchSource[Any],
     objective: Objective[Any],
     options: TrainOptions,
     *,
-    valid: Source[Any] | None = None,
+    valid: MinibatchSource[Any] | None = None,
     outputs: Collection[str] | None = None,
     out: str | Path | None = None,
     callback: Callback | None = None,
