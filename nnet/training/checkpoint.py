@@ -124,7 +124,7 @@ def _from_version_1(state: State, rank: int) -> State:
         "model": [state["model"]],
         "sum": [state["sum"]] if state["sum"] else [],
         "history": [[*epoch, {}] for epoch in state["history"]],
-        "terms": {},
+        "terms": {"output": state["score"]},
         "baseline": None,
         "best": None,
     }

@@ -11,6 +11,7 @@ import pytest
 from conftest import ROOT
 from numpy.testing import assert_allclose
 from training import toy
+from training.test_egs_runs import write_egs
 from training.test_resume import SIGNALLED
 
 import nnet
@@ -178,3 +179,18 @@ def test_opencl_ranks_get_a_cpu_only_where_there_is_no_gpu(gpus, wanted, monkeyp
     monkeypatch.setattr(device_flags, "get_device", lambda name: int(name.partition(":")[2] or 0))
     args = Namespace(device="opencl", use_gpu="no", num_threads=None)
     assert [device_flags.open_device(args, turn) for turn in range(4)] == wanted
+
+
+def test_three_ranks_learn_from_egs_and_leave_another_branch_alone(tmp_path):
+    """A mean of three equal numbers is rounded, so the branch must stay out of the averaging."""
+    branch = "relu-layer name=x input=narrow dim=9\noutput-layer name=side dim=2"
+    start = nnet.Network.from_config(toy.NETWORK + branch, rng=0)
+    start.write(tmp_path / "start.raw")
+    write_egs(tmp_path / "egs.ark", 120)
+    options = "--egs=egs.ark --valid-egs=egs.ark --keep-best --minibatch-size=8 --learning-rate=0.02"
+    (tmp_path / "conf").write_text(f"--model=start.raw\n--out=.\n{options}")
+    done = mpiexec(*[(TRAIN, tmp_path / "conf")] * 3)
+    assert done.returncode == 0 and done.stderr.count("over 640 targets") == 4, done.stderr
+    model = nnet.read(tmp_path / "final.raw")
+    assert toy.accuracy(model) > 0.8
+    assert model.components["x.affine"].to_bytes() == start.components["x.affine"].to_bytes()

@@ -1,7 +1,10 @@
+import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from conftest import ROOT
 from training import toy
 
 # Runs nnet-train, and sends itself a signal at the given call of the given function.
@@ -93,3 +96,15 @@ def test_an_unfinished_run_is_kept_from_other_settings_and_damage_is_named(job, 
         path.write_bytes(data)
         assert complaint in cli("train", *job, status=1).err
     assert "resuming" not in cli("train", *job, "--restart").err
+
+
+def test_format_1_resumes_to_the_metrics_of_an_unbroken_run_but_not_with_newer_options(cli, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/data/released/1", tmp_path / "old")
+    job = "train", folder / "toy.conf", f"--out={folder}"
+    assert "differs in: keep-batchnorm-stats" in cli(*job, "--keep-batchnorm-stats", status=1).err
+    assert "differs in: objective" in cli(*job, "--objective=quadratic", status=1).err
+    tables = []
+    for resumes in (True, False):
+        assert ("resuming" in cli(*job).err) == resumes
+        tables.append(np.genfromtxt(folder / "metrics.csv", delimiter=","))
+    np.testing.assert_allclose(*tables, rtol=1e-4)
