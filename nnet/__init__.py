@@ -19,6 +19,7 @@ __all__ = [
     "TrainingError",
     "compute_all",
     "export_onnx",
+    "finetune",
     "finish_all",
     "get_device",
     "push_all",
@@ -29,7 +30,7 @@ __all__ = [
 ]
 
 # Everything is imported on first use, so that a program loads only what it needs.
-_PACKAGES = ("components", "devices", "testing", "torch")
+_PACKAGES = ("components", "devices", "speech", "testing", "torch")
 _NAMES_BY_MODULE = {
     "devices": ("get_device",),
     "errors": ("ConfigError", "DeviceError", "FormatError", "NnetError", "TrainingError"),
@@ -39,6 +40,7 @@ _NAMES_BY_MODULE = {
     "optim": ("Sgd",),
     "runtime.gradients": ("Gradients",),
     "runtime.streams": ("Stream", "finish_all", "push_all"),
+    "speech.finetuning.run": ("finetune",),
     "speech.folder": ("read_folder",),
     "training.trainer": ("train",),
 }
@@ -46,6 +48,7 @@ _NAMES_BY_MODULE = {
 if TYPE_CHECKING:
     from nnet import components as components
     from nnet import devices as devices
+    from nnet import speech as speech
     from nnet import testing as testing
     from nnet import torch as torch
     from nnet.devices import get_device
@@ -56,6 +59,7 @@ if TYPE_CHECKING:
     from nnet.optim import Sgd
     from nnet.runtime.gradients import Gradients
     from nnet.runtime.streams import Stream, finish_all, push_all
+    from nnet.speech.finetuning.run import finetune
     from nnet.speech.folder import read_folder
     from nnet.training.trainer import train
 else:  # hidden from type checkers, which would take it to allow any name
@@ -70,4 +74,4 @@ else:  # hidden from type checkers, which would take it to allow any name
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "components", "devices", "testing"]
+    return [*__all__, "components", "devices", "speech", "testing"]

@@ -1,5 +1,6 @@
 """The docs are held to the code."""
 
+import os
 import re
 import subprocess
 import sys
@@ -29,6 +30,8 @@ def blocks(text, language):
 )
 def test_the_python_examples_run(path, tmp_path):
     nnet.Network.from_config("input name=input dim=40\noutput-layer name=output dim=3").write(tmp_path / "final.mdl")
+    if "import torch" in path.read_text() and not os.environ.get("CI"):
+        pytest.importorskip("torch")
     script = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n" + "".join(blocks(path.read_text(), "python"))
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -52,7 +55,7 @@ def test_every_conf_option_is_explained(capsys):
     with pytest.raises(SystemExit):
         train_conf.main(["--help"])
     options = set(re.findall(r"^  (--[\w.-]+)=", capsys.readouterr().out, re.M))
-    text = "".join(map(page, ["training", "training-step", "programs", "kaldi-differences"]))
+    text = "".join(map(page, ["training", "training-step", "programs", "kaldi-differences", "audio", "chain"]))
     assert len(options) > 40 and options <= set(re.findall(r"`(--[\w.-]+)", text))
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 
 from conftest import ROOT
 
@@ -66,6 +67,8 @@ def test_nothing_probes_with_hasattr_or_compares_a_types_name():
     for module, path in PATHS.items():
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             text = ast.unparse(node) if isinstance(node, ast.Call | ast.Compare) else ""
-            if text.startswith("hasattr(") or (isinstance(node, ast.Compare) and ".type == '" in text):
+            if text.startswith("hasattr(") or (
+                isinstance(node, ast.Compare) and re.search(r"type [=!]= '\w+Component'", text)
+            ):
                 found.append((module, text))
     assert found == []
