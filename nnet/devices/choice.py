@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nnet.devices.device import Device
+from nnet.devices.errors import BusyError
 from nnet.errors import DeviceError, suggest
 
 _CLASSES = {"cpu": "CpuDevice", "cuda": "CudaDevice", "opencl": "OpenClDevice", "reference": "ReferenceDevice"}
@@ -46,6 +47,26 @@ def count_devices(kind: str) -> int:
     module = importlib.import_module(f"nnet.devices.{kind}")
     gpus: int = module.count_gpus() if kind == "opencl" else 0
     return gpus or len(module.describe())
+
+
+def freest_gpu() -> Device:
+    """Of the CUDA devices that open, the one with most free memory. BusyError means that one may open later."""
+    from nnet.devices.gpu.cuda_drivers import free_memory
+
+    numbers = list(range(count_devices("cuda")))
+    if len(numbers) > 1:
+        numbers.sort(key=free_memory, reverse=True)
+    errors = []
+    for number in numbers:
+        try:
+            return get_device(f"cuda:{number}")
+        except DeviceError as error:
+            errors.append(error)
+    # A GPU that does not work may have a fault of its own, so the others are still worth waiting for.
+    busy = [error for error in errors if isinstance(error, BusyError)]
+    if busy:
+        raise BusyError(f"no GPU is free: {busy[0]}")
+    raise errors[0]
 
 
 class Survey(NamedTuple):

@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 
+from nnet.devices.errors import OutOfMemoryError
 from nnet.errors import DeviceError
+
+
+def is_memory_error(error: BaseException) -> bool:
+    return isinstance(error, (MemoryError, OutOfMemoryError))
 
 
 class Guard:
@@ -14,9 +20,16 @@ class Guard:
     has moved on. So from the first failure on, nothing more can be computed or read.
     """
 
-    def __init__(self, name: str, failures: tuple[type[Exception], ...] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        failures: tuple[type[Exception], ...] = (),
+        is_out_of_memory: Callable[[BaseException], bool] = is_memory_error,
+    ) -> None:
+        """`failures` are the exceptions that the device's driver or compiler raises."""
         self._name = name
         self._failures: tuple[type[Exception], ...] = (DeviceError, MemoryError, *failures)
+        self._is_out_of_memory = is_out_of_memory
         self.lock = threading.RLock()
         self.failure: str | None = None
 
@@ -29,7 +42,13 @@ class Guard:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is not None and isinstance(error, self._failures):
-                self.failure = self.failure or str(error).removeprefix(f"{self._name}: ") or type(error).__name__
-                raise DeviceError(f"{self._name}: {self.failure}") from error
+                raise self._failed_with(error) from error
         finally:
             self.lock.release()
+
+    def _failed_with(self, error: Exception) -> DeviceError:
+        if self.failure is None:
+            reason = str(error).removeprefix(f"{self._name}: ")  # an inner guard has put the name there
+            self.failure = reason or type(error).__name__
+        kind = OutOfMemoryError if self._is_out_of_memory(error) else DeviceError
+        return kind(f"{self._name}: {self.failure}")

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from nnet.devices.cache import CodeCache
-from nnet.devices.gpu.device import GpuDevice, Launcher
+from nnet.devices.errors import OutOfMemoryError
+from nnet.devices.gpu.device import FLOAT_BYTES, GpuDevice, GroupTooLargeError, Launcher
 from nnet.devices.gpu.geometry import CPU_GEOMETRY, Geometry, gpu_geometry
-from nnet.devices.gpu.opencl_drivers import build_settings, opencl_hardware, pyopencl
+from nnet.devices.gpu.opencl_drivers import OUT_OF_MEMORY, build_settings, is_out_of_memory, opencl_hardware, pyopencl
 from nnet.devices.gpu.process import at_exit
 from nnet.devices.gpu.program import FLOAT, INDEX, POINTER, Program
 from nnet.errors import DeviceError
@@ -34,6 +35,14 @@ def count_gpus() -> int:
     return sum(1 for device in opencl_hardware() if device.type & pyopencl().device_type.GPU)
 
 
+def _geometry_for(hardware: Any) -> Geometry:
+    """Oclgrind claims to be every kind of device, and gets the form of a GPU."""
+    kinds = pyopencl().device_type
+    if hardware.type & kinds.CPU and not hardware.type & kinds.GPU:
+        return CPU_GEOMETRY
+    return gpu_geometry(min(hardware.max_work_group_size, hardware.max_work_item_sizes[0]))
+
+
 class OpenClDevice(GpuDevice):
     """`geometry` replaces the one that suits the hardware, so that a CPU can run the code that a GPU would."""
 
@@ -41,10 +50,8 @@ class OpenClDevice(GpuDevice):
         self.refuse_if_forked(name)
         cl = self._cl = pyopencl()
         hardware = opencl_hardware()[self.number(name, len(opencl_hardware()))]
-        if geometry is None:
-            max_threads = min(hardware.max_work_group_size, hardware.max_work_item_sizes[0])
-            geometry = CPU_GEOMETRY if hardware.type & cl.device_type.CPU else gpu_geometry(max_threads)
-        super().__init__(name, geometry, (cl.Error,))
+        super().__init__(name, geometry or _geometry_for(hardware), (cl.Error,), is_out_of_memory)
+        self._hardware = hardware
         self._cache = CodeCache()
         self._compiler = hardware.platform.version, hardware.name, hardware.version, hardware.driver_version
         self._events: deque[Any] = deque()  # of the commands not yet known to have succeeded
@@ -52,10 +59,36 @@ class OpenClDevice(GpuDevice):
         with self.guard:
             self._context = cl.Context([hardware])
             self._queue = cl.CommandQueue(self._context)
-        at_exit(lambda: self.guard.failure or self._queue.finish())  # before the driver's files go
+            self._allocation_queue = cl.CommandQueue(self._context)
+        at_exit(self._drain)
+
+    def _drain(self) -> None:
+        """Commands may still be running when the process ends, and the driver's files are about to go."""
+        if self.guard.failure is None:
+            self._queue.finish()
 
     def _reserve(self, size: int) -> Any:
-        return self._cl.Buffer(self._context, self._cl.mem_flags.READ_WRITE, size)
+        """Most drivers find room for a buffer only when it is first used, so it is used at once.
+
+        That has a queue of its own, so as not to wait for the commands, nor to spoil them if it fails.
+        """
+        cl = self._cl
+        if size > self._hardware.max_mem_alloc_size:
+            limit = f"{self._hardware.max_mem_alloc_size // 2**20} MiB"
+            raise OutOfMemoryError(
+                f"{self.name}: a matrix of {size // 2**20} MiB is past the driver's limit of {limit}"
+            )
+        first_use = None
+        try:
+            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+            first_use = cl.enqueue_fill_buffer(self._allocation_queue, buffer, np.float32(0), 0, FLOAT_BYTES)
+            first_use.wait()
+        except cl.Error as error:
+            status = error.code if first_use is None else first_use.command_execution_status
+            if status in OUT_OF_MEMORY or status == cl.status_code.OUT_OF_RESOURCES:
+                raise MemoryError from None
+            raise
+        return buffer
 
     def _write(self, storage: Any, start: int, array: np.ndarray) -> None:
         self._track(self._cl.enqueue_copy(self._queue, storage, array, dst_offset=start, is_blocking=False))
@@ -73,8 +106,15 @@ class OpenClDevice(GpuDevice):
         self._cache.put(key, built.binaries[0])
         return built
 
+    def _largest_group(self, function: Any) -> int:
+        """A kernel that needs many registers may be allowed fewer threads than the device's maximum."""
+        return int(function.get_work_group_info(self._cl.kernel_work_group_info.WORK_GROUP_SIZE, self._hardware))
+
     def _build(self, program: Program) -> Launcher:
         function = self._cl.Kernel(self._compile(program.source(self._dialect)), program.name)
+        limit = self._largest_group(function)
+        if program.lanes > limit:
+            raise GroupTooLargeError(program, limit)
         function.set_scalar_arg_dtypes([_DTYPES[kind] for kind, _ in program.parameters])
 
         def launch(groups: int, arguments: list[Any]) -> None:
@@ -89,15 +129,19 @@ class OpenClDevice(GpuDevice):
     def _track(self, event: Any) -> None:
         """A copy's event also keeps its array alive, and would wait for the copy if it were dropped."""
         self._events.append(event)
-        if not len(self._events) % _CHECK_EVERY:
+        if len(self._events) % _CHECK_EVERY == 0:
             self._queue.flush()
             if len(self._events) >= _MAX_QUEUED:
                 self._events[_MAX_QUEUED // 2].wait()
             self._check()
 
     def _check(self) -> None:
-        """A command that fails after it was queued tells only its own event: 0 is success, and above 0 not yet."""
-        while self._events and (status := self._events[0].command_execution_status) <= 0:
-            if status:
-                raise DeviceError(f"a queued command failed: {self._cl.status_code.to_string(status, 'status %d')}")
+        """A command that fails after it was queued tells only its own event, by a status below 0."""
+        while self._events:
+            status = self._events[0].command_execution_status
+            if status > 0:  # it has not finished
+                return
+            if status < 0:
+                kind = OutOfMemoryError if status in OUT_OF_MEMORY else DeviceError
+                raise kind(f"a queued command failed: {self._cl.status_code.to_string(status, 'status %d')}")
             self._events.popleft()

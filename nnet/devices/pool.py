@@ -36,6 +36,14 @@ class Pool:
                 self._reclaim(*self.returned.popleft())
             return self._lend(size)
 
+    def release_idle(self) -> None:
+        """Drop every free block, because the device is short of memory."""
+        with self.lock:
+            while self.returned:
+                self._reclaim(*self.returned.popleft())
+            self._free.clear()
+            self._held = self._peak = self._in_use
+
     def _reclaim(self, capacity: int, storage: Any) -> None:
         self._in_use -= capacity
         self._free.insert(bisect_left(self._free, capacity, key=_capacity), (capacity, storage))  # warmest first

@@ -10,10 +10,12 @@ import pytest
 from conftest import ROOT
 from devices import stand_in_cupy
 
-from nnet.devices import assign
+from nnet.devices import assign, kernel
 from nnet.devices.cache import CodeCache
 from nnet.devices.cpu import CpuDevice
 from nnet.devices.cuda import CudaDevice
+from nnet.devices.errors import OutOfMemoryError
+from nnet.devices.gpu.opencl_drivers import opencl_hardware, pyopencl
 from nnet.devices.opencl import OpenClDevice
 from nnet.errors import DeviceError
 
@@ -23,6 +25,18 @@ def raising(error):
         raise error
 
     return fail
+
+
+@kernel
+def double(x):
+    return x + x
+
+
+def open_gpu(kind, monkeypatch):
+    if kind == "opencl":
+        return OpenClDevice("opencl:0")
+    stand_in_cupy.install(monkeypatch)
+    return CudaDevice("cuda:0")
 
 
 def assert_lost(matrix, command):
@@ -36,12 +50,14 @@ def assert_lost(matrix, command):
 @pytest.mark.parametrize("part", ["_build", "_write", "_read", "_finish", "launch"])
 @pytest.mark.parametrize("kind", ["opencl", "stand-in"])
 def test_a_failed_gpu_command(kind, part, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", stand_in_cupy)
-    device = OpenClDevice("opencl:0") if kind == "opencl" else CudaDevice("cuda:0")
+    device = open_gpu(kind, monkeypatch)
     fail = raising(device._cl.RuntimeError("injected") if kind == "opencl" else RuntimeError("injected"))
     matrix = device.matrix(np.ones((3, 2)))
-    setattr(device, *(("_build", lambda program: fail) if part == "launch" else (part, fail)))
-    assert_lost(matrix, lambda: assign(matrix, device.matrix(np.ones((3, 2))), 2.0))
+    if part == "launch":
+        device._build = lambda program: fail
+    else:
+        setattr(device, part, fail)
+    assert_lost(matrix, lambda: double(device.matrix(np.ones((3, 2))), out=matrix))
 
 
 def test_a_command_that_fails_after_it_was_queued():
@@ -66,6 +82,60 @@ def test_a_failed_allocation_loses_nothing():
         patch.setattr(device, "_reserve", raising(MemoryError()))
         device.empty(1000, 1000)
     assert matrix.numpy().sum() == 6
+
+
+@pytest.mark.parametrize("when", ["queued", "run"])
+def test_opencl_runs_out_of_memory_at_first_use_and_frees_its_pool(when, monkeypatch):
+    device = OpenClDevice("opencl:0")
+    cl, fill, refusals = device._cl, device._cl.enqueue_fill_buffer, []
+    kept = device.matrix(np.ones((3, 2)))
+    device.empty(100, 100)  # it goes back to the pool
+
+    def first_use(*args):
+        if not refusals:
+            return fill(*args)
+        refusals.pop()
+        if when == "queued":
+            raise cl.MemoryError(cl._cl._ErrorRecord("clEnqueueFillBuffer", -4, ""))
+        return SimpleNamespace(wait=raising(cl.RuntimeError("clWaitForEvents")), command_execution_status=-4)
+
+    monkeypatch.setattr(cl, "enqueue_fill_buffer", first_use)
+    refusals += [1]
+    large = device.zeros(500, 500)
+    assert not refusals and not device.pool._free and not large.numpy().any()
+    refusals += [1, 2, 3]
+    with pytest.raises(OutOfMemoryError, match="opencl:0: out of memory"):
+        device.empty(600, 600)
+    assert len(refusals) == 1 and kept.numpy().sum() == 6
+
+
+def test_a_matrix_larger_than_the_driver_allows():
+    device = OpenClDevice("opencl:0")
+    with pytest.raises(OutOfMemoryError, match=r"past the driver's limit of \d+ MiB"):
+        device.allocate(device._hardware.max_mem_alloc_size // 4 + 1)
+
+
+def test_a_queued_command_that_runs_out_of_memory():
+    device = OpenClDevice("opencl:0")
+    device._track(SimpleNamespace(command_execution_status=-4))
+    with pytest.raises(OutOfMemoryError, match="MEM_OBJECT_ALLOCATION_FAILURE"):
+        device.synchronize()
+
+
+def test_a_pocl_that_does_not_know_the_processor_is_refused_by_name(monkeypatch):
+    def platform(version, processor):
+        found = SimpleNamespace(version=f"OpenCL 3.0 PoCL {version}  Linux, Release")
+        version = f"OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-{processor}"
+        found.device = SimpleNamespace(version=version, platform=found, available=1, compiler_available=1, type=2)
+        found.get_devices = lambda: [found.device]
+        return found
+
+    old, new = platform("3.0-rc2", "generic"), platform("7.0", "skylake-avx512")
+    monkeypatch.setattr(pyopencl(), "get_platforms", lambda: [old, new])
+    assert opencl_hardware.__wrapped__() == [new.device]
+    monkeypatch.setattr(pyopencl(), "get_platforms", lambda: [old])
+    with pytest.raises(DeviceError, match=r"PoCL 3\.0-rc2 cannot compile for this processor.*pocl-opencl-icd"):
+        opencl_hardware.__wrapped__()
 
 
 @pytest.mark.parametrize("name", ["cuda:99", "opencl:99", "gpu"])

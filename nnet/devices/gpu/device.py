@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import os
-from collections.abc import Callable, Iterator
+import gc
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnet import system
 from nnet.devices.device import ArcSums, Device, Matrix, Product, Repeat
+from nnet.devices.errors import OutOfMemoryError
 from nnet.devices.gpu.arc_code import arc_program
-from nnet.devices.gpu.geometry import Geometry, Patches
+from nnet.devices.gpu.geometry import Geometry, Patches, power_of_two_within
 from nnet.devices.gpu.kernel_code import gather_program, kernel_program, needs_whole_rows, sum_program
 from nnet.devices.gpu.product_code import product_program
 from nnet.devices.gpu.program import Program
@@ -27,7 +29,22 @@ from nnet.integers import ceil_div
 
 Launcher = Callable[[int, list[Any]], None]  # queues a built program, given the number of work-groups and arguments
 
+FLOAT_BYTES = 4
+
 _FORKED = "a driver does not survive a fork; start the process with multiprocessing's 'spawn' method"
+
+
+class GroupTooLargeError(DeviceError):
+    """The driver has built a program, and can run it only in work-groups of up to `limit` threads."""
+
+    def __init__(self, program: Program, limit: int) -> None:
+        super().__init__(f"{program.name} needs work-groups of {program.lanes} threads, and may have {limit}")
+        self.limit = limit
+
+
+class _Built(NamedTuple):
+    launch: Launcher
+    lanes: int  # the threads of its work-groups
 
 
 @kernel
@@ -45,10 +62,11 @@ class Traffic:
 
 
 def _layout(matrix: Matrix) -> tuple[Any, int, int]:
+    """The arguments for a program's `matrix` parameters. A stride of 0 broadcasts a single row."""
     return matrix.buffer.storage, matrix.offset, matrix.stride if matrix.rows > 1 else 0
 
 
-def _cut(rows: int, cols: int, patches: Patches) -> list[Any]:
+def _patch_arguments(rows: int, cols: int, patches: Patches) -> list[Any]:
     return [rows, cols, patches.height, patches.width, patches.across]
 
 
@@ -58,14 +76,17 @@ def _single(value: float) -> float:
 
 
 def _without_overlap(product: Product) -> Iterator[Product]:
-    """The same work as products in which no two turns write to the same place, unless all do."""
-    count, *steps = product.repeat
-    if count == 1 or not 0 < abs(product.repeat.c) < product.c.cols:
+    """The same work as repeated products whose results are either all apart, or all in one place and summed."""
+    repeat, width = product.repeat, product.c.cols
+    overlaps = repeat.turns > 1 and 0 < abs(repeat.c) < width
+    if not overlaps:
         yield product
-    elif product.addend is product.c and product.beta == 1:  # turns only add, so their order is free
-        phases = ceil_div(product.c.cols, abs(product.repeat.c))
-        for phase, first in zip(range(phases), product.unrolled()):
-            yield first._replace(repeat=Repeat(ceil_div(count - phase, phases), *(step * phases for step in steps)))
+    elif product.addend is product.c and product.beta == 1:
+        # The products only add, so their order is free. Results 6 wide and 4 apart go as 0, 2, 4... and 1, 3, 5...
+        spacing = ceil_div(width, abs(repeat.c))
+        for start, first in zip(range(spacing), product.unrolled()):
+            count = ceil_div(repeat.turns - start, spacing)
+            yield first._replace(repeat=Repeat(count, repeat.a * spacing, repeat.b * spacing, repeat.c * spacing))
     else:
         yield from product.unrolled()
 
@@ -75,15 +96,24 @@ class GpuDevice(Device):
 
     _forked: set[type] = set()  # the kinds that were open in a parent process; using one would hang
 
-    def __init__(self, name: str, geometry: Geometry, failures: tuple[type[Exception], ...]) -> None:
+    def __init__(
+        self,
+        name: str,
+        geometry: Geometry,
+        failures: tuple[type[Exception], ...],
+        is_out_of_memory: Callable[[BaseException], bool],
+    ) -> None:
         """`failures` are the exceptions that the driver raises."""
         super().__init__(name)
-        self.geometry, self.traffic = geometry, Traffic()
+        self.geometry = geometry
+        self.traffic = Traffic()
+        self.guard = Guard(name, failures, is_out_of_memory)
         self._failures: tuple[type[Exception], ...] = (MemoryError, *failures)
-        self.guard = Guard(name, failures)
-        self._launchers: dict[Any, Launcher] = {}  # by how the program is written, and by its text
+        self._is_out_of_memory = is_out_of_memory
+        self._by_settings: dict[tuple[object, ...], _Built] = {}
+        self._by_text: dict[str, _Built] = {}  # two traces may well give one program
         self._whole_rows: dict[Trace, bool] = {}
-        os.register_at_fork(after_in_child=self._after_fork)
+        system.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
         self._forked.add(type(self))
@@ -103,7 +133,7 @@ class GpuDevice(Device):
         return int(digits or 0)
 
     def _reserve(self, size: int) -> Any:
-        """Storage of `size` bytes."""
+        """Storage of `size` bytes. If there is no room, it raises now, and not when the storage is first used."""
         raise NotImplementedError
 
     def _write(self, storage: Any, start: int, array: np.ndarray) -> None:
@@ -115,6 +145,7 @@ class GpuDevice(Device):
         raise NotImplementedError
 
     def _build(self, program: Program) -> Launcher:
+        """It may raise GroupTooLargeError."""
         raise NotImplementedError
 
     def _finish(self) -> None:
@@ -123,27 +154,43 @@ class GpuDevice(Device):
 
     def allocate(self, size: int) -> Any:
         try:
-            return self._reserve(4 * size)
+            return self._reserve(FLOAT_BYTES * size)
         except self._failures as error:
-            raise DeviceError(f"{self.name}: cannot allocate {4 * size / 2**20:.0f} MiB more: {error}") from None
+            wanted = f"{ceil_div(FLOAT_BYTES * size, 2**20)} MiB more"
+            if self._is_out_of_memory(error):
+                raise OutOfMemoryError(f"{self.name}: out of memory: cannot allocate {wanted}") from None
+            raise DeviceError(f"{self.name}: cannot allocate {wanted}: {error}") from None
+
+    def empty(self, rows: int, cols: int) -> Matrix:
+        """If memory runs out, all that lies idle goes back to the driver, and it is asked once more.
+
+        Commands allocate before they enter the guard, so that running out loses nothing.
+        """
+        try:
+            return super().empty(rows, cols)
+        except OutOfMemoryError:
+            gc.collect()  # for the matrices that only a cycle of references holds
+            self.synchronize()  # a driver keeps a block until the commands that use it are done
+            self.pool.release_idle()
+        return super().empty(rows, cols)
 
     def upload(self, matrix: Matrix, array: np.ndarray) -> None:
         values = np.array(array, np.float32, order="C")
+        target = matrix if matrix.is_contiguous else self.empty(*matrix.shape)
         with self.guard:
-            landing = matrix if matrix.is_contiguous else self.empty(*matrix.shape)
             self.traffic.uploads += 1
-            self._write(landing.buffer.storage, 4 * landing.offset, values)
-            if landing is not matrix:
-                _copy(landing, out=matrix)
+            self._write(target.buffer.storage, FLOAT_BYTES * target.offset, values)
+            if target is not matrix:
+                _copy(target, out=matrix)
 
     def download(self, matrix: Matrix, array: np.ndarray) -> None:
         values = np.empty(matrix.shape, np.float32)  # the caller's array is touched only if all went well
+        source = matrix if matrix.is_contiguous else self.empty(*matrix.shape)
         with self.guard:
-            source = matrix if matrix.is_contiguous else self.empty(*matrix.shape)
             if source is not matrix:
                 _copy(matrix, out=source)
             self.traffic.downloads += 1
-            self._read(source.buffer.storage, 4 * source.offset, values)
+            self._read(source.buffer.storage, FLOAT_BYTES * source.offset, values)
             self.synchronize()
         array[...] = values
 
@@ -152,55 +199,71 @@ class GpuDevice(Device):
             self.traffic.synchronizations += 1
             self._finish()
 
-    def _launcher(self, write_program: Callable[..., Program], *settings: Any) -> Launcher:
-        key = (write_program, *settings)
-        if key not in self._launchers:
-            program = write_program(*settings)
-            text = program.source("")
-            if text not in self._launchers:
-                self._launchers[text] = self._build(program)
-            self._launchers[key] = self._launchers[text]
-        return self._launchers[key]
+    def _built(self, write_program: Callable[..., Program], *settings: object, lanes: int) -> _Built:
+        """`write_program(*settings, lanes)`, built once. It has fewer lanes if the driver cannot run so many."""
+        key = (write_program, lanes, *settings)
+        if key not in self._by_settings:
+            program = write_program(*settings, lanes)
+            text = program.source(dialect="")
+            if text not in self._by_text:
+                try:
+                    self._by_text[text] = _Built(self._build(program), program.lanes)
+                except GroupTooLargeError as error:
+                    if error.limit < 1:
+                        raise
+                    self._by_text[text] = self._built(write_program, *settings, lanes=power_of_two_within(error.limit))
+            self._by_settings[key] = self._by_text[text]
+        return self._by_settings[key]
 
     def launch(self, trace: Trace, operands: list[Any], rows: int, cols: int) -> None:
+        """A column sum takes two programs: each strip of patches leaves a row of partial sums, which are then added."""
         if trace not in self._whole_rows:
             self._whole_rows[trace] = needs_whole_rows(trace)
-        lanes, sums = self.geometry.lanes, [result for result in trace.results if result.summed]
-        patches = self.geometry.patches(rows, cols, self._whole_rows[trace], bool(sums))
+        lanes = self.geometry.lanes
+        sums = [result for result in trace.results if result.summed]
+        patches = self.geometry.patches(rows, cols, self._whole_rows[trace], summed=bool(sums))
+        partial_sums = {result.operand: self.empty(patches.down, operands[result.operand].cols) for result in sums}
+        arguments = _patch_arguments(rows, cols, patches)
+        for number, (kind, operand) in enumerate(zip(trace.kinds, operands)):
+            if kind == SCALAR:
+                arguments.append(_single(operand))
+            else:
+                arguments += _layout(partial_sums.get(number, operand))
         with self.guard:
-            parts = {result.operand: self.empty(patches.down, operands[result.operand].cols) for result in sums}
-            arguments = _cut(rows, cols, patches)
-            for number, (kind, operand) in enumerate(zip(trace.kinds, operands)):
-                arguments += [_single(operand)] if kind == SCALAR else _layout(parts.get(number, operand))
-            self._launcher(kernel_program, trace, lanes)(patches.down * patches.across, arguments)
+            self._built(kernel_program, trace, lanes=lanes).launch(patches.down * patches.across, arguments)
             for result in sums:
-                out, part = operands[result.operand], parts[result.operand]
-                arguments = [*part.shape, int(result.added), *_layout(out), *_layout(part)]
-                self._launcher(sum_program, lanes)(ceil_div(out.cols, lanes), arguments)
+                out, parts = operands[result.operand], partial_sums[result.operand]
+                arguments = [parts.rows, parts.cols, int(result.added), *_layout(out), *_layout(parts)]
+                program = self._built(sum_program, lanes=lanes)
+                program.launch(ceil_div(out.cols, program.lanes), arguments)
+
+    def _upload_tables(self, tables: Iterable[np.ndarray]) -> Matrix:
+        """Arrays of 32-bit integers or floats, end to end. They travel as floats, and a copy keeps their bits."""
+        return self.matrix(np.concatenate([table.ravel().view(np.float32) for table in tables]))
 
     def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
-        patches = self.geometry.patches(*out.shape)
+        if self not in selection.uploaded:
+            selection.uploaded[self] = self._upload_tables([selection.starts, selection.indices])
+        patches = self.geometry.patches(out.rows, out.cols)
+        arguments = _patch_arguments(out.rows, out.cols, patches)
+        arguments += *_layout(out), *_layout(source)
+        arguments += selection.uploaded[self].buffer.storage, len(selection.starts), int(add), _single(scale)
         with self.guard:
-            if self not in selection.uploaded:
-                table = np.concatenate([selection.starts, selection.indices])
-                selection.uploaded[self] = self.matrix(table.view(np.float32))  # a copy keeps the bits
-            settings = selection.uploaded[self].buffer.storage, len(selection.starts), int(add), _single(scale)
-            arguments = [*_cut(*out.shape, patches), *_layout(out), *_layout(source), *settings]
-            self._launcher(gather_program, axis, self.geometry.lanes)(patches.down * patches.across, arguments)
+            program = self._built(gather_program, axis, lanes=self.geometry.lanes)
+            program.launch(patches.down * patches.across, arguments)
 
     def sum_arcs(self, sums: ArcSums) -> None:
         out, left, right, arcs, totals = sums
-        places = accumulate((table.size for table in arcs.tables[:-1]), initial=0)
+        if self not in arcs.uploaded:
+            arcs.uploaded[self] = self._upload_tables(arcs.tables)
+        arguments = [out.rows, sums.sequences, arcs.targets, arcs.graphs, arcs.uploaded[self].buffer.storage]
+        arguments += accumulate((table.size for table in arcs.tables[:-1]), initial=0)  # where each table starts
+        for matrix in (out, left, right, totals or out):
+            arguments += _layout(matrix)
+        is_recursion = totals is not None
         with self.guard:
-            if self not in arcs.uploaded:  # a copy keeps the bits of the integers
-                arcs.uploaded[self] = self.matrix(np.concatenate([t.ravel().view(np.float32) for t in arcs.tables]))
-            arguments = [out.rows, sums.sequences, arcs.targets, arcs.graphs, arcs.uploaded[self].buffer.storage]
-            arguments += places
-            for matrix in (out, left, right, totals or out):
-                arguments += _layout(matrix)
-            recursion = totals is not None
-            launch = self._launcher(arc_program, arcs.semiring, recursion, self.geometry.largest_group)
-            launch(sums.sequences if recursion else sums.sequences * out.rows, arguments)
+            program = self._built(arc_program, arcs.semiring, is_recursion, lanes=self.geometry.tile.threads)
+            program.launch(sums.sequences if is_recursion else sums.sequences * out.rows, arguments)
 
     def multiply(self, product: Product) -> None:
         with self.guard:
@@ -208,17 +271,20 @@ class GpuDevice(Device):
                 self._multiply(part)
 
     def _multiply(self, product: Product) -> None:
-        """The turns of this product write to separate places, or are all summed."""
+        """If the product repeats, its results are all apart, or all summed."""
         self._multiply_tiled(product, product.depth)
 
     def _multiply_tiled(self, product: Product, depth: int) -> None:
         """Of each sum, only the first `depth` terms are taken."""
         c, a, b, transpose_a, transpose_b, alpha, addend, beta, repeat = product
         tile = self.geometry.tile
+        program = self._built(product_program, tile, lanes=tile.threads)
+        tile = tile.within(program.lanes)
         down, across = ceil_div(c.rows, tile.height), ceil_div(c.cols, tile.width)
-        results, turns = (repeat.turns, 1) if repeat.c else (1, repeat.turns)
-        arguments: list[Any] = [c.rows, c.cols, depth, down, across, turns, int(not transpose_a), int(transpose_b)]
-        for matrix, step in zip((a, b, c, addend or c), (*repeat[1:], repeat.c if addend is c else 0)):
-            arguments += *_layout(matrix), step
+        results, products_each = (repeat.turns, 1) if repeat.c else (1, repeat.turns)
+        arguments: list[Any] = [c.rows, c.cols, depth, down, across, products_each]
+        arguments += int(not transpose_a), int(transpose_b)
+        arguments += *_layout(a), repeat.a, *_layout(b), repeat.b, *_layout(c), repeat.c
+        arguments += *_layout(addend or c), repeat.c if addend is c else 0
         arguments += _single(alpha), _single(beta if addend else 0)
-        self._launcher(product_program, tile)(results * down * across, arguments)
+        program.launch(results * down * across, arguments)

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from math import isqrt
 from typing import NamedTuple
 
 from nnet.integers import ceil_div
 
 _MAX_PARTIAL_SUMS = 512  # of a column; one thread adds them up
+
+
+def power_of_two_within(limit: int) -> int:
+    """The largest that is no more than the limit."""
+    return 1 << (limit.bit_length() - 1)
 
 
 class Tile(NamedTuple):
@@ -17,6 +23,16 @@ class Tile(NamedTuple):
     rows: int
     cols: int
     depth: int  # terms of the sums that pass through shared memory at a time
+
+    @property
+    def threads(self) -> int:
+        return self.side * self.side
+
+    def within(self, max_threads: int) -> Tile:
+        """This tile, or a smaller one if it has too many threads."""
+        if self.side * self.side <= max_threads:
+            return self
+        return self._replace(side=power_of_two_within(isqrt(max_threads)))
 
     @property
     def height(self) -> int:
@@ -39,17 +55,14 @@ class Patches(NamedTuple):
 class Geometry(NamedTuple):
     lanes: int  # threads in a work-group, a power of two; they take neighbouring columns
     patch: int  # elements that are worth a work-group
-    tile: Tile
-
-    @property
-    def largest_group(self) -> int:
-        """Threads in a work-group that has much to do, such as a product's."""
-        return self.tile.side**2
+    tile: Tile  # the sums over arcs also take work-groups of its size
 
     def patches(self, rows: int, cols: int, whole_rows: bool = False, summed: bool = False) -> Patches:
         """The cut depends on the shape alone, so sums are always taken in the same order."""
         width = cols if whole_rows else min(cols, self.patch)
-        height = max(self.patch // max(width, self.lanes), ceil_div(rows, _MAX_PARTIAL_SUMS) if summed else 1)
+        height = max(self.patch // max(width, self.lanes), 1)
+        if summed:
+            height = max(height, ceil_div(rows, _MAX_PARTIAL_SUMS))
         return Patches(height, width, ceil_div(rows, height), ceil_div(cols, width))
 
 
@@ -59,5 +72,5 @@ CPU_GEOMETRY = Geometry(lanes=1, patch=8192, tile=Tile(side=1, blocks=32, rows=2
 
 def gpu_geometry(max_threads: int) -> Geometry:
     """For a GPU whose work-groups may have this many threads."""
-    bits = min(max_threads, 256).bit_length() - 1
-    return Geometry(min(1 << bits, 64), 256, Tile(side=1 << bits // 2, blocks=1, rows=4, cols=4, depth=16))
+    tile = Tile(side=16, blocks=1, rows=4, cols=4, depth=16)
+    return Geometry(lanes=min(power_of_two_within(max_threads), 64), patch=256, tile=tile.within(max_threads))

@@ -6,17 +6,15 @@ through nnet's cache instead, from which they also load about ten times faster.
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import os
 import re
-import struct
 from functools import cache
 from types import ModuleType
 from typing import Any
 
 from nnet.devices.gpu.process import environment, scratch_folder
 from nnet.devices.gpu.program import OPENCL
+from nnet.devices.guard import is_memory_error
 from nnet.errors import DeviceError, import_extra
 
 # PoCL 3.0, which the `dev` extra brings, spends half of each build on a header of thousands of built-in functions.
@@ -30,7 +28,9 @@ _DECLARATIONS = "".join(
         *(f"float {name}(float)" for name in ("floor", "fabs", "sqrt")),
     )
 )
-_RECORD_BYTES = 1024  # of PoCL's device, within which its processor is named
+
+# CL_MEM_OBJECT_ALLOCATION_FAILURE and CL_OUT_OF_HOST_MEMORY. CL_OUT_OF_RESOURCES is also what a faulty kernel gives.
+OUT_OF_MEMORY = (-4, -6)
 
 
 @cache
@@ -41,8 +41,10 @@ def pyopencl() -> ModuleType:
 
 @cache
 def opencl_hardware() -> list[Any]:
-    """The devices of all platforms, GPUs first and CPUs last."""
-    cl, found, reason = pyopencl(), [], "no platform has one"
+    """The usable devices of all platforms, GPUs first and CPUs last."""
+    cl = pyopencl()
+    found = []
+    reason = "no platform has one"
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # else it compiles a program again at its launch
     with environment({"POCL_CACHE_DIR": scratch_folder()}):
         try:
@@ -51,12 +53,45 @@ def opencl_hardware() -> list[Any]:
             platforms, reason = [], f"no driver is installed ({error})"
         for platform in platforms:
             try:
-                found += [device for device in platform.get_devices() if device.available and device.compiler_available]
+                devices = [
+                    device for device in platform.get_devices() if device.available and device.compiler_available
+                ]
             except cl.Error as error:  # one broken driver must not hide the others
-                reason = f"{platform.name}: {error}"
+                devices, reason = [], f"{platform.name}: {error}"
+            for device in devices:
+                if refusal := _refusal(device):
+                    reason = refusal
+                else:
+                    found.append(device)
     if not found:
         raise DeviceError(f"there is no OpenCL device: {reason}")
-    return sorted(found, key=lambda device: (not device.type & cl.device_type.GPU, device.type & cl.device_type.CPU))
+    return sorted(found, key=_rank)
+
+
+def _rank(hardware: Any) -> int:
+    kinds = pyopencl().device_type
+    if hardware.type & kinds.GPU:
+        return 0
+    return 2 if hardware.type & kinds.CPU else 1
+
+
+def _refusal(hardware: Any) -> str | None:
+    """An old PoCL calls a processor newer than its LLVM, such as Zen 5, "generic", which its own compiler refuses.
+
+    It has no setting for this (pocl/pocl#1049).
+    """
+    if not re.search(r"PoCL.*x86_64.*-generic$", hardware.version, re.IGNORECASE):
+        return None
+    version = re.search(r"PoCL \S+", hardware.platform.version, re.IGNORECASE)
+    return (
+        f"{version[0] if version else 'PoCL'} cannot compile for this processor, which is newer than it is; "
+        "install a later one, such as Debian's pocl-opencl-icd or conda-forge's pocl-cpu"
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """pyopencl has a class for CL_MEM_OBJECT_ALLOCATION_FAILURE."""
+    return is_memory_error(error) or isinstance(error, pyopencl().MemoryError)
 
 
 def build_settings(hardware: Any) -> tuple[list[str], str]:
@@ -65,21 +100,5 @@ def build_settings(hardware: Any) -> tuple[list[str], str]:
     if hardware.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     if re.search(r"PoCL 3\.0\b", hardware.platform.version):
-        if re.search("x86_64.*-generic$", hardware.version):
-            _name_processor(hardware)
         return [*options, _NO_HEADER], _DECLARATIONS + OPENCL
     return options, OPENCL
-
-
-def _name_processor(hardware: Any) -> None:
-    """PoCL 3.0 calls a processor newer than its LLVM, such as Zen 5, "generic", which its own compiler then refuses.
-
-    It has no setting for this (pocl/pocl#1049), so the name in its record of the device becomes "x86-64". The record
-    is read through /proc, where following a word that is no pointer is an error and not a crash.
-    """
-    with contextlib.suppress(OSError), open("/proc/self/mem", "rb", buffering=0) as memory:
-        for (address,) in struct.iter_unpack("P", os.pread(memory.fileno(), _RECORD_BYTES, hardware.int_ptr)):
-            with contextlib.suppress(OSError, OverflowError):
-                if os.pread(memory.fileno(), 8, address) == b"generic\0":
-                    ctypes.memmove(address, b"x86-64\0", 7)
-                    return

@@ -10,11 +10,18 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache
 
+from nnet import system
+
 
 def at_exit(action: Callable[[], object]) -> None:
     """At the end of this process, and not of a forked one."""
     process = os.getpid()
-    atexit.register(lambda: os.getpid() == process and action())
+
+    def act_if_not_forked() -> None:
+        if os.getpid() == process:
+            action()
+
+    atexit.register(act_if_not_forked)
 
 
 @contextlib.contextmanager
@@ -33,7 +40,7 @@ def environment(defaults: dict[str, str | None]) -> Iterator[None]:
 def scratch_folder() -> str | None:
     """A private folder that goes with the process. Code must be able to run from it: PoCL loads libraries there."""
     with contextlib.suppress(OSError):
-        if not os.statvfs(tempfile.gettempdir()).f_flag & getattr(os, "ST_NOEXEC", 0):
+        if system.allows_running_code(tempfile.gettempdir()):
             folder = tempfile.mkdtemp(prefix="nnet-")
             at_exit(lambda: shutil.rmtree(folder, ignore_errors=True))
             return folder

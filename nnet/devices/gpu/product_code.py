@@ -9,10 +9,13 @@ from nnet.devices.gpu.program import FLOAT, Program, indexes, matrix
 def _stage(name: str, size: int, first: str, count: str, tile: Tile) -> str:
     """Copy a factor's share of the next terms to shared memory, padded with zeros.
 
+    The tile takes `size` of the factor's `count` rows or columns, from `first` on; those two are names in the C.
     Whichever way the factor lies, neighbouring threads read neighbouring numbers.
     """
-    place, threads = f"{name}_tile[k][i] = {first} + i < {count} && done + k < depth", tile.side**2
-    along, across = min(threads, tile.depth), min(threads, size)
+    place = f"{name}_tile[k][i] = {first} + i < {count} && done + k < depth"
+    threads = tile.threads
+    along = min(threads, tile.depth)  # threads that read side by side, if a sum's terms are neighbours
+    across = min(threads, size)  # and if they are not
     return f"""\
         GLOBAL const float* {name}_turn = {name} + {name}_offset + turn * {name}_step;
         if ({name}_sums_along_rows) {{
@@ -26,13 +29,15 @@ def _stage(name: str, size: int, first: str, count: str, tile: Tile) -> str:
         }}"""
 
 
-def product_program(tile: Tile) -> Program:
+def product_program(tile: Tile, max_threads: int) -> Program:
     """One program serves every transposition and repeat.
 
     A work-group makes one tile of one of several results, `c_step` apart, and sums `turns` products into it.
     """
+    tile = tile.within(max_threads)
     side, blocks, rows, cols, depth = tile
-    barrier, padding = ("BARRIER;", 1) if side > 1 else ("", 0)  # padding spreads a column over the memory's banks
+    barrier = "BARRIER;" if side > 1 else ""
+    padding = 1 if side > 1 else 0  # it spreads a column over the memory's banks
     body = f"""\
 SHARED float a_tile[{depth}][{tile.height + padding}];
 SHARED float b_tile[{depth}][{tile.width + padding}];

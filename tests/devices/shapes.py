@@ -1,0 +1,135 @@
+"""Each shape of kernel, checked against numpy, at sizes that cross the edges of a GPU's work-groups and tiles.
+
+As a script, it runs the shapes that it is given on `opencl`. That is how they get under Oclgrind.
+"""
+
+import sys
+
+import numpy as np
+from devices.test_arcs import check_recursion, check_sums
+from devices.test_operations import REFERENCE, draw, strided
+
+import nnet.devices as d
+from nnet.devices.gpu.device import GpuDevice
+
+
+@d.kernel
+def mixed(x, across, down, scale):
+    return d.where(x > 0, d.tanh(x * across), down) * scale + d.uniform(7) + d.row() - d.column()
+
+
+@d.kernel
+def normalized(x, down):
+    """Two rounds of reductions, and two in one round."""
+    shifted = x * down - d.row_max(x)
+    return shifted / d.row_sum(abs(shifted)), d.row_sum(x) + down
+
+
+@d.kernel
+def column_scaled(x, down):
+    """Every thread reads the column, and with no reduction between, one thread overwrites it."""
+    return x * down, down + 1
+
+
+@d.kernel
+def summed(x):
+    return x * 2, d.column_sum(x * x), d.column_sum(x)
+
+
+@d.kernel
+def grand_total(x):
+    return d.total(x * x)
+
+
+def compare(device, shapes, command):
+    """Outputs may be inputs too, so all the matrices are compared."""
+    results = []
+    for on in (device, REFERENCE):
+        matrices = [strided(on, values) for values in draw(0, *shapes)]
+        command(*matrices)
+        results.append([matrix.numpy() for matrix in matrices])
+    for got, want in zip(*results):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+
+
+def elementwise(device):
+    for rows, cols in ((2, 300), (11, 5)):
+        shapes = (rows, cols), (1, cols), (rows, 1)
+        compare(device, shapes, lambda x, across, down: mixed(x, across, down, 0.5, out=x))
+
+
+def row_reductions(device):
+    for rows, cols in ((2, 300), (6, 40)):
+        compare(device, [(rows, cols), (rows, 1)], lambda x, down: normalized(x, down, out=(x, down)))
+        compare(device, [(rows, cols), (rows, 1)], lambda x, down: column_scaled(x, down, out=(x, down)))
+
+
+def column_reductions(device):
+    for rows, cols in ((3, 300), (11, 40)):
+        shapes = (rows, cols), (1, cols), (1, cols)
+        compare(device, shapes, lambda x, squares, sums: summed(x, out=(x, squares, d.added(sums))))
+        compare(device, [(rows, cols), (1, 1)], lambda x, total: grand_total(x, out=d.added(total)))
+
+
+def gathers_and_scatters(device):
+    """A scatter-add is the gather by the transpose, in which many sources meet in one target."""
+    selection = d.Selection.of(np.random.default_rng(0).integers(-1, 7, (70, 3)), 7)
+    for chosen, add in ((selection, False), (selection.T, True)):
+        by_rows = (chosen.targets, 9), (chosen.sources, 9)
+        by_columns = (9, chosen.targets), (9, chosen.sources)
+        compare(device, by_rows, lambda out, x: d.gather_rows(out, x, chosen, 0.5, add))  # noqa: B023
+        compare(device, by_columns, lambda out, x: d.gather_columns(out, x, chosen, 0.5, add))  # noqa: B023
+
+
+def products(device):
+    compare(device, [(66, 5), (66, 18), (5, 18), (1, 5)], lambda c, a, b, bias: d.matmul(c, a, b.T, plus=bias))
+    compare(device, [(5, 66), (18, 5), (18, 66)], lambda c, a, b: d.matmul(c, a.T, b, 0.5, plus=c, beta=2.0))
+
+
+def repeated_products(device):
+    """A convolution's three: results side by side, results that are summed, and results that overlap."""
+
+    def convolve(x, weights, y):
+        window, result = x[:, :6], y[:, :3]
+        d.matmul(result, window, weights.T, repeat=d.Repeat(3, a=4, c=3))
+        d.matmul(weights, result.T, window, 0.1, repeat=d.Repeat(3, a=3, b=4))
+        d.matmul(window, result, weights, 0.1, plus=window, repeat=d.Repeat(3, a=3, c=4))
+
+    compare(device, [(4, 14), (3, 6), (4, 9)], convolve)
+
+
+def chain_passes(device):
+    """The denominator's forward pass and the numerator's backward one, with the sums that give their occupancies."""
+    for shared, in_logs in ((True, False), (False, True)):
+        check_recursion(device, 2, shared, in_logs, backward=in_logs)
+        check_sums(device, 2, shared, in_logs)
+
+
+SHAPES = {
+    check.__name__: check
+    for check in (
+        elementwise,
+        row_reductions,
+        column_reductions,
+        gathers_and_scatters,
+        products,
+        repeated_products,
+        chain_passes,
+    )
+}
+
+
+def plant(device: GpuDevice, right: str, wrong: str):
+    """Spoil the last place where `right` stands in each program."""
+    build = device._build
+    device._build = lambda program: build(program._replace(body=wrong.join(program.body.rsplit(right, 1))))
+
+
+if __name__ == "__main__":
+    shape, *fault = sys.argv[1:]
+    opened = d.get_device("opencl")
+    assert "Oclgrind" in opened._hardware.name and opened.geometry.lanes > 1
+    if fault:
+        plant(opened, *fault)
+    SHAPES[shape](opened)
+    opened.synchronize()
