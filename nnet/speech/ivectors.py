@@ -7,12 +7,15 @@ posteriors p_tg. With x_t the same projection of the frame as it came, the i-vec
 
 w_0 is the prior's mean, which is taken off the result. The prior's weight s is 1, or count / max_count if that is more.
 
-Kaldi takes 15 steps of conjugate gradients from the previous i-vector, and so must find every one. Here the system is
-solved outright, so only those that are asked for cost anything, and the frames between them are summed together.
+Kaldi does not solve this. It takes 15 steps of conjugate gradients from the i-vector of the period before, which can
+leave it 0.03 from the solution, and much further at the start of an utterance that carries a speaker's statistics. We
+take the same steps. But a network reads only one i-vector in five or so, and finding them all would be costly. So where
+some are left out, the steps start from the exact solution of the period before, which is close to Kaldi's start.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +27,9 @@ from nnet.speech.extractor import IvectorExtractor, require_sizes
 _BLOCK = 512  # frames whose likelihoods are held at once
 _SUMMED_TOGETHER = 4096  # frames
 _SOLVED_TOGETHER = 64  # i-vectors
+_GRADIENT_STEPS = 15
+_NEGLIGIBLE_ERROR = 1e-10  # the squared residual; the i-vector is then within 1e-5, since no eigenvalue is under 1
+_SETTLING_PERIODS = 5  # in which Kaldi's steps get from the prior's mean to a known speaker's i-vector
 
 
 class Statistics(NamedTuple):
@@ -71,7 +77,7 @@ def extract_ivectors(
         ready = int(np.searchsorted(frames, stream.num_frames))
         ivectors[done:ready] = stream.estimate(frames[done:ready])
         done = ready
-    stream.update_speaker()
+    stream.update_speaker(every_frame)
     return ivectors[np.arange(len(feats)) // period] if every_frame else ivectors
 
 
@@ -91,6 +97,9 @@ class IvectorStream:
         self._context: np.ndarray | None = None  # [normalised or not, frames, dim], which the next frames splice
         self._waiting: list[_Frames] = []
         self._num_summed = 0
+        self._period = extractor.options.ivector_period
+        self._num_settling = _SETTLING_PERIODS * self._period if self._stats.total else 0  # frames
+        self._estimate, self._estimated_at = np.zeros(extractor.dim), -self._period  # the last i-vector, and its frame
         self.num_frames = 0  # that have their whole context, and so can have an i-vector
 
     def push(self, feats: np.ndarray, last: bool = False) -> None:
@@ -119,16 +128,23 @@ class IvectorStream:
         self.num_frames += len(feats)
 
     def estimate(self, frames: np.ndarray) -> np.ndarray:
-        """The i-vector after each of these frames. They must be below `num_frames`, and never go back."""
+        """The i-vector after each of these frames, which `frames_used_at` gives. They must never go back."""
         ivectors = np.empty((len(frames), self._extractor.dim), np.float32)
-        done = 0
-        while done < len(frames):
-            self._sum_until(int(frames[done]) + 1, leaving=_BLOCK)
-            near = int(np.searchsorted(frames, self._num_summed + _SUMMED_TOGETHER))
-            stop = min(near, done + _SOLVED_TOGETHER)
-            ivectors[done:stop] = self._solve(self._sum(frames[done:stop] + 1))
-            done = stop
+        ivectors[frames == self._estimated_at] = self._estimate
+        is_greedy = self._extractor.options.greedy_ivector_extractor
+        visited = np.unique(frames) if is_greedy else self._with_starting_points(frames)
+        for frame, matrix, right_side in self._equations(visited[visited > self._estimated_at]):
+            if is_greedy or frame == self._estimated_at + self._period:
+                self._estimate = _conjugate_gradients(matrix, right_side, self._estimate)
+            else:
+                self._estimate = _solution(matrix, right_side)
+            self._estimated_at = frame
+            ivectors[frames.searchsorted(frame) : frames.searchsorted(frame, "right")] = self._estimate
         return ivectors
+
+    def _with_starting_points(self, frames: np.ndarray) -> np.ndarray:
+        settling = np.arange(0, min(self._num_settling, frames.max(initial=0)), self._period)
+        return np.unique(np.concatenate([settling, frames - self._period, frames]))
 
     def frames_used_at(self, frames: np.ndarray) -> np.ndarray:
         """The frames to `estimate`, for the i-vectors that are in force at these."""
@@ -138,15 +154,17 @@ class IvectorStream:
         return frames // options.ivector_period * options.ivector_period
 
     def latest(self) -> np.ndarray:
-        """The i-vector from all that has been heard."""
-        return self.estimate(np.array([self.num_frames - 1]))[0]
+        """The exact i-vector from all that has been heard. A stream uses either this or `estimate`."""
+        ((_, matrix, right_side),) = self._equations(np.array([self.num_frames - 1]))
+        return _solution(matrix, right_side).astype(np.float32)
 
-    def update_speaker(self) -> None:
-        """At the utterance's end. As in Kaldi, the frames after the last `ivector_period` are not handed on."""
+    def update_speaker(self, every_frame: bool = False) -> None:
+        """At the utterance's end. As in Kaldi, frames are handed on up to the last that got an i-vector."""
         if self._speaker is None or not self.num_frames:
             return
         options = self._extractor.options
-        self._sum_until((self.num_frames - 1) // options.ivector_period * options.ivector_period + 1, leaving=0)
+        period = 1 if every_frame else self._period
+        self._sum_until((self.num_frames - 1) // period * period + 1, leaving=0)
         scale = _shrinkage(float(self._stats.total), options.max_remembered_frames * options.posterior_scale)
         self._speaker.ivector_stats = Statistics(*(scale * sums for sums in self._stats))
         cmvn = self._cmvn.speaker_stats
@@ -179,17 +197,43 @@ class IvectorStream:
             count -= len(taken[-1].feats)
         return _Frames(*(np.concatenate(arrays) for arrays in zip(*taken)))
 
-    def _solve(self, stats: Statistics) -> np.ndarray:
+    def _equations(self, frames: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each frame, with the matrix and the right side of its equation for w - w_0, in which s w_0 cancels."""
         projections, max_count = self._extractor.projections, self._extractor.options.max_count
-        prior_weights = np.maximum(stats.total / max_count, 1) if max_count else np.ones(len(stats.total))
-        ivectors = np.empty(stats.linear.shape)
-        # One at a time, a matrix stays in the cache from its unpacking to its solution.
-        for row, (triangle, linear, prior_weight) in enumerate(zip(stats.quadratic, stats.linear, prior_weights)):
-            matrix = triangle.take(projections.unpack)
-            right_side = linear - projections.prior_offset * matrix[0]  # for w - w_0, in which s w_0 cancels
-            matrix.ravel()[:: len(matrix) + 1] += prior_weight
-            ivectors[row] = np.linalg.solve(matrix.T, right_side)  # it is symmetric, and LAPACK goes by columns
-        return ivectors
+        while len(frames):
+            self._sum_until(int(frames[0]) + 1, leaving=_BLOCK)
+            count = min(frames.searchsorted(self._num_summed + _SUMMED_TOGETHER), _SOLVED_TOGETHER)
+            batch, frames = frames[:count], frames[count:]
+            # One at a time, a matrix stays in the cache from its unpacking to its solution.
+            for frame, triangle, linear, total in zip(batch.tolist(), *self._sum(batch + 1)):
+                matrix = triangle.take(projections.unpack)
+                right_side = linear - projections.prior_offset * matrix[0]
+                prior_weight = max(total / max_count, 1) if max_count else 1
+                matrix.ravel()[:: len(matrix) + 1] += prior_weight
+                yield frame, matrix, right_side
+
+
+def _solution(matrix: np.ndarray, right_side: np.ndarray) -> np.ndarray:
+    return np.linalg.solve(matrix.T, right_side)  # it is symmetric, and LAPACK goes by columns
+
+
+def _conjugate_gradients(matrix: np.ndarray, right_side: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Take steps from `start` towards the solution, each along a direction that spoils none of those before."""
+    estimate = start.copy()
+    residual = right_side - matrix.dot(start)
+    direction = residual.copy()
+    error = residual.dot(residual)
+    for _ in range(_GRADIENT_STEPS):
+        if error < _NEGLIGIBLE_ERROR:
+            break
+        change = matrix.dot(direction)
+        step = error / direction.dot(change)
+        estimate += step * direction
+        residual -= step * change
+        previous_error, error = error, residual.dot(residual)
+        direction *= error / previous_error
+        direction += residual
+    return estimate
 
 
 def _sum_spans(extractor: IvectorExtractor, frames: _Frames, lengths: np.ndarray) -> Statistics:

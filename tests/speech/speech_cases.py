@@ -47,6 +47,7 @@ IVECTORS = {
     "unlimited": "--max-count=0 --max-remembered-frames=50 --ivector-period=7",
     "normalized": "--online-cmvn-iextractor --cmvn-config=variance.conf --num-gselect=20 --min-post=0",
     "weighted": "--frame-weights-rspecifier=ark:weights.ark --length-tolerance=2 --posterior-scale=0.3",
+    "repeated": "--repeat --ivector-period=100",
     "greedy": "--greedy-ivector-extractor --ivector-period=50",
 }
 

@@ -10,7 +10,7 @@ from speech.speech_cases import IVECTORS, assert_tables_agree
 
 import nnet
 from nnet.speech import read_folder
-from nnet.speech.ivectors import IvectorStream, extract_ivectors
+from nnet.speech.ivectors import IvectorStream, Speaker, Statistics, extract_ivectors
 
 TABLES = "ark:spk2utt", "ark:feats.ark"
 
@@ -23,9 +23,9 @@ def test_ivectors_are_kaldis(name, results, cli, tmp_path):
 
 def test_text_models_and_a_conf_from_another_machine(work, cli):
     flags = "--config=online/conf/ivector_extractor.conf", "--ivector-extractor=text.ie", "--diag-ubm=text.dubm"
-    cli("ivectors", *flags, "--repeat", *TABLES, "ark:out")
+    cli("ivectors", *flags, *TABLES, "ark:out")
     got, want = (dict(nnet.read_table(f"ark:{name}"))["ann-3"] for name in ("out", "iv-plain.ark"))
-    np.testing.assert_allclose(got, want.repeat(10, axis=0)[:138], atol=2e-3)
+    np.testing.assert_allclose(got, want, atol=2e-3)
 
 
 @pytest.fixture(scope="module")
@@ -69,3 +69,19 @@ def test_bad_extractors(flags, message, work, cli):
     Path("cut.ie").write_bytes(Path("online/ivector_extractor/final.ie").read_bytes()[:-200])
     log = cli("ivectors", "--config=extractor.conf", *flags.split(), *TABLES, "ark:out", status=1).err
     assert message in log and log.count("\n") == 1
+
+
+@pytest.mark.parametrize("rows", [range(20), [1, 2, 7, 19]])
+def test_the_start_of_a_known_speaker_is_kaldis_few_steps(rows, utterance):
+    """With uneven statistics, 15 steps from the prior's mean stop far from the solution, and so must we."""
+    extractor, feats, _ = utterance
+    scales, wanted = np.geomspace(1e2, 1e7, extractor.dim), np.ones(extractor.dim)
+    linear = scales * wanted
+    linear[0] += scales[0] * extractor.projections.prior_offset
+    stats = Statistics(np.diag(scales)[np.tril_indices(extractor.dim)], linear, np.array(50.0))
+    exact, stream = (IvectorStream(extractor, Speaker(stats)) for _ in range(2))
+    exact.push(feats[:12])
+    stream.push(feats)
+    got = stream.estimate(10 * np.array(rows))
+    assert abs(exact.latest() - wanted).max() < 0.1
+    assert abs(got[0] - wanted).max() > 0.5
