@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import io
 import logging
-import os
-import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +15,8 @@ import soundfile
 from numpy.typing import ArrayLike
 
 from nnet.errors import ConfigError, FormatError, located
-from nnet.formats.files import input_name, is_input_command, open_input, reporting, split_offset
+from nnet.formats.files import input_name, is_input_command, reporting, split_offset
+from nnet.speech.sound_files import Decoder, Spool, unread_share, with_known_size
 
 log = logging.getLogger("nnet")
 
@@ -27,9 +24,8 @@ FULL_SCALE = 32768
 MIN_RATE, MAX_RATE = 100, 768_000
 _LOUDEST = 1e12  # beyond this, a frame's energy could overflow a float32
 _BLOCK = 1 << 17  # samples that are read at once
+_MAX_UNREAD = 0.2  # of a file; less may be only its tags
 _MAX_OVERSHOOT = 0.5  # seconds by which a segment may end after its recording, as in extract-segments
-_UNKNOWN_SIZE = 0x7FFFF000  # a program that writes to a pipe puts this, or more, or 0, for the size of a WAV
-_HEADER = 1 << 16  # bytes in which the start of a WAV's samples is looked for
 
 
 class Sound(NamedTuple):
@@ -96,49 +92,6 @@ class Audio:
         return len(self.samples) / self.rate
 
 
-class Spool:
-    """A seekable copy of the latest command's output, so that it runs once for all the segments of its recording."""
-
-    def __init__(self) -> None:
-        self._latest: tuple[str | Path, IO[bytes]] | None = None
-
-    def open(self, location: str | Path) -> IO[bytes]:
-        latest = self._latest
-        if latest is None or latest[0] != location:
-            latest = self._latest = location, self._copy(location)
-        return open(latest[1].name, "rb", buffering=0)
-
-    @staticmethod
-    def _copy(location: str | Path) -> IO[bytes]:
-        copy = tempfile.NamedTemporaryFile(prefix="nnet-audio-")  # noqa: SIM115 (it lasts until it is replaced)
-        with open_input(location) as file:
-            if split_offset(location)[1]:
-                copy.write(read_riff(file))
-            else:
-                shutil.copyfileobj(file, copy)
-            copy.flush()
-        return copy
-
-
-def read_riff(file: IO[bytes]) -> bytes:
-    """One WAV of an archive."""
-    header = file.read(8)
-    if not header.startswith(b"RIFF"):
-        raise FormatError("expected a WAV, which starts with RIFF")
-    size = int.from_bytes(header[4:], "little")
-    return header + file.read(size if 0 < size < _UNKNOWN_SIZE else -1)
-
-
-class _Decoder(soundfile.SoundFile):
-    def __init__(self, file: IO[bytes]) -> None:
-        """Given a descriptor, which it closes, libsndfile reads without calling back into Python."""
-        super().__init__(file if isinstance(file, io.BytesIO) else os.dup(file.fileno()))
-
-    def seekable(self) -> bool:
-        """Otherwise soundfile seeks after each read, which damages MP3, and fails on FLAC of unknown length."""
-        return False
-
-
 @dataclass(frozen=True)
 class Recording:
     """A sound file, or a segment of one, which is read only when asked for."""
@@ -162,10 +115,17 @@ class Recording:
         with located(self.place), ExitStack() as stack:
             file = stack.enter_context(self._file())
             with located("" if isinstance(self.source, bytes) else input_name(self.source)):
+                if not file.read(1):
+                    raise FormatError("it is empty")
                 try:
-                    decoder = stack.enter_context(_Decoder(_with_known_size(file, stack)))
+                    file = stack.enter_context(self.spool.with_known_length(self.source, file))
+                    decoder = stack.enter_context(Decoder(with_known_size(file, stack)))
+                    if decoder.is_cut_short():
+                        log.warning("%s: the file is cut short", self.name)
                     count = self._seek_segment(decoder)
                     yield Sound(checked_rate(decoder.samplerate), self._blocks(decoder, self._channel(decoder), count))
+                    if unread_share(decoder, file) > _MAX_UNREAD:
+                        log.warning("%s: this seems to be several files joined; only the first is read", self.name)
                 except soundfile.LibsndfileError as cause:
                     reason = cause.error_string.rstrip(".")
                     raise FormatError(f"cannot be read as WAV, FLAC, Ogg, MP3 or other audio: {reason}") from None
@@ -184,22 +144,19 @@ class Recording:
         if isinstance(source, bytes):
             return io.BytesIO(source)
         if source == "-" or is_input_command(source) or split_offset(source)[1] or Path(source).is_fifo():
-            return self.spool.open(source)
+            return self.spool.copy_of(source)
         with reporting(str(source), "read"):
             return open(source, "rb", buffering=0)
 
-    def _channel(self, decoder: _Decoder) -> int:
+    def _channel(self, decoder: Decoder) -> int:
         if self.channel >= decoder.channels:
             raise ConfigError(f"there is no channel {self.channel}: it has {decoder.channels}, counted from 0")
         if self.channel < 0 and decoder.channels > 1:
             log.warning("%s: taking the first of %d channels; --channel chooses one", self.name, decoder.channels)
         return max(self.channel, 0)
 
-    def _seek_segment(self, decoder: _Decoder) -> int:
+    def _seek_segment(self, decoder: Decoder) -> int:
         """Go to the first sample, and give the most that there are to read."""
-        shortfall = re.search(r"^data : (\d+) \(should be (\d+)\)", decoder.extra_info, re.MULTILINE)
-        if shortfall and int(shortfall[2]) < int(shortfall[1]) < _UNKNOWN_SIZE:
-            log.warning("%s: the file is cut short, with %s of %s bytes of sound", self.name, *shortfall.group(2, 1))
         seconds = decoder.frames / decoder.samplerate
         if self.start > seconds or (self.end or 0) > seconds + _MAX_OVERSHOOT:
             raise ConfigError(f"the segment is not within the recording, which lasts {seconds:.2f} s")
@@ -210,37 +167,16 @@ class Recording:
         return min(last, decoder.frames) - first
 
     @staticmethod
-    def _blocks(decoder: _Decoder, channel: int, count: int) -> Iterator[np.ndarray]:
+    def _blocks(decoder: Decoder, channel: int, count: int) -> Iterator[np.ndarray]:
         while count > 0:
             block = decoder.read(min(count, _BLOCK), "float32", always_2d=True)[:, channel]
             if not len(block):
                 return
             count -= len(block)
+            decoder.frames_read += len(block)
             with np.errstate(over="ignore", invalid="ignore"):
                 scaled = block * np.float32(FULL_SCALE)
             yield checked_samples(scaled)
-
-
-def _with_known_size(file: IO[bytes], stack: ExitStack) -> IO[bytes]:
-    """libsndfile takes a WAV whose size is given as 0 to be empty. Such a one gets a copy with the largest size."""
-    head = file.read(_HEADER)
-    file.seek(0)
-    position = len(b"RIFFsizeWAVE")
-    while head.startswith(b"RIFF") and position + 8 < len(head):
-        name, size = head[position : position + 4], int.from_bytes(head[position + 4 : position + 8], "little")
-        if name == b"data":
-            ends_here = int.from_bytes(head[4:8], "little") <= position or head[4:8] == b"\xff" * 4
-            if size or not ends_here:
-                break
-            copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-            shutil.copyfileobj(file, copy)
-            for offset in (4, position + 4):
-                copy.seek(offset)
-                copy.write(b"\xff" * 4)
-            copy.seek(0)
-            return copy
-        position += 8 + size + size % 2
-    return file
 
 
 Utterance: TypeAlias = Audio | Recording

@@ -14,9 +14,26 @@ from nnet.formats.config import to_float, to_int
 from nnet.formats.files import input_name, open_input, read_text
 from nnet.formats.scripts import place_of, read_script
 from nnet.formats.specifiers import parse_rspecifier
-from nnet.speech.audio import Recording, Spool, read_riff
+from nnet.speech.audio import Recording
+from nnet.speech.sound_files import Spool, read_riff
 
-SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".sph", ".w64", ".rf64", ".caf")
+SUFFIXES = (
+    ".wav",
+    ".wave",
+    ".flac",
+    ".ogg",
+    ".oga",
+    ".opus",
+    ".mp3",
+    ".aif",
+    ".aiff",
+    ".au",
+    ".sph",
+    ".w64",
+    ".rf64",
+    ".caf",
+)
+_UNREADABLE = (".m4a", ".aac", ".wma", ".webm", ".amr", ".mp4", ".3gp", ".wv1", ".wv2")  # by libsndfile
 _MAX_KEY = 4096  # bytes
 
 
@@ -63,7 +80,7 @@ def _whole_recordings(source: str | Path, channel: int, allow_pipes: bool | None
         return [Recording("stdin", "-", channel)]
     if not source or not os.path.exists(path):
         raise FormatError(f"{source}: there is no such file or folder")
-    if path.suffix == ".scp":
+    if path.suffix.lower() == ".scp":
         return _script(str(path), channel, allow_pipes)
     if path.is_dir():
         return _folder(path, channel)
@@ -77,9 +94,16 @@ def _key(path: Path) -> str:
 
 def _folder(folder: Path, channel: int) -> list[Recording]:
     """Subfolders too, but nothing hidden, such as the ._ files that macOS leaves."""
-    names = (path.relative_to(folder) for path in folder.rglob("*") if path.suffix.lower() in SUFFIXES)
+    names = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
     visible = [name for name in names if not any(part.startswith(".") for part in name.parts)]
-    recordings = [Recording(_key(name), folder / name, channel) for name in visible if not (folder / name).is_dir()]
+    if unreadable := [name for name in visible if name.suffix.lower() in _UNREADABLE]:
+        logging.getLogger("nnet").warning(
+            "%s: leaving out %d of its recordings, such as %s, whose format cannot be read; ffmpeg converts them",
+            folder,
+            len(unreadable),
+            min(unreadable),
+        )
+    recordings = [Recording(_key(name), folder / name, channel) for name in visible if name.suffix.lower() in SUFFIXES]
     return sorted(recordings, key=lambda recording: (recording.key, recording.source))
 
 

@@ -191,3 +191,40 @@ def test_samples_in_memory(caplog):
     for bad in (np.full(500, np.nan), np.zeros((500, 2)), b"odd", (SIGNAL, 0)):
         with pytest.raises(nnet.ConfigError):
             features.compute(bad)
+
+
+def encoded(samples, kind):
+    soundfile.write(file := io.BytesIO(), samples, 8000, format=kind)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("tag", [b"", b"ID3\3\0\0\0\0\1\0" + bytes(128)])
+@pytest.mark.parametrize("lost_bytes", [0, 5])
+def test_an_mp3_from_a_pipe_is_read_to_its_end(tag, lost_bytes):
+    """It has no frame that states its length, and its loud start has a higher bit rate than the rest."""
+    data = encoded(np.concatenate([SIGNAL, np.zeros(5 * 8000, np.int16), SIGNAL]), "MP3")
+    second_frame = data.index(data[:2], data.index(b"Xing"))
+    Path("a.mp3").write_bytes(tag + data[second_frame : len(data) - lost_bytes])
+    whole = read_audio("a.mp3").samples
+    assert 7 <= len(whole) / 8000 < 7.3
+    Path("segments").write_text("x a 6.5 6.9\n")
+    np.testing.assert_equal(samples_of("a.mp3", "segments"), {"x": whole[52000:55200]})
+
+
+@pytest.mark.parametrize("kind", ["MP3", "OGG"])
+def test_joined_files_are_reported(kind, caplog):
+    first, second = (encoded(speech(8, 8000, seed), kind) for seed in (0, 1))
+    assert Recording("a", first).duration() == 8 and not caplog.text
+    assert Recording("a", first + second).duration() == 8 and "several files joined" in caplog.text
+
+
+def test_an_ogg_file_that_is_cut_short_is_reported(caplog):
+    assert 0 < Recording("a", encoded(speech(8, 8000, 0), "OGG")[:-5000]).duration() < 8 and "cut short" in caplog.text
+
+
+def test_what_a_folder_holds_but_cannot_give_is_reported(caplog):
+    Path("memo.M4A").write_bytes(b"....ftypM4A ")
+    Path("a.wav").touch()
+    with pytest.raises(nnet.FormatError, match=r"a\.wav: it is empty"):
+        samples_of(".")
+    assert "leaving out 1 of its recordings, such as memo.M4A" in caplog.text
