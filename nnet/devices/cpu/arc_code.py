@@ -62,7 +62,7 @@ class _ArcWriter:
             with e.loop("%begin", "%end") as frame, e.loop(0, self.sequences, self.width) as first:
                 self.start_band(first)
                 with self.each_sum(frame):
-                    pass
+                    pass  # storing them is all
         return e.source()
 
     def start_band(self, first: str) -> None:

@@ -109,7 +109,9 @@ class Numerator:
             raise ConfigError(f"the graph of sequence {self._starts.argmin()} is empty")
         arcs = _all_arcs(acceptors, pdfs)
         self._states = int(arcs.destination.max()) + 1
+        self.largest_pdf = int(arcs.pdf.max())
 
+        # Each (sequence, pdf) that occurs gets a slot.
         pairs, pair_of_arc = np.unique(arcs.owner * (pdfs + 1) + arcs.pdf + 1, return_inverse=True)
         pair_owner, pair_label = np.divmod(pairs, pdfs + 1)
         pair_slot = np.arange(len(pairs)) - pair_owner.searchsorted(pair_owner)
@@ -119,7 +121,6 @@ class Numerator:
         self._from_output = in_turn(pdf_in_slot, pdfs)
         self._by_frame = side_by_side(np.tile(np.arange(self.slots), (self.sequences, 1)), self.slots)
 
-        self.largest_pdf = int(arcs.pdf.max())
         source, destination = Items(arcs.source, self._states), Items(arcs.destination, self._states)
         slot, owners = Items(pair_slot[pair_of_arc], self.slots), Items(arcs.owner, self.sequences)
         self._forward = Arcs(LOG_PROBABILITIES, destination, source, slot, -arcs.cost, owners)

@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from nnet.objectives.base import Supervision, Term, Verdict
 
 from nnet.devices import Expr, Matrix, assign, clip, contiguous, kernel, total, where
 from nnet.errors import ConfigError
 from nnet.indexes import Keys
+from nnet.objectives.base import Supervision, Term, Verdict
 from nnet.objectives.chain.denominator import OUTPUT_LIMIT, Denominator, DenominatorGraph
 from nnet.objectives.chain.options import ChainOptions
 from nnet.objectives.chain.supervision import ChainSupervision
