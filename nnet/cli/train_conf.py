@@ -137,7 +137,7 @@ def _keywords(args: Namespace, stack: ExitStack) -> dict[str, Any]:
 
 def _device(args: Namespace, ranks: Ranks) -> Device:
     """Ranks on one machine take its GPUs in turn, and divide any cores that they share."""
-    device = open_device(args, ranks.local)
+    device = open_device(args, ranks.local if ranks.neighbours > 1 else None)
     if ranks.neighbours > 1 and not args.num_threads and isinstance(device, CpuDevice):
         device.threads = max(1, min(device.threads, (os.cpu_count() or 1) // ranks.neighbours))
     return device

@@ -11,6 +11,7 @@ import numpy as np
 
 from nnet.components import Component
 from nnet.components.protocols import LinearMap, RunningStatistics
+from nnet.devices.errors import memory_for_minibatch
 from nnet.errors import FormatError, TrainingError
 from nnet.indexes import Keys, time_of
 from nnet.network import Network
@@ -112,7 +113,8 @@ class Stepper:
         for update in self._updates.values():
             update.prepare(is_step_back=move.change < 0)
         active = {name: update for name, update in self._updates.items() if not update.is_idle(self.options.momentum)}
-        terms = self._backprop(minibatch, outputs, seed)
+        with memory_for_minibatch(minibatch.sequences):
+            terms = self._backprop(minibatch, outputs, seed)
         squares = self.network.device.zeros(1, max(1, len(active)))
         for update, square in zip(active.values(), squares.split(squares.cols)):
             update.measure(move.l2, square)
