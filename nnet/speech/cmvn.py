@@ -98,15 +98,24 @@ class CmvnStream:
         return sums / counts
 
 
-def subtract_sliding_mean(feats: np.ndarray, window: int) -> np.ndarray:
-    """Subtract the mean of the `window` frames around each, shifted to fit: `apply-cmvn-sliding --center`."""
+def subtract_sliding_mean(feats: np.ndarray, window: int) -> None:
+    """In place, subtract the mean of the `window` frames around each, shifted to fit: `apply-cmvn-sliding --center`."""
     window = min(window, len(feats))
-    result = np.empty_like(feats)
-    for first in range(0, len(feats), _BLOCK):
-        frames = np.arange(first, min(first + _BLOCK, len(feats)))
-        starts = np.clip(frames - window // 2, 0, len(feats) - window)
-        totals = np.zeros((starts[-1] - starts[0] + window + 1, feats.shape[1]))
-        np.cumsum(feats[starts[0] : starts[-1] + window], axis=0, dtype=np.float64, out=totals[1:])
-        starts -= starts[0]
-        result[frames] = feats[frames] - (totals[starts + window] - totals[starts]) / window
-    return result
+    size = max(_BLOCK, window)
+    means = _sliding_means(feats, window, 0, size)
+    for first in range(0, len(feats), size):
+        next_means = _sliding_means(feats, window, first + size, size)  # while the frames that they read are unchanged
+        feats[first : first + size] -= means
+        means = next_means
+
+
+def _sliding_means(feats: np.ndarray, window: int, first: int, count: int) -> np.ndarray:
+    """For `count` frames from `first`, or as many as there are."""
+    frames = np.arange(first, min(first + count, len(feats)))
+    if not len(frames):
+        return feats[:0]
+    starts = np.clip(frames - window // 2, 0, len(feats) - window)
+    totals = np.zeros((starts[-1] - starts[0] + window + 1, feats.shape[1]))
+    np.cumsum(feats[starts[0] : starts[-1] + window], axis=0, dtype=np.float64, out=totals[1:])
+    starts -= starts[0]
+    return (totals[starts + window] - totals[starts]) / window

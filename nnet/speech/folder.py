@@ -117,9 +117,18 @@ class ModelFolder:
         self.frame_subsampling_factor: int = options.get("frame_subsampling_factor", layout.frame_subsampling_factor)
         with located(str(layout.folder)):
             ComputeOptions(frame_subsampling_factor=self.frame_subsampling_factor)  # checks it
-        chunking = {"chunk_size": layout.chunk_size, "min_chunk_size": layout.min_chunk_size}
+        chunking = {
+            "chunk_size": layout.max_chunk_size or XvectorOptions.chunk_size,
+            "min_chunk_size": layout.min_chunk_size,
+        }
         self.xvector_options = XvectorOptions.from_settings({}, {**chunking, **options})
         self.vad_options = VadOptions.from_conf(layout.vad_conf, options)
+        is_from_recipe = layout.extract_config or layout.max_chunk_size
+        if is_from_recipe and self.xvector_options.vad and not layout.vad_conf and self.vad_options == VadOptions():
+            logging.getLogger("nnet").warning(
+                "%s: it lacks conf/vad.conf, so compute-vad's defaults choose the frames; --vad-config names another",
+                layout.folder,
+            )
 
     @property
     def sample_rate(self) -> int:
@@ -187,8 +196,9 @@ class ModelFolder:
         self.check_embedding(settings)
         utterance = as_utterance(audio, sample_rate, self.sample_rate)
         feats = self._speech_frames(utterance, settings)
+        chunk_size = settings.chunk_size if settings.chunk_size >= 0 else self.layout.max_chunk_size or -1
         with located(utterance.name):
-            xvector = self.network.embed(feats, settings.chunk_size, settings.min_chunk_size, settings.pad_input)
+            xvector = self.network.embed(feats, chunk_size, settings.min_chunk_size, settings.pad_input)
         return self._whitener.apply(xvector, settings.normalize_length) if settings.whiten else xvector
 
     def _speech_frames(self, utterance: Utterance, settings: XvectorOptions) -> np.ndarray:
@@ -202,6 +212,10 @@ class ModelFolder:
         """Refuse now what would fail for every utterance."""
         if self.network.transitions is not None or self.front_end.extractor:
             raise ConfigError(f"{self.layout.folder}: this is an acoustic model; use nnet-compute, or compute")
+        most = self.layout.max_chunk_size
+        if most and settings.chunk_size > most:
+            cause = f"its max_chunk_size is {most}, and the network would ignore the rest of each chunk"
+            raise ConfigError(f"{self.layout.folder}: --chunk-size={settings.chunk_size} is too large: {cause}")
         if settings.whiten:
             self._whitener.apply(np.zeros(self.network.dim("output")), normalize_length=False)
 

@@ -67,7 +67,7 @@ class Layout:
     vad_conf: Path | None = None
     mean: Path | None = None
     transform: Path | None = None
-    chunk_size: int = 10_000
+    max_chunk_size: int | None = None  # the most frames that the network pools
     min_chunk_size: int = 25
 
     def missing(self, needs_ivectors: bool) -> list[Path]:
@@ -173,7 +173,7 @@ def _flat(folder: Path) -> Layout:
 
 def _refuse_outer_folder(folder: Path) -> None:
     """An archive is often unpacked into a folder of its own name."""
-    for name in ("am/final.mdl", "final.mdl", "final.raw", "final.ext.raw"):
+    for name in ("am/final.mdl", "final.mdl", "final.raw", "final.ext.raw", "exp/*/extract.config"):
         for path in sorted(folder.glob(f"*/{name}")):
             inner = folder / path.relative_to(folder).parts[0]
             raise FormatError(f"{folder}: this folder holds no model itself; did you mean {inner}?")
@@ -261,15 +261,21 @@ def _xvector_nnet_dir(folder: Path) -> Path | None:
     return next((place for place in places if _first(place / "extract.config", place / "max_chunk_size")), None)
 
 
+def _above_exp(nnet_dir: Path) -> Path | None:
+    """The recipe's own folder, if this is one of its exp/*, whether by its name or behind a link."""
+    paths = nnet_dir, nnet_dir.absolute(), nnet_dir.resolve()
+    return next((path.parent.parent for path in paths if path.parent.name == "exp"), None)
+
+
 def _kaldi_xvector(folder: Path, nnet_dir: Path) -> Layout:
     layout = Layout(folder, "Kaldi x-vector folder", nnet_dir / "final.raw", is_speaker_model=True)
     places = [folder / "conf", nnet_dir]
-    if nnet_dir.resolve().parent.name == "exp":
-        places.append(nnet_dir.resolve().parents[1] / "conf")
+    if top := _above_exp(nnet_dir):
+        places.append(top / "conf")
     _find_features(layout, *places)
     _find_xvector_extras(layout, nnet_dir, places)
     layout.extract_config = _first(nnet_dir / "extract.config")
-    layout.chunk_size = _number_in(nnet_dir / "max_chunk_size", layout.chunk_size)
+    layout.max_chunk_size = _number_in(nnet_dir / "max_chunk_size", 0) or None
     layout.min_chunk_size = _number_in(nnet_dir / "min_chunk_size", layout.min_chunk_size)
     return layout
 
@@ -284,6 +290,10 @@ def _vosk_speaker(folder: Path) -> Layout:
 def _find_xvector_extras(layout: Layout, nnet_dir: Path, conf_dirs: list[Path]) -> None:
     layout.vad_conf = _first(*(place / "vad.conf" for place in conf_dirs))
     # Kaldi's recipes leave the transform and its mean with the x-vectors that they were estimated on.
-    places = [nnet_dir, *sorted(nnet_dir.glob("xvectors*")), *sorted(layout.folder.glob("exp/xvectors*"))]
+    places = [nnet_dir, *sorted(nnet_dir.glob("xvectors*"))]
+    if top := _above_exp(nnet_dir):
+        places += sorted(top.glob("exp/xvectors*"))
     layout.transform = _first(*(place / "transform.mat" for place in places)) or nnet_dir / "transform.mat"
-    layout.mean = layout.transform.with_name("mean.vec")
+    # The SRE16 recipe leaves a mean only with other x-vectors than the transform's.
+    means = [place / "mean.vec" for place in (layout.transform.parent, *places)]
+    layout.mean = _first(*means) or means[0]

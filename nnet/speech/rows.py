@@ -1,8 +1,10 @@
-"""Two ways of making a matrix without a copy."""
+"""Ways of making a matrix without a copy."""
 
 from __future__ import annotations
 
 import numpy as np
+
+_BLOCK = 1 << 13  # rows
 
 
 def overlapping_rows(signal: np.ndarray, width: int, step: int) -> np.ndarray:
@@ -19,3 +21,13 @@ def append_rows(matrix: np.ndarray, rows: np.ndarray) -> None:
     start = len(matrix)
     matrix.resize((start + len(rows), matrix.shape[1]), refcheck=False)
     matrix[start:] = rows
+
+
+def keep_rows(matrix: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """`matrix[kept]` for a boolean mask, made by moving those rows to the front of the matrix."""
+    count = 0
+    for start in range(0, len(matrix), _BLOCK):
+        rows = matrix[start : start + _BLOCK][kept[start : start + _BLOCK]]
+        matrix[count : count + len(rows)] = rows
+        count += len(rows)
+    return matrix[:count]

@@ -14,6 +14,7 @@ from nnet.network import Network
 from nnet.speech.cmvn import subtract_sliding_mean
 from nnet.speech.extractor import require_sizes
 from nnet.speech.options import FlagSet, option
+from nnet.speech.rows import keep_rows
 from nnet.speech.vad import VadOptions, voiced_frames
 
 
@@ -21,7 +22,7 @@ from nnet.speech.vad import VadOptions, voiced_frames
 class XvectorOptions(FlagSet):
     cmn_window: int = option(300, "subtract the mean of this many frames around each; 0 for none", 0)
     vad: bool = option(True, "use only the frames that are loud enough to be speech")
-    chunk_size: int = option(10_000, "average the embeddings of chunks of this many frames; -1 is the whole", -1)
+    chunk_size: int = option(10_000, "average the embeddings of chunks of this many frames; -1 is the most", -1)
     min_chunk_size: int = option(25, "the fewest frames in a chunk", 1)
     pad_input: bool = option(True, "pad a shorter chunk by repeating its ends; if false, skip it")
     whiten: bool = option(False, "subtract mean.vec, multiply by transform.mat, and normalise the length")
@@ -40,14 +41,13 @@ def with_extract_config(network: Network, path: Path) -> Network:
 
 
 def speech_frames(feats: np.ndarray, options: XvectorOptions, vad: VadOptions) -> np.ndarray:
-    """The mean is taken over all frames, and then the quiet ones are dropped."""
-    normalized = subtract_sliding_mean(feats, options.cmn_window) if options.cmn_window else feats
-    if not options.vad:
-        return normalized
-    voiced = voiced_frames(feats, vad)
-    if not voiced.any():
+    """The mean is taken over all frames, and then the quiet ones are dropped. `feats` is overwritten."""
+    kept = voiced_frames(feats, vad) if options.vad else np.ones(len(feats), bool)
+    if not kept.any():
         raise ConfigError("no frame is loud enough to be speech; --vad=false uses them all")
-    return normalized[voiced]
+    if options.cmn_window:
+        subtract_sliding_mean(feats, options.cmn_window)
+    return keep_rows(feats, kept)
 
 
 class Whitener:

@@ -60,7 +60,9 @@ def test_the_sliding_mean(frames, window):
     feats = np.random.default_rng(0).standard_normal((frames, 2))
     starts = [max(min(frame - window // 2, frames - window), 0) for frame in range(frames)]
     means = [feats[start : start + window].mean(axis=0) for start in starts]
-    np.testing.assert_allclose(subtract_sliding_mean(feats, window), feats - means, atol=1e-9)
+    want = feats - means
+    subtract_sliding_mean(feats, window)
+    np.testing.assert_allclose(feats, want, atol=1e-9)
 
 
 @pytest.mark.parametrize(
