@@ -7,6 +7,7 @@ import importlib
 import re
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 from nnet.devices.device import Device
@@ -25,17 +26,29 @@ def get_device(device: str | Device = "cpu") -> Device:
     """
     if isinstance(device, Device):
         return device
-    match = re.fullmatch(r"(cpu|reference)|(cuda|opencl)(?::([0-9]{1,6}))?", str(device))
-    if not match:
-        raise DeviceError(f"unknown device '{device}': use cpu, cuda[:N] or opencl[:N]{suggest(str(device), _CLASSES)}")
-    kind = match[1] or match[2]
-    name = match[1] or f"{kind}:{int(match[3] or 0)}"
+    kind, name = _parse(str(device))
     with _lock:
-        guard = getattr(_opened.get(name), "guard", None)
-        if name not in _opened or (guard and guard.failure):
-            _opened[name] = getattr(importlib.import_module(f"nnet.devices.{kind}"), _CLASSES[kind])(name)
-            copyreg.pickle(type(_opened[name]), _pickled_by_name)
+        if name not in _opened or _opened[name].guard.failure:
+            device_class = getattr(_module(kind), _CLASSES[kind])
+            _opened[name] = device_class(name)
+            copyreg.pickle(device_class, _pickled_by_name)
         return _opened[name]
+
+
+def _parse(name: str) -> tuple[str, str]:
+    """The kind of device, and its name in full: `cuda` is `cuda:0`."""
+    if name in ("cpu", "reference"):
+        return name, name
+    match = re.fullmatch(r"(cuda|opencl)(?::([0-9]{1,6}))?", name)
+    if not match:
+        raise DeviceError(f"unknown device '{name}': use cpu, cuda[:N] or opencl[:N]{suggest(name, _CLASSES)}")
+    kind, number = match[1], int(match[2] or 0)
+    return kind, f"{kind}:{number}"
+
+
+def _module(kind: str) -> ModuleType:
+    """Loaded only now, so that a job on the CPU imports nothing of the others."""
+    return importlib.import_module(f"nnet.devices.{kind}")
 
 
 def _pickled_by_name(device: Device) -> tuple[Callable[[str], Device], tuple[str]]:
@@ -44,7 +57,7 @@ def _pickled_by_name(device: Device) -> tuple[Callable[[str], Device], tuple[str
 
 def count_devices(kind: str) -> int:
     """Those that the ranks of a job take in turn. OpenCL's CPUs, which come last, count only if it has no GPU."""
-    module = importlib.import_module(f"nnet.devices.{kind}")
+    module = _module(kind)
     gpus: int = module.count_gpus() if kind == "opencl" else 0
     return gpus or len(module.describe())
 
@@ -79,14 +92,19 @@ def survey_devices() -> Survey:
     survey = Survey({}, {})
     for kind in ("cpu", "cuda", "opencl"):
         try:
-            descriptions = importlib.import_module(f"nnet.devices.{kind}").describe()
+            descriptions = _module(kind).describe()
         except DeviceError as error:
-            survey.unusable[kind], descriptions = " ".join(str(error).split()), []
+            survey.unusable[kind] = _on_one_line(error)
+            continue
         for number, description in enumerate(descriptions):
             name = kind if kind == "cpu" else f"{kind}:{number}"
             try:
                 get_device(name)
                 survey.usable[name] = description
             except DeviceError as error:
-                survey.unusable[name] = " ".join(str(error).split())
+                survey.unusable[name] = _on_one_line(error)
     return survey
+
+
+def _on_one_line(error: DeviceError) -> str:
+    return " ".join(str(error).split())

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from nnet import limits
 from nnet.devices.arcs import Arcs
+from nnet.devices.guard import Guard
 from nnet.devices.kernels.expression import as_expr
 from nnet.devices.kernels.trace import MATRIX, Trace
 from nnet.devices.pool import Pool
@@ -29,8 +30,10 @@ class Buffer:
     __slots__ = ("capacity", "derived", "device", "shared", "storage")
 
     def __init__(self, device: Device, storage: Any, capacity: int) -> None:
-        self.device, self.storage, self.capacity = device, storage, capacity
-        self.derived: dict[Any, Any] | None = None  # what the device has made of the contents, until they change
+        self.device = device
+        self.storage = storage  # whatever the device's `allocate` gives
+        self.capacity = capacity
+        self.derived: dict[Any, Any] | None = None  # a cache, such as packed weights, that lasts until the next write
         self.shared = False  # whether another library has a view of it, and may write to it unseen
 
     def __del__(self) -> None:
@@ -46,7 +49,11 @@ class Matrix:
     __slots__ = ("buffer", "cols", "offset", "rows", "stride")
 
     def __init__(self, buffer: Buffer, offset: int, rows: int, cols: int, stride: int) -> None:
-        self.buffer, self.offset, self.rows, self.cols, self.stride = buffer, offset, rows, cols, stride
+        self.buffer = buffer
+        self.offset = offset
+        self.rows = rows
+        self.cols = cols
+        self.stride = stride
 
     @property
     def device(self) -> Device:
@@ -133,7 +140,7 @@ class Matrix:
             return np.asarray(self.device.share(self), dtype, copy=False)
         return np.asarray(self.numpy(), dtype)
 
-    def __dlpack__(self, **options: Any) -> object:
+    def __dlpack__(self, **options: object) -> object:
         """`torch.from_dlpack(matrix)` and its like share the memory."""
         return self.device.share(self).__dlpack__(**options)
 
@@ -156,7 +163,7 @@ def mixed_devices(first: Device, second: Device) -> DeviceError:
 
 
 class Repeat(NamedTuple):
-    """Do a product `turns` times, moving each matrix this many columns to the right each time.
+    """A strided batch of `turns` products. From each to the next, a matrix moves this many columns to the right.
 
     Where `c` does not move, the products are summed. An addend other than `c` itself does not move.
     """
@@ -165,6 +172,10 @@ class Repeat(NamedTuple):
     a: int = 0
     b: int = 0
     c: int = 0
+
+
+def _moved(matrix: Matrix, columns: int) -> Matrix:
+    return Matrix(matrix.buffer, matrix.offset + columns, matrix.rows, matrix.cols, matrix.stride)
 
 
 class Product(NamedTuple):
@@ -187,13 +198,14 @@ class Product(NamedTuple):
 
     def unrolled(self) -> Iterator[Product]:
         """The same work as products that do not repeat."""
-        for turn in range(self.repeat.turns):
-            a, b, c = (
-                Matrix(m.buffer, m.offset + turn * step, m.rows, m.cols, m.stride)
-                for m, step in zip((self.a, self.b, self.c), self.repeat[1:])
-            )
-            addend, beta = (c if self.addend is self.c else self.addend), self.beta
-            if turn and not self.repeat.c:
+        repeat = self.repeat
+        for number in range(repeat.turns):
+            a = _moved(self.a, number * repeat.a)
+            b = _moved(self.b, number * repeat.b)
+            c = _moved(self.c, number * repeat.c)
+            addend = c if self.addend is self.c else self.addend
+            beta = self.beta
+            if number > 0 and repeat.c == 0:  # it adds to the products before it
                 addend, beta = c, 1.0
             yield self._replace(a=a, b=b, c=c, addend=addend, beta=beta, repeat=Repeat())
 
@@ -226,7 +238,9 @@ class Device:
     batch_factor = 1  # how many times larger than a CPU's its batches should be
 
     def __init__(self, name: str) -> None:
-        self.name, self.pool = name, Pool(self.allocate)
+        self.name = name
+        self.pool = Pool(self.allocate)
+        self.guard = Guard(name)
         self.flops = 0  # in all the products so far
         self.commands = self  # where callers send commands; `recording` stands in between for a while
 

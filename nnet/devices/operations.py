@@ -57,7 +57,8 @@ def _transposition(rows: int, cols: int) -> Selection:
 
 def transposed(source: Matrix) -> Matrix:
     """A copy with rows for columns. A product needs none: it takes `source.T`."""
-    out, size = source.device.empty(source.cols, source.rows), source.size
+    out = source.device.empty(source.cols, source.rows)
+    size = source.size  # as one long row, a transposition is a gather of columns
     gather_columns(out.blocks(size), contiguous(source).blocks(size), _transposition(*source.shape))
     return out
 
@@ -85,8 +86,9 @@ def matmul(
     rows, depth = (left.cols, left.rows) if transpose_a else (left.rows, left.cols)
     inner, cols = (right.cols, right.rows) if transpose_b else (right.rows, right.cols)
     if plus is not None and plus is not c:
-        plus = c if plus.same_view(c) else plus
-        if plus is not c and plus.shape != (1, cols):
+        if plus.same_view(c):
+            plus = c
+        elif plus.shape != (1, cols):
             raise ValueError(f"{plus} is neither the product's destination nor a row of it")
     if depth != inner or c.rows != rows or c.cols != cols:
         raise ValueError(f"({rows} x {depth}) times ({inner} x {cols}) does not give {c}")
@@ -95,7 +97,7 @@ def matmul(
         if other.buffer.device is not device:
             raise mixed_devices(device, other.device)
     product = Product(c, left, right, transpose_a, transpose_b, alpha, plus if beta else None, beta, repeat)
-    if not depth:
+    if depth == 0:  # a sum of no terms, which leaves only the addend
         for part in product.unrolled():
             assign(part.c, part.addend or 0.0, part.beta)
     elif rows and cols and repeat.turns:
@@ -116,8 +118,8 @@ def gather_columns(out: Matrix, source: Matrix, selection: Selection, scale: flo
 def _gather(out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
     if out.buffer.device is not source.buffer.device:
         raise mixed_devices(out.device, source.device)
-    found = out.shape[axis], source.shape[axis], out.shape[1 - axis]
-    if found != (selection.targets, selection.sources, source.shape[1 - axis]):
+    is_same_across = out.shape[1 - axis] == source.shape[1 - axis]
+    if out.shape[axis] != selection.targets or source.shape[axis] != selection.sources or not is_same_across:
         raise ValueError(f"a selection of {selection.targets} from {selection.sources} does not fit {out}, {source}")
     if out.size and len(selection.indices):
         out.buffer.device.commands.gather(out, source, selection, axis, scale, add)

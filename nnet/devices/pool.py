@@ -13,6 +13,7 @@ from nnet.integers import round_up, round_up_coarsely
 
 _capacity = itemgetter(0)
 _SLACK = 1 << 20  # elements that may always lie idle
+_SMALL_WASTE = 64  # elements by which a block may always be too large
 
 
 def _rounded(size: int) -> int:
@@ -23,10 +24,13 @@ class Pool:
     """Hands out the smallest free block that fits, and holds little more than the most that was ever in use."""
 
     def __init__(self, allocate: Callable[[int], Any]) -> None:
-        self._allocate, self.lock = allocate, threading.Lock()
+        self._allocate = allocate
+        self.lock = threading.Lock()
         self.returned: deque[tuple[int, Any]] = deque()  # finalisers append here, at any moment, without the lock
         self._free: list[tuple[int, Any]] = []  # (capacity, storage), by capacity
-        self._held = self._in_use = self._peak = 0
+        self._held = 0  # elements in all the blocks, free or not
+        self._in_use = 0
+        self._peak = 0  # the most that was in use at once
         self.allocations = 0
 
     def take(self, size: int) -> tuple[int, Any]:
@@ -46,27 +50,39 @@ class Pool:
 
     def _reclaim(self, capacity: int, storage: Any) -> None:
         self._in_use -= capacity
-        self._free.insert(bisect_left(self._free, capacity, key=_capacity), (capacity, storage))  # warmest first
+        place = bisect_left(self._free, capacity, key=_capacity)  # ahead of its equals, as it may be in the cache
+        self._free.insert(place, (capacity, storage))
 
     def _lend(self, size: int) -> tuple[int, Any]:
         place = bisect_left(self._free, size, key=_capacity)
         fits = place < len(self._free) and self._may_waste(self._free[place][0] - size, size)
-        block = self._free.pop(place) if fits else self._new(_rounded(size))
-        self._in_use += block[0]
+        capacity, storage = self._free.pop(place) if fits else self._new(_rounded(size))
+        self._in_use += capacity
         self._peak = max(self._peak, self._in_use)
-        return block
+        return capacity, storage
 
     def _may_waste(self, waste: int, size: int) -> bool:
-        """Much, if there is no room for a better block; or else varying sizes would evict each other for ever."""
-        return waste <= size // 2 + 64 or (waste <= 3 * size + 64 and not self._has_room(_rounded(size)))
+        """Whether a free block that is `waste` too large may serve.
+
+        A loose fit will do if the pool has no room for a better one. Otherwise the blocks of utterances of different
+        lengths would evict each other for ever.
+        """
+        if waste <= size // 2 + _SMALL_WASTE:
+            return True
+        return waste <= 3 * size + _SMALL_WASTE and not self._has_room(_rounded(size))
 
     def _has_room(self, size: int) -> bool:
-        return self._held + size <= max(self._peak, self._in_use + size) * 5 // 4 + _SLACK
+        """The pool may hold a quarter more than was ever in use."""
+        peak = max(self._peak, self._in_use + size)
+        return self._held + size <= peak * 5 // 4 + _SLACK
 
     def _new(self, capacity: int) -> tuple[int, Any]:
-        """It replaces only smaller blocks, so that the pool settles."""
-        while not self._has_room(capacity) and (smaller := bisect_left(self._free, capacity, key=_capacity)):
-            self._held -= self._free.pop(smaller - 1)[0]
+        """To make room, it drops only smaller blocks, the largest first. So blocks only grow, and the pool settles."""
+        while not self._has_room(capacity):
+            smaller_blocks = bisect_left(self._free, capacity, key=_capacity)
+            if not smaller_blocks:
+                break
+            self._held -= _capacity(self._free.pop(smaller_blocks - 1))
         storage = self._allocate(capacity)
         self._held += capacity
         self.allocations += 1

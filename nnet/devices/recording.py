@@ -1,4 +1,4 @@
-"""Record the commands that some Python gives a device, and give them again without that Python.
+"""Record the commands that some Python issues to a device, and issue them again without that Python.
 
 On matrices of a few rows, deciding what to do takes several times as long as doing it.
 """
@@ -18,7 +18,7 @@ from nnet.devices.device import Device, Matrix, Product
 _one_at_a_time = threading.RLock()
 
 
-class Recording:
+class CommandList:
     """Commands on fixed matrices, which it keeps alive. A replay reads whatever they then hold.
 
     It is not `is_faithful` if the Python read a matrix, as the commands may then depend on the numbers.
@@ -37,37 +37,37 @@ class Recording:
         self.device.flops += self.flops
 
 
-class _Recorder:
+class _CommandRecorder:
     """It stands in as `device.commands`, and passes every command on."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: CommandList) -> None:
         self._recording = recording
         self._device = recording.device
         self._thread: int | None = threading.get_ident()  # whose commands are recorded
-        self.launch = partial(self._give, self._device.launch)
-        self.gather = partial(self._give, self._device.gather)
-        self.sum_arcs = partial(self._give, self._device.sum_arcs)
+        self.launch = partial(self._run_and_record, self._device.launch)
+        self.gather = partial(self._run_and_record, self._device.gather)
+        self.sum_arcs = partial(self._run_and_record, self._device.sum_arcs)
 
     def multiply(self, product: Product) -> None:
         if threading.get_ident() == self._thread:
             self._recording.flops += 2 * product.c.size * product.depth * product.repeat.turns
-        self._give(self._device.multiply, product)
+        self._run_and_record(self._device.multiply, product)
 
     def upload(self, matrix: Matrix, array: np.ndarray) -> None:
-        self._give(self._device.upload, matrix, array.copy())
+        self._run_and_record(self._device.upload, matrix, array.copy())
 
     def download(self, matrix: Matrix, array: np.ndarray) -> None:
         if threading.get_ident() == self._thread:
             self._recording.is_faithful = False
         self._device.download(matrix, array)
 
-    def _give(self, command: Callable[..., None], *arguments: object) -> None:
+    def _run_and_record(self, command: Callable[..., None], *arguments: object) -> None:
         thread = self._thread
         if threading.get_ident() != thread:
             command(*arguments)
             return
         self._recording.commands.append(partial(command, *arguments))
-        self._thread = None  # a command may give others, which its replay will give again
+        self._thread = None  # a command may issue others, which are not recorded: its replay will issue them again
         try:
             command(*arguments)
         finally:
@@ -75,11 +75,11 @@ class _Recorder:
 
 
 @contextmanager
-def record(device: Device) -> Iterator[Recording]:
+def record(device: Device) -> Iterator[CommandList]:
     """This thread's commands take effect as usual, and are also recorded."""
-    recording = Recording(device)
+    recording = CommandList(device)
     with _one_at_a_time:
-        device.commands = cast("Device", _Recorder(recording))
+        device.commands = cast("Device", _CommandRecorder(recording))
         try:
             yield recording
         finally:

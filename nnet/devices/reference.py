@@ -6,17 +6,32 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nnet.devices.device import ArcSums, Device, Matrix, Product
 from nnet.devices.kernels.trace import Instruction, Trace
 from nnet.devices.selection import Selection
 from nnet.devices.semirings import LOG_PROBABILITIES
 
-HASH_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))  # MurmurHash3's finaliser: h = (h ^ h >> shift) * factor
+# MurmurHash3's finaliser. Each round is h = (h ^ (h >> shift)) * factor.
+HASH_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    name: getattr(np, name)
-    for name in "add subtract multiply divide negative abs sqrt floor exp log tanh less less_equal equal where".split()  # noqa: SIM905
+_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "negative": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "equal": np.equal,
+    "where": np.where,
 }
 
 
@@ -26,7 +41,7 @@ def host_view(storage: np.ndarray, matrix: Matrix) -> np.ndarray:
     return np.ndarray(matrix.shape, storage.dtype, storage, matrix.offset * size, (matrix.stride * size, size))
 
 
-class _Keeper:
+class _SharedBase:
     """The base of a shared array. While it lives, the memory does not go back to the pool."""
 
     def __init__(self, view: np.ndarray, matrix: Matrix) -> None:
@@ -37,7 +52,7 @@ class _Keeper:
 def shared_view(storage: np.ndarray, matrix: Matrix) -> np.ndarray:
     """A `host_view` that may outlive the matrix."""
     matrix.buffer.shared = True
-    return np.asarray(_Keeper(host_view(storage, matrix), matrix))
+    return np.asarray(_SharedBase(host_view(storage, matrix), matrix))
 
 
 def _view(matrix: Matrix) -> np.ndarray:
@@ -46,11 +61,19 @@ def _view(matrix: Matrix) -> np.ndarray:
 
 def _mix(h: np.ndarray) -> np.ndarray:
     for shift, factor in HASH_ROUNDS:
-        h = (h ^ h >> shift) * np.uint32(factor)
+        h = (h ^ (h >> shift)) * np.uint32(factor)
     return h
 
 
-def _evaluate(step: Instruction, args: list[np.ndarray], operands: list[Any], rows: int, cols: int) -> Any:
+def _uniform(seed: np.ndarray, rows: int, cols: int) -> np.ndarray:
+    """A hash of the seed, the row and the column, so that every device draws the same numbers. 24 bits fit a float."""
+    h = _mix(seed.astype(np.uint32))
+    h = _mix(h + np.arange(rows, dtype=np.uint32)[:, None])
+    h = _mix(h + np.arange(cols, dtype=np.uint32))
+    return (h >> 8) / (1 << 24)
+
+
+def _evaluate(step: Instruction, args: list[np.ndarray], operands: list[Any], rows: int, cols: int) -> ArrayLike:
     match step.op:
         case "constant":
             return step.constant
@@ -62,8 +85,7 @@ def _evaluate(step: Instruction, args: list[np.ndarray], operands: list[Any], ro
         case "column":
             return np.arange(cols)
         case "uniform":
-            h = _mix(_mix(args[0].astype(np.uint32)) + np.arange(rows, dtype=np.uint32)[:, None])
-            return (_mix(h + np.arange(cols, dtype=np.uint32)) >> 8) / (1 << 24)
+            return _uniform(args[0], rows, cols)
         case "row_sum":
             return np.broadcast_to(args[0], (rows, cols)).sum(axis=1, keepdims=True)
         case "row_max":
@@ -110,9 +132,11 @@ class ReferenceDevice(Device):
     @np.errstate(all="ignore")
     def multiply(self, product: Product) -> None:
         for part in product.unrolled():
-            a, b = _view(part.a), _view(part.b)
-            a, b = self.rounded("multiply", a), self.rounded("multiply", b)
-            value = part.alpha * ((a.T if part.transpose_a else a) @ (b.T if part.transpose_b else b))
+            a = self.rounded("multiply", _view(part.a))
+            b = self.rounded("multiply", _view(part.b))
+            left = a.T if part.transpose_a else a
+            right = b.T if part.transpose_b else b
+            value = part.alpha * (left @ right)
             _view(part.c)[...] = value if part.addend is None else value + part.beta * _view(part.addend)
 
     def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
@@ -123,7 +147,8 @@ class ReferenceDevice(Device):
 
     @np.errstate(all="ignore")
     def sum_arcs(self, sums: ArcSums) -> None:
-        tables, semiring, sequences = sums.arcs.tables, sums.arcs.semiring, np.arange(sums.sequences)
+        tables, semiring = sums.arcs.tables, sums.arcs.semiring
+        sequences = np.arange(sums.sequences)
         in_logs = semiring is LOG_PROBABILITIES
         plus, times = (np.logaddexp, np.add) if in_logs else (np.add, np.multiply)
         targets = np.repeat(np.arange(sums.arcs.targets), np.diff(tables.starts))

@@ -16,8 +16,10 @@ class Selection:
     """
 
     def __init__(self, starts: ArrayLike, indices: ArrayLike, sources: int) -> None:
-        self.starts, self.indices = np.ascontiguousarray(starts, np.int32), np.ascontiguousarray(indices, np.int32)
-        self.targets, self.sources = len(self.starts) - 1, sources
+        self.starts = np.ascontiguousarray(starts, np.int32)
+        self.indices = np.ascontiguousarray(indices, np.int32)
+        self.targets = len(self.starts) - 1
+        self.sources = sources
         if len(self.indices) and not 0 <= self.indices.min() <= self.indices.max() < sources:
             raise IndexError(f"a selection reaches outside its {sources} sources")
         self.uploaded: dict[Any, Any] = {}  # each device's copy of the two arrays
@@ -37,6 +39,7 @@ class Selection:
 
     @cached_property
     def T(self) -> Selection:
+        """The transpose: for each source, the targets that take it."""
         counts = np.bincount(self.indices, minlength=self.sources)
         order = np.argsort(self.indices, kind="stable")
         return Selection(np.append(0, counts.cumsum()), self.owners[order], self.targets)

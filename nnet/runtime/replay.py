@@ -14,7 +14,7 @@ from nnet.components import Component
 from nnet.components.catalog import MODULES
 from nnet.components.protocols import leaves
 from nnet.devices import Device, Matrix
-from nnet.devices.recording import Recording, record
+from nnet.devices.recording import CommandList, record
 from nnet.runtime.executor import ForwardPass, PassOptions
 from nnet.runtime.plan import Plan
 
@@ -35,7 +35,7 @@ class Replay:
         self._lock = threading.Lock()  # the matrices serve one caller at a time
         self._inputs = {name: device.empty(len(keys) * sequences, plan.dim(name)) for name, keys in plan.inputs.items()}
         self._outputs: dict[str, Matrix] = {}
-        self._recording: Recording | None = None
+        self._recording: CommandList | None = None
 
         outermost = [plan.topology.components[node.component] for node in plan.nodes.values() if node.component]
         components = {*outermost, *(leaf for component in outermost for leaf in leaves(component))}

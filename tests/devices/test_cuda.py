@@ -197,7 +197,9 @@ def test_the_stand_in_has_cupys_own_names_constants_and_parameters():
     """cupy loads without a GPU."""
     cupy = pytest.importorskip("cupy")
     assert_same_names(stand_in_cupy.cuda, cupy.cuda)
-    assert_same_names(SimpleNamespace(RawKernel=stand_in_cupy.RawKernel, ndarray=stand_in_cupy.ndarray), cupy)
+    assert_same_names(SimpleNamespace(RawKernel=stand_in_cupy.RawKernel), cupy)
+    for name in parameter_names(stand_in_cupy.ndarray):  # its own signature is (*args, **kwargs)
+        assert re.search(rf"^\s+{name}\b.*:", cupy.ndarray.__doc__, re.MULTILINE), name
     assert cuda_drivers.is_out_of_memory(cupy.cuda.runtime.CUDARuntimeError(2))
     assert cuda_drivers.is_out_of_memory(cupy.cuda.cublas.CUBLASError(3))
     assert cuda_drivers.is_busy(cupy.cuda.runtime.CUDARuntimeError(46))

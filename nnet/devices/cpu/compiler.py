@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -13,6 +13,8 @@ from nnet.errors import DeviceError
 
 
 class Host(NamedTuple):
+    """The processor to compile for, in LLVM's terms."""
+
     triple: str
     cpu: str
     features: str
@@ -23,7 +25,9 @@ class Host(NamedTuple):
     @property
     def lanes(self) -> int:
         """Floats in a vector register."""
-        return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
+        if self.has("avx512f"):
+            return 16
+        return 8 if self.has("avx") else 4
 
     @property
     def is_x86(self) -> bool:
@@ -31,6 +35,7 @@ class Host(NamedTuple):
 
     @property
     def registers(self) -> int:
+        """Vector registers: x86 has 16 before AVX-512."""
         return 16 if self.is_x86 and self.lanes < 16 else 32
 
 
@@ -43,13 +48,14 @@ def this_host() -> Host:
 
 class Compiler:
     def __init__(self, host: Host | None = None) -> None:
-        self.host, self._cache = host or this_host(), CodeCache()
+        self.host = host or this_host()
+        self._cache = CodeCache()
         self._machine = self._target_machine()
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._target_machine())
-        self._engine.close = lambda: None  # never freed: a helper thread may still be running its code at exit
+        self._engine.close = lambda: None  # never freed: a worker thread may still be running its code at exit
         self._addresses: dict[str, int] = {}
 
-    def _target_machine(self) -> Any:
+    def _target_machine(self) -> llvm.TargetMachine:
         target = llvm.Target.from_triple(self.host.triple)
         return target.create_target_machine(self.host.cpu, self.host.features, opt=2, reloc="pic", jit=True)
 

@@ -1,8 +1,11 @@
-"""The commands of the `cpu` device."""
+"""The commands of the `cpu` device.
+
+A command becomes a task: the address of compiled code, and its packed arguments. Most tasks wait in a `FusedGroup`,
+which the team of threads runs when the next one cannot join, or when the host needs a result.
+"""
 
 from __future__ import annotations
 
-import os
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,8 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from nnet import system
 from nnet.devices.cpu import arc_code, gather_code, product_code, transposed_code
-from nnet.devices.cpu.fusion import MIN_UNITS, Access, Ending, FusedGroup
+from nnet.devices.cpu.fusion import MIN_UNITS, Access, FusedGroup, PendingSum
 from nnet.devices.cpu.kernel_code import kernel_source, sum_source
 from nnet.devices.cpu.memory import HostPool
 from nnet.devices.cpu.team import Team, default_threads, task
@@ -27,9 +31,10 @@ from nnet.integers import ceil_div
 if TYPE_CHECKING:
     from nnet.devices.cpu.compiler import Compiler
 
-_GRAIN, _BLOCK = 24, 96  # rows in a block: a multiple of every tile's, and at most this many
-_LINE = 16  # floats in a cache line
-_SHARED_WORK = 30_000  # elements of a kernel, below which helpers only get in the way
+_MIN_BLOCK = 24  # rows; a block is a multiple of this, as this is of every tile's rows
+_MAX_BLOCK = 96
+_CACHE_LINE = 16  # floats in a cache line
+_SHARED_WORK = 30_000  # elements of a kernel, below which more threads only get in the way
 _PRODUCTS_PER_ELEMENT = 16  # multiply-adds that take as long as one element of a kernel
 
 
@@ -54,7 +59,7 @@ def _view(matrix: Matrix) -> np.ndarray:
     return host_view(matrix.buffer.storage.array, matrix)
 
 
-def _swept(matrix: Matrix, count: int, step: int) -> Matrix:
+def _all_repeats(matrix: Matrix, count: int, step: int) -> Matrix:
     """All the columns that a repeated product moves a matrix over."""
     if count == 1:
         return matrix
@@ -65,7 +70,8 @@ def describe() -> list[str]:
     from nnet.devices.cpu.compiler import this_host
 
     host, threads = this_host(), default_threads()
-    return [f"{host.cpu}, {32 * host.lanes}-bit vectors, {threads} {'threads' if threads > 1 else 'thread'}"]
+    noun = "threads" if threads > 1 else "thread"
+    return [f"{host.cpu}, {32 * host.lanes}-bit vectors, {threads} {noun}"]
 
 
 class CpuDevice(Device):
@@ -75,10 +81,11 @@ class CpuDevice(Device):
         super().__init__(name)
         self.pool = HostPool()
         self.threads = default_threads()
-        self.guard, self._group = Guard(name, (RuntimeError,)), FusedGroup()  # from LLVM, or a thread that cannot start
+        self.guard = Guard(name, (RuntimeError,))  # from LLVM, or a thread that cannot start
+        self._group = FusedGroup()
         for lock in (self.pool.lock, self.guard.lock):  # a fork waits for other threads, which the child will not have
-            os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-        self._functions: dict[Any, int] = {}
+            system.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+        self._functions: dict[tuple[object, ...], int] = {}
         self._launchers: dict[Trace, _Launcher] = {}
         self._has_shared = False  # whether any memory has been shared with another library
         self._sole_writers = 0
@@ -94,7 +101,8 @@ class CpuDevice(Device):
     def _team(self) -> Team:
         return Team(self.compiler)
 
-    def _function(self, write_source: Callable[..., str], *settings: Any) -> int:
+    def _function(self, write_source: Callable[..., str], *settings: object) -> int:
+        """The address of the code that `write_source(*settings, host)` gives, which is compiled once."""
         key = (write_source, *settings)
         if key not in self._functions:
             self._functions[key] = self.compiler.build(write_source(*settings, self.compiler.host))
@@ -102,18 +110,18 @@ class CpuDevice(Device):
 
     def upload(self, matrix: Matrix, array: np.ndarray) -> None:
         with self.guard:
-            self._settle(matrix)
+            self._wait_for(matrix)
             matrix.buffer.derived = None
             _view(matrix)[...] = array
 
     def download(self, matrix: Matrix, array: np.ndarray) -> None:
         with self.guard:
-            self._settle(matrix)
+            self._wait_for(matrix)
             array[...] = _view(matrix)
 
     def share(self, matrix: Matrix) -> np.ndarray:
         with self.guard:
-            self._settle(matrix)
+            self._wait_for(matrix)
             self._has_shared = True
             matrix.buffer.derived = None
             return shared_view(matrix.buffer.storage.array, matrix)
@@ -136,15 +144,16 @@ class CpuDevice(Device):
         layout = "".join("d" if kind is SCALAR else "qq" for kind in trace.kinds)
         input_kinds = trace.kinds[: len(trace.kinds) - len(trace.results)]
         inputs = [(kind is SCALAR, number in trace.reads) for number, kind in enumerate(input_kinds)]
-        self._launchers[trace] = _Launcher(self._function(kernel_source, trace), struct.Struct(f"q{layout}"), inputs)
-        return self._launchers[trace]
+        launcher = _Launcher(self._function(kernel_source, trace), struct.Struct(f"q{layout}"), inputs)
+        self._launchers[trace] = launcher
+        return launcher
 
     def launch(self, trace: Trace, operands: list[Any], rows: int, cols: int) -> None:
         with self.guard:
             function, arguments, inputs = self._launchers.get(trace) or self._launcher(trace)
             values: list[float] = [cols]
             accesses: list[Access] = []
-            endings: list[Ending] = []
+            pending_sums: list[PendingSum] = []
             for operand, (is_scalar, is_read) in zip(operands, inputs):
                 if is_scalar:
                     values.append(operand)
@@ -156,20 +165,22 @@ class CpuDevice(Device):
                 out = operands[result.operand]
                 accesses.append((out, True, out.rows > 1))
                 if result.summed:
-                    endings.append(self._column_sum(out, rows, result.added))
-                    out = endings[-1].parts
-                    values += _address(out), out.stride
+                    pending = self._column_sum(out, rows, result.added)
+                    pending_sums.append(pending)
+                    values += _address(pending.parts), pending.parts.stride
                 else:
                     values += _address(out), out.stride if out.rows > 1 else 0
-            self._submit(task(function, rows, arguments.pack(*values)), rows, accesses, rows * cols, endings=endings)
+            call = task(function, rows, arguments.pack(*values))
+            self._submit(call, rows, accesses, work=rows * cols, pending_sums=pending_sums)
 
-    def _column_sum(self, out: Matrix, rows: int, add: bool) -> Ending:
-        parts = self.empty(rows // _GRAIN + 1, out.cols + _LINE)  # so that threads share no cache line
-        return Ending(struct.pack("5q", out.cols, add, _address(out), _address(parts), parts.stride), parts)
+    def _column_sum(self, out: Matrix, rows: int, add: bool) -> PendingSum:
+        parts = self.empty(rows // _MIN_BLOCK + 1, out.cols + _CACHE_LINE)  # so that threads share no cache line
+        return PendingSum(struct.pack("5q", out.cols, add, _address(out), _address(parts), parts.stride), parts)
 
-    def _finish_sums(self, endings: list[Ending], blocks: int) -> None:
+    def _finish_sums(self, pending_sums: list[PendingSum], blocks: int) -> None:
         function = self._function(sum_source)
-        self._team.run([task(function, blocks, ending.arguments) for ending in endings], 1, 1, 1)
+        calls = [task(function, blocks, pending.arguments) for pending in pending_sums]
+        self._team.run(calls, units=1, block=1, threads=1)
 
     def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
         tables = selection.starts.ctypes.data, selection.indices.ctypes.data, selection.owners.ctypes.data
@@ -180,9 +191,9 @@ class CpuDevice(Device):
             call = task(self._function(gather_code.gather_source, axis), out.rows, arguments)
             work = len(selection.indices) * out.shape[1 - axis]
             if work >= _SHARED_WORK * out.rows:  # rows so long that each is worth a thread
-                self._run_alone(call, out.rows, out, 1)
+                self._run_alone(call, out.rows, out, block=1)
             else:
-                self._submit(call, out.rows, accesses, work, held=selection)
+                self._submit(call, out.rows, accesses, work, kept_alive=selection)
 
     def sum_arcs(self, sums: ArcSums) -> None:
         """Threads take whole frames; in a recursion, bands of sequences, so that none waits for another."""
@@ -204,9 +215,12 @@ class CpuDevice(Device):
 
     def multiply(self, product: Product) -> None:
         repeat = product.repeat
+        if product.transpose_a:  # the code can repeat as in a convolution's weight gradient, which sums its products
+            code_can_repeat = not product.transpose_b and repeat.c == 0
+        else:  # or as in its output, where one matrix of weights slides along the rows
+            code_can_repeat = repeat.b == 0 and repeat.c != 0
         with self.guard:
-            sums = product.transpose_a and not product.transpose_b and not repeat.c
-            if repeat.turns > 1 and not sums and (product.transpose_a or repeat.b or not repeat.c):
+            if repeat.turns > 1 and not code_can_repeat:
                 for part in product.unrolled():
                     self.multiply(part)
             elif product.transpose_a:
@@ -215,19 +229,11 @@ class CpuDevice(Device):
                 self._multiply_packed(product)
 
     def _packed(self, b: Matrix, transpose: bool) -> _Packed:
-        """Kept with the buffer until it is written to."""
-        key, derived = (b.offset, b.rows, b.cols, b.stride, transpose), b.buffer.derived or {}
+        """Kept with the buffer until it is written to. Another library may write unseen, except in `sole_writer`."""
+        key = b.offset, b.rows, b.cols, b.stride, transpose
+        derived = b.buffer.derived or {}
         if key not in derived:
-            self._settle(b)
-            (cols, depth), host = b.shape if transpose else b.shape[::-1], self.compiler.host
-            tile = product_code.choose_tile(cols, host)
-            width = tile.vectors * host.lanes
-            panels = self.empty(ceil_div(cols, width), depth * width)
-            arguments = struct.pack(product_code.PACK_ARGUMENTS, cols, depth, _address(b), b.stride, _address(panels))
-            call = task(self._function(product_code.pack_source, width, transpose), panels.rows, arguments)
-            threads = self.threads if b.size >= _SHARED_WORK else 1
-            self._team.run([call], panels.rows, ceil_div(panels.rows, threads), threads)
-            derived[key] = _Packed(panels, tile)
+            derived[key] = self._pack(b, transpose)
             if not b.buffer.shared:
                 b.buffer.derived = derived
             elif self._sole_writers:
@@ -235,44 +241,69 @@ class CpuDevice(Device):
                 self._packed_shared.append(b.buffer)
         return derived[key]
 
+    def _pack(self, b: Matrix, transpose: bool) -> _Packed:
+        self._wait_for(b)
+        host = self.compiler.host
+        depth, cols = (b.cols, b.rows) if transpose else (b.rows, b.cols)
+        tile = product_code.choose_tile(cols, host)
+        width = tile.vectors * host.lanes
+        panels = self.empty(ceil_div(cols, width), depth * width)
+        arguments = struct.pack(product_code.PACK_ARGUMENTS, cols, depth, _address(b), b.stride, _address(panels))
+        call = task(self._function(product_code.pack_source, width, transpose), panels.rows, arguments)
+        threads = self.threads if b.size >= _SHARED_WORK else 1
+        self._team.run([call], panels.rows, ceil_div(panels.rows, threads), threads)
+        return _Packed(panels, tile)
+
     def _multiply_packed(self, product: Product) -> None:
-        c, a, b, _, transpose_b, alpha, addend, beta, (count, a_step, _, c_step) = product
-        panels, tile = self._packed(b, transpose_b)
-        accesses = [(_swept(c, count, c_step), True, True), (_swept(a, count, a_step), False, True)]
-        c_layout = addend_layout = _address(c), c.stride, c_step
-        if addend is not c:
-            addend_layout = _address(addend) if addend else 0, 0, 0
-            accesses += [(addend, False, False)] if addend else []
+        """Threads share out the rows, so that it can be fused. If those are too few, they share out b's panels."""
+        c, a, addend, repeat = product.c, product.a, product.addend, product.repeat
+        count = repeat.turns
+        panels, tile = self._packed(product.b, product.transpose_b)
+        accesses = [(_all_repeats(c, count, repeat.c), True, True), (_all_repeats(a, count, repeat.a), False, True)]
+        c_layout = _address(c), c.stride, repeat.c
+        if addend is c:
+            addend_layout = c_layout
+        elif addend is None:
+            addend_layout = 0, 0, 0
+        else:
+            addend_layout = _address(addend), 0, 0
+            accesses += [(addend, False, False)]
         work = count * c.rows * panels.size // _PRODUCTS_PER_ELEMENT
-        few_rows = c.rows < 2 * _GRAIN * self.threads and work >= _SHARED_WORK
-        by_panels = few_rows and panels.rows >= self.threads > 1 and (count == 1 or c_step >= c.cols)
-        sizes = c.rows if by_panels else 0, c.cols, a.cols, count, _address(panels)
-        layouts = _address(a), a.stride, a_step, *c_layout, *addend_layout
-        arguments = struct.pack(product_code.ARGUMENTS, *sizes, *layouts, alpha, beta)
+        has_few_rows = c.rows < 2 * _MIN_BLOCK * self.threads and work >= _SHARED_WORK
+        results_are_apart = count == 1 or repeat.c >= c.cols
+        by_panels = has_few_rows and results_are_apart and 1 < self.threads <= panels.rows
+        sizes = c.rows if by_panels else 0, c.cols, a.cols, count
+        layouts = _address(panels), _address(a), a.stride, repeat.a, *c_layout, *addend_layout
+        arguments = struct.pack(product_code.ARGUMENTS, *sizes, *layouts, product.alpha, product.beta)
         function = self._function(product_code.product_source, tile)
         if by_panels:
-            self._run_alone(task(function, panels.rows, arguments), panels.rows, c, ceil_div(panels.rows, self.threads))
+            call = task(function, panels.rows, arguments)
+            self._run_alone(call, panels.rows, c, block=ceil_div(panels.rows, self.threads))
         else:
-            self._submit(task(function, c.rows, arguments), c.rows, accesses, work, panels.size, held=panels)
+            call = task(function, c.rows, arguments)
+            self._submit(call, c.rows, accesses, work, weights=panels.size, kept_alive=panels)
 
     def _multiply_transposed(self, product: Product) -> None:
-        c, a, b, _, transpose_b, alpha, addend, beta, (count, a_step, b_step, _) = product
-        b, host = transposed(b) if transpose_b else b, self.compiler.host
-        assign(c, addend or 0.0, beta if addend else 1.0)
-        shared = count * c.size * a.rows >= _SHARED_WORK * _PRODUCTS_PER_ELEMENT
-        tile = transposed_code.choose_tile(*c.shape, host)
-        high, wide = transposed_code.block_shape(*c.shape, tile, host.lanes, self.threads if shared else 1)
-        layouts = _address(a), a.stride, a_step, _address(b), b.stride, b_step, _address(c), c.stride
-        arguments = struct.pack(transposed_code.ARGUMENTS, *c.shape, high, wide, a.rows, count, *layouts, alpha)
-        blocks = ceil_div(c.rows, high) * ceil_div(c.cols, wide)
+        """Threads share out blocks of c. The code only adds to c, so the addend is put there first."""
+        c, a, addend, repeat = product.c, product.a, product.addend, product.repeat
+        b = transposed(product.b) if product.transpose_b else product.b
+        assign(c, addend or 0.0, product.beta if addend else 1.0)
+        host = self.compiler.host
+        is_large = repeat.turns * c.size * a.rows >= _SHARED_WORK * _PRODUCTS_PER_ELEMENT
+        tile = transposed_code.choose_tile(c.rows, c.cols, host)
+        height, width = transposed_code.block_shape(c.rows, c.cols, tile, host.lanes, self.threads if is_large else 1)
+        sizes = c.rows, c.cols, height, width, a.rows, repeat.turns
+        layouts = _address(a), a.stride, repeat.a, _address(b), b.stride, repeat.b, _address(c), c.stride
+        arguments = struct.pack(transposed_code.ARGUMENTS, *sizes, *layouts, product.alpha)
+        blocks = ceil_div(c.rows, height) * ceil_div(c.cols, width)
         call = task(self._function(transposed_code.transposed_source, tile), blocks, arguments)
-        self._run_alone(call, blocks, c, 1 if shared else blocks)
+        self._run_alone(call, blocks, c, block=1 if is_large else blocks)
 
-    def _run_alone(self, call: bytes, units: int, written: Matrix, share: int) -> None:
-        """Run a task now, `share` units at a time."""
+    def _run_alone(self, call: bytes, units: int, written: Matrix, block: int) -> None:
+        """Run a task now, unfused. A thread takes `block` units at a time."""
         self.synchronize()
         written.buffer.derived = None
-        self._team.run([call], units, share, self.threads)
+        self._team.run([call], units, block, self.threads)
 
     def _submit(
         self,
@@ -281,28 +312,29 @@ class CpuDevice(Device):
         accesses: list[Access],
         work: int,
         weights: int = 0,
-        held: Any = None,
-        endings: list[Ending] | None = None,
+        kept_alive: object = None,
+        pending_sums: list[PendingSum] | None = None,
     ) -> None:
+        """Add a task to the fused group, or to a new one. A small task runs at once. `fusion` has the terms."""
         for matrix, written, _ in accesses:
             if written:
                 matrix.buffer.derived = None
         if rows < MIN_UNITS:
-            if self._group.tasks and not self._group.is_apart_from(accesses):
+            if self._group.tasks and not self._group.is_independent_of(accesses):
                 self.synchronize()
-            self._team.run([call], rows, rows, 1)
-            if endings:
-                self._finish_sums(endings, 1)
+            self._team.run([call], units=rows, block=rows, threads=1)
+            if pending_sums:
+                self._finish_sums(pending_sums, blocks=1)
             return
         if self._group.tasks and not self._group.admits(rows, accesses, weights):
             self.synchronize()
         self._group.append(call, rows, accesses, weights, work)
-        self._group.held.append(held)
-        self._group.endings += endings or ()
+        self._group.kept_alive.append(kept_alive)
+        self._group.pending_sums += pending_sums or ()
         if self._has_shared and not self._sole_writers and any(matrix.buffer.shared for matrix, *_ in accesses):
             self.synchronize()  # the other library will not wait for it
 
-    def _settle(self, matrix: Matrix) -> None:
+    def _wait_for(self, matrix: Matrix) -> None:
         """Before the host touches a matrix, finish the commands that do."""
         if matrix.buffer in self._group.accesses:
             self.synchronize()
@@ -314,7 +346,9 @@ class CpuDevice(Device):
                 return
             team, self._group = self._team, FusedGroup()
             threads = self.threads if group.work >= _SHARED_WORK else 1
-            block = _BLOCK if threads == 1 else min(_BLOCK, ceil_div(group.units, 4 * threads * _GRAIN) * _GRAIN)
+            block = _MAX_BLOCK
+            if threads > 1:  # about four blocks for each thread, so that they finish together
+                block = min(block, ceil_div(group.units, 4 * threads * _MIN_BLOCK) * _MIN_BLOCK)
             team.run(group.tasks, group.units, block, threads)
-            if group.endings:
-                self._finish_sums(group.endings, ceil_div(group.units, block))
+            if group.pending_sums:
+                self._finish_sums(group.pending_sums, ceil_div(group.units, block))

@@ -1,4 +1,8 @@
-"""A small writer of LLVM IR text, with loops, variables and vectors of floats."""
+"""A small writer of LLVM IR text, with loops, variables and vectors of floats.
+
+Its users call it `e`. Their Python runs once, to write the code: a value is the name of a register, such as "%v7",
+`with e.loop(...)` writes a loop, and a Python `for` writes its body out again and again.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,8 @@ if TYPE_CHECKING:
     from nnet.devices.cpu.compiler import Host
 
 Operand = str | int
-TASK = "ptr %args, i64 %begin, i64 %end, i64 %block"  # what a `Team` calls: do rows [begin, end), its block-th share
+# What a `Team` calls: a function that does rows [begin, end), which are block number `block` of its job.
+TASK = "ptr %args, i64 %begin, i64 %end, i64 %block"
 
 
 class Variable(NamedTuple):
@@ -23,12 +28,17 @@ class Emitter:
     """One function, `@main`. Methods append instructions, and return the name of their result."""
 
     def __init__(self, host: Host, parameters: str = TASK) -> None:
-        self.host, self.lanes, self._parameters = host, host.lanes, parameters
-        self.floats, self.ints, self.bits = (f"<{self.lanes} x {kind}>" for kind in ("float", "i32", "i1"))
+        self.host = host
+        self.lanes = host.lanes
+        self.floats = f"<{self.lanes} x float>"  # LLVM's names for the three types of vector
+        self.ints = f"<{self.lanes} x i32>"
+        self.bits = f"<{self.lanes} x i1>"
+        self._parameters = parameters
         self._declarations: dict[str, None] = {}
         self._variables: list[str] = []
         self._lines: list[str] = []
-        self._names = self._arguments = 0
+        self._names = 0  # how many have been given out
+        self._arguments = 0  # and how many read
 
     def source(self) -> str:
         width = f'"min-legal-vector-width"="{32 * self.lanes}" "prefer-vector-width"="{32 * self.lanes}"'
@@ -48,8 +58,10 @@ class Emitter:
         return name
 
     def call(self, result: str, intrinsic: str, *args: tuple[str, Operand]) -> str:
-        self._declarations[f"declare {result} @llvm.{intrinsic}({', '.join(kind for kind, _ in args)})"] = None
-        text = f"call {result} @llvm.{intrinsic}({', '.join(f'{kind} {value}' for kind, value in args)})"
+        kinds = ", ".join(kind for kind, _ in args)
+        arguments = ", ".join(f"{kind} {value}" for kind, value in args)
+        self._declarations[f"declare {result} @llvm.{intrinsic}({kinds})"] = None
+        text = f"call {result} @llvm.{intrinsic}({arguments})"
         if result == "void":
             self.do(text)
             return ""
@@ -92,8 +104,9 @@ class Emitter:
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[str]:
-        """The test is at the bottom, so that a turn costs one branch."""
-        counter, head, after = self.variable("i64", start), self._name(), self._name()
+        """The test is at the bottom, so that an iteration costs one branch."""
+        counter = self.variable("i64", start)
+        head, after = self._name(), self._name()
         self.do(f"br i1 {self.less(start, stop)}, label %{head}, label %{after}\n{head}:")
         index = self.get(counter)
         yield index
@@ -103,7 +116,7 @@ class Emitter:
 
     def sweep(self, cols: str, body: Callable[[str, str | None], None]) -> None:
         """body(column, mask) for each vector of a row; the mask is None where all lanes are in the row."""
-        whole = self.let(f"and i64 {cols}, {-self.lanes}")
+        whole = self.let(f"and i64 {cols}, {-self.lanes}")  # rounded down to whole vectors
         with self.loop(0, whole, self.lanes) as column:
             body(column, None)
         with self.when(self.less(whole, cols)):
@@ -176,10 +189,12 @@ class Emitter:
     # Vectors
 
     def constant(self, value: float) -> str:
+        """LLVM spells a float as the bits of the double that equals it."""
         rounded = struct.unpack("f", struct.pack("f", value))[0]
         return f"splat (float 0x{struct.pack('>d', rounded).hex()})"
 
     def splat(self, value: str, kind: str = "float") -> str:
+        """A vector with this value in every lane."""
         vector = f"<{self.lanes} x {kind}>"
         first = self.let(f"insertelement {vector} poison, {kind} {value}, i32 0")
         return self.let(f"shufflevector {vector} {first}, {vector} poison, {self.ints} zeroinitializer")

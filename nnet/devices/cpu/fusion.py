@@ -6,7 +6,7 @@ came from. The group ends when a command needs rows that another block would wri
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nnet.devices.device import Buffer, Matrix
 
@@ -20,22 +20,23 @@ Access = tuple[Matrix, bool, bool]
 
 def _independent(first: Access, second: Access, units: int) -> bool:
     """Whether no block's share of one access can touch another block's share of the other."""
-    (a, a_written, a_by_rows), (b, b_written, b_by_rows) = first, second
-    if not (a_written or b_written):
+    a, a_is_written, a_is_by_rows = first
+    b, b_is_written, b_is_by_rows = second
+    if not (a_is_written or b_is_written):
         return True
-    if (
-        a.offset + (a.rows - 1) * a.stride + a.cols <= b.offset
-        or b.offset + (b.rows - 1) * b.stride + b.cols <= a.offset
-    ):
+    a_end = a.offset + (a.rows - 1) * a.stride + a.cols
+    b_end = b.offset + (b.rows - 1) * b.stride + b.cols
+    if a_end <= b.offset or b_end <= a.offset:
         return True
-    if not (a_by_rows and b_by_rows) or a.rows * a.stride != b.rows * b.stride:
+    if not (a_is_by_rows and b_is_by_rows) or a.rows * a.stride != b.rows * b.stride:
         return False
-    step = a.rows * a.stride // units  # from one unit's memory to the next one's
-    end = max(a.offset - a.stride + a.cols, b.offset - b.stride + b.cols) + step
-    return end - min(a.offset, b.offset) <= step
+    # Both move by `step` from one unit to the next. So it is enough that their first units fit within one step.
+    step = a.rows * a.stride // units
+    first_units_end = max(a.offset + step - a.stride + a.cols, b.offset + step - b.stride + b.cols)
+    return first_units_end - min(a.offset, b.offset) <= step
 
 
-class Ending(NamedTuple):
+class PendingSum(NamedTuple):
     """The task that adds up a column sum's `parts`, one row from each block, when all blocks are done."""
 
     arguments: bytes
@@ -43,18 +44,24 @@ class Ending(NamedTuple):
 
 
 class FusedGroup:
-    """Tasks whose rows are all multiples of `units`, so that a task on reshaped rows can join."""
+    """Tasks that run together, a block of units at a time.
+
+    The rows of each are a multiple of `units`, so that a task on reshaped rows can join. With 100 units, a unit is
+    one row of a task of 100 rows, and four rows of a task of 400.
+    """
 
     def __init__(self) -> None:
         self.tasks: list[bytes] = []
-        self.units = self.weights = self.work = 0
+        self.units = 0
+        self.weights = 0  # numbers that every block reads
+        self.work = 0  # in elements of a kernel
         self.accesses: dict[Buffer, list[Access]] = {}
-        self.held: list[Any] = []  # memory that the tasks point into
-        self.endings: list[Ending] = []
+        self.kept_alive: list[object] = []  # memory that the tasks point into
+        self.pending_sums: list[PendingSum] = []
 
     def admits(self, rows: int, accesses: list[Access], weights: int) -> bool:
         units = min(self.units, rows)
-        if max(self.units, rows) % units or len(self.tasks) >= _MAX_TASKS:
+        if max(self.units, rows) % units != 0 or len(self.tasks) >= _MAX_TASKS:
             return False
         if weights and self.weights and weights + self.weights > _MAX_WEIGHTS:
             return False
@@ -64,7 +71,7 @@ class FusedGroup:
                     return False
         return True
 
-    def is_apart_from(self, accesses: list[Access]) -> bool:
+    def is_independent_of(self, accesses: list[Access]) -> bool:
         """Whether a command may overtake the group."""
         return all(
             _independent(earlier, (matrix, written, False), self.units)

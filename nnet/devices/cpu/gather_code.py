@@ -15,15 +15,17 @@ ARGUMENTS = "9qd"  # columns, add, starts, indices, owners, out, its stride, sou
 
 def gather_source(axis: int, host: Host) -> str:
     writer = _GatherWriter(host)
+    sum_selected = writer.sum_columns if axis else writer.sum_rows
     with writer.e.loop("%begin", "%end") as row:
-        (writer.sum_columns if axis else writer.sum_rows)(row)
+        sum_selected(row)
     return writer.e.source()
 
 
 class _GatherWriter:
     def __init__(self, host: Host) -> None:
         e = self.e = Emitter(host)
-        self.cols, self.add = e.argument(), e.less(0, e.argument())
+        self.cols = e.argument()
+        self.add = e.less(0, e.argument())
         self.starts, self.indices, self.owners = (e.argument("ptr") for _ in range(3))
         self.out, self.out_stride = e.argument("ptr"), e.argument()
         self.source, self.source_stride = e.argument("ptr"), e.argument()
@@ -52,10 +54,12 @@ class _GatherWriter:
     def sum_columns(self, row: str) -> None:
         """One loop over all the entries, so that no branch depends on the selection, and empty targets are free."""
         e = self.e
-        out, source = self.start_row(row), e.row(self.source, row, self.source_stride)
+        out = self.start_row(row)
+        source = e.row(self.source, row, self.source_stride)
         with e.loop(0, e.lookup(self.starts, self.cols)) as entry:
             place = e.at(out, e.lookup(self.owners, entry))
             old = e.let(f"load float, ptr {place}")
             value = e.let(f"load float, ptr {e.at(source, e.lookup(self.indices, entry))}")
             scaled = e.let(f"fmul contract float {value}, {self.scale}")
-            e.do(f"store float {e.let(f'fadd contract float {old}, {scaled}')}, ptr {place}")
+            new = e.let(f"fadd contract float {old}, {scaled}")
+            e.do(f"store float {new}, ptr {place}")

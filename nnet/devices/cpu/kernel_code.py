@@ -24,7 +24,7 @@ def kernel_source(trace: Trace, host: Host) -> str:
 
     For a column sum, the matrix is scratch space, in which each block of rows leaves one row of sums.
     """
-    return _KernelWriter(trace.lowered(), Emitter(host)).write()
+    return _LlvmWriter(trace.lowered(), Emitter(host)).write()
 
 
 def sum_source(host: Host) -> str:
@@ -33,11 +33,14 @@ def sum_source(host: Host) -> str:
     Arguments: the number of columns, whether to add to the result, its address, and (address, stride) of those rows.
     """
     e = Emitter(host)
-    cols, add, out, parts, stride = e.argument(), e.argument(), e.argument("ptr"), e.argument("ptr"), e.argument()
+    cols, add = e.argument(), e.argument()
+    out = e.argument("ptr")
+    parts, stride = e.argument("ptr"), e.argument()
     doubles = f"<{e.lanes} x double>"
 
     def finish(column: str, mask: str | None) -> None:
-        total, place = e.variable(doubles, "zeroinitializer"), e.at(out, column)
+        total = e.variable(doubles, "zeroinitializer")
+        place = e.at(out, column)
 
         def include(source: str) -> None:
             term = e.let(f"fpext {e.floats} {e.load(source, mask)} to {doubles}")
@@ -55,13 +58,14 @@ def sum_source(host: Host) -> str:
 
 def inline(e: Emitter, trace: Trace, arguments: Sequence[str]) -> list[str]:
     """The results of a lowered trace whose operands are all scalars, given a vector for each."""
-    writer, results = _KernelWriter(trace, e), [result.value for result in trace.results]
+    writer = _LlvmWriter(trace, e)
+    results = [result.value for result in trace.results]
     writer.places = dict(enumerate(arguments))
     writer.compute_once(results)
     return [writer.values[number] for number in results]
 
 
-class _KernelWriter:
+class _LlvmWriter:
     """Every value is a vector; one that does not vary along the row has the same number in each lane."""
 
     def __init__(self, trace: Trace, e: Emitter) -> None:
@@ -72,7 +76,8 @@ class _KernelWriter:
         self.cols = self.row = ""
 
     def write(self) -> str:
-        e, matrices = self.e, {}
+        e = self.e
+        matrices = {}  # by operand: the address and stride
         self.cols = e.argument()
         for operand, kind in enumerate(self.trace.kinds):
             if kind == SCALAR:
@@ -82,7 +87,8 @@ class _KernelWriter:
         for result in self.trace.results:
             if result.summed:
                 self.start_sum(result.operand, *matrices.pop(result.operand))
-        with e.loop("%begin", "%end") as self.row:
+        with e.loop("%begin", "%end") as row:
+            self.row = row
             self.places |= {operand: e.row(base, self.row, stride) for operand, (base, stride) in matrices.items()}
             for reductions in self.trace.stages():
                 self.reduce(reductions)
@@ -123,7 +129,7 @@ class _KernelWriter:
         """A butterfly, which leaves the result in every lane."""
         e = self.e
         for bit in range(e.lanes.bit_length() - 1):
-            partners = ", ".join(f"i32 {lane ^ 1 << bit}" for lane in range(e.lanes))
+            partners = ", ".join(f"i32 {lane ^ (1 << bit)}" for lane in range(e.lanes))
             swapped = e.let(f"shufflevector {e.floats} {vector}, {e.floats} poison, {e.ints} <{partners}>")
             vector = self.combine(op, vector, swapped)
         return vector
@@ -136,22 +142,28 @@ class _KernelWriter:
         for result in results:
             if self.trace.kinds[result.operand] == COLUMN:
                 place, value = self.places[result.operand], self.values[result.value]
-                value = e.arithmetic("fadd", e.broadcast(place), value) if result.summed else value
-                e.do(f"store float {e.let(f'extractelement {e.floats} {value}, i32 0')}, ptr {place}")
+                if result.summed:
+                    value = e.arithmetic("fadd", e.broadcast(place), value)
+                number = e.let(f"extractelement {e.floats} {value}, i32 0")
+                e.do(f"store float {number}, ptr {place}")
 
     def store(self, results: list[Result], column: str, mask: str | None) -> None:
         e = self.e
         self.compute([result.value for result in results], column, mask)  # every load comes before any store
         for result in results:
             place, value = e.at(self.places[result.operand], column), self.values[result.value]
-            e.store(place, e.arithmetic("fadd", e.load(place, mask), value) if result.summed else value, mask)
+            if result.summed:
+                value = e.arithmetic("fadd", e.load(place, mask), value)
+            e.store(place, value, mask)
 
     def compute_once(self, targets: list[int]) -> None:
+        """What the targets need that is the same all along the row."""
         for number in self.trace.needed(targets):
             if not self.trace.code[number].varies and number not in self.values:
                 self.values[number] = self.evaluate(self.trace.code[number], "", None)
 
     def compute(self, targets: list[int], column: str, mask: str | None) -> None:
+        """The rest of what they need, for one vector of the row."""
         for number in self.trace.needed(targets):
             if self.trace.code[number].varies:
                 self.values[number] = self.evaluate(self.trace.code[number], column, mask)
@@ -197,10 +209,13 @@ class _KernelWriter:
         too_high = e.let(f"fcmp ogt {e.floats} {whole}, {x}")
         size = e.call(e.floats, f"fabs.v{e.lanes}f32", (e.floats, x))
         small = e.let(f"fcmp olt {e.floats} {size}, {e.constant(2.0**23)}")
-        return e.choose(small, e.choose(too_high, e.arithmetic("fsub", whole, e.constant(1)), whole), x)
+        floor = e.choose(too_high, e.arithmetic("fsub", whole, e.constant(1)), whole)
+        return e.choose(small, floor, x)
 
     def integer(self, op: str, a: str, b: str | int) -> str:
-        return self.e.let(f"{op} {self.e.ints} {a}, {b if isinstance(b, str) else f'splat (i32 {b})'}")
+        if isinstance(b, int):
+            b = f"splat (i32 {b})"
+        return self.e.let(f"{op} {self.e.ints} {a}, {b}")
 
     def to_float(self, integers: str) -> str:
         return self.e.let(f"sitofp {self.e.ints} {integers} to {self.e.floats}")
@@ -218,6 +233,7 @@ class _KernelWriter:
         return e.arithmetic("fmul", self.to_float(self.integer("lshr", h, 8)), e.constant(2**-24))
 
     def on_bits(self, op: str, x: str) -> str:
+        """`power_of_two`, `exponent` or `mantissa`. A float has 23 bits of mantissa, and its exponent + 127 above."""
         e = self.e
         if op == "power_of_two":  # adding 2^23 leaves the biased exponent in the low bits
             x = e.let(f"fadd {e.floats} {x}, {e.constant(2**23 + 127)}")

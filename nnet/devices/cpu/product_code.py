@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 # then (address, stride, step per repeat) of a, c and the addend (address 0 for none), then alpha and beta
 ARGUMENTS = "14q2d"
 PACK_ARGUMENTS = "5q"  # cols, depth, the address and stride of b, the panels
+CACHE_LINE = 16  # floats
+_PREFETCH_STEP = 8  # floats of the next panel to fetch for each term of the sums
 
 
 class Tile(NamedTuple):
@@ -41,7 +43,8 @@ def choose_tile(cols: int, host: Host) -> Tile:
 
     def cost(tile: Tile) -> float:
         width = tile.vectors * host.lanes
-        return round_up(cols, width) * (1.5 if tile.vectors == 1 else 1 + 0.03 * tiles.index(tile))
+        slowness = 1.5 if tile.vectors == 1 else 1 + 0.03 * tiles.index(tile)
+        return round_up(cols, width) * slowness
 
     return min(tiles, key=cost)
 
@@ -52,9 +55,12 @@ def pack_source(width: int, transpose: bool, host: Host) -> str:
     The sums of the last panel's padding are never stored, so it may hold anything.
     """
     e = Emitter(host)
-    cols, depth, b, stride, panels = e.argument(), e.argument(), e.argument("ptr"), e.argument(), e.argument("ptr")
+    cols, depth = e.argument(), e.argument()
+    b, stride = e.argument("ptr"), e.argument()
+    panels = e.argument("ptr")
+    offsets = range(0, width, e.lanes)  # of each vector in a panel's row
     with e.loop(e.times("%begin", width), e.times("%end", width), width) as first_col:
-        panel, offsets = e.row(panels, first_col, depth), range(0, width, e.lanes)
+        panel = e.row(panels, first_col, depth)
         masks = [e.mask(e.subtract(cols, e.add(first_col, offset))) for offset in offsets]
         if transpose:
             for offset, mask in zip(offsets, masks):  # a vector's rows at a time, as more may not fit in the cache
@@ -81,19 +87,32 @@ def product_source(tile: Tile, host: Host) -> str:
     return _ProductWriter(tile, host).write()
 
 
+class RepeatedMatrix(NamedTuple):
+    """The registers that describe one matrix of a repeated product."""
+
+    address: str
+    stride: str
+    step: str  # from one repeat to the next
+
+    @classmethod
+    def from_arguments(cls, e: Emitter) -> RepeatedMatrix:
+        return cls(e.argument("ptr"), e.argument(), e.argument())
+
+
 class _ProductWriter:
     def __init__(self, tile: Tile, host: Host) -> None:
         e = self.e = Emitter(host)
         self.tile, self.width = tile, tile.vectors * e.lanes
         self.rows, self.cols, self.depth, self.repeats = (e.argument() for _ in range(4))
         self.packed = e.argument("ptr")
-        self.a, self.c, self.addend = ((e.argument("ptr"), e.argument(), e.argument()) for _ in range(3))
+        self.a, self.c, self.addend = (RepeatedMatrix.from_arguments(e) for _ in range(3))
         self.alpha, self.beta = e.argument("double"), e.argument("double")
 
     def write(self) -> str:
         e = self.e
         by_panels = e.less(0, self.rows)
-        first_row, last_row = e.select(by_panels, 0, "%begin"), e.select(by_panels, self.rows, "%end")
+        first_row = e.select(by_panels, 0, "%begin")
+        last_row = e.select(by_panels, self.rows, "%end")
         first_col = e.select(by_panels, e.times("%begin", self.width), 0)
         last_col = e.select(by_panels, e.times("%end", self.width), self.cols)
         with e.loop(first_col, last_col, self.width) as col:
@@ -102,45 +121,52 @@ class _ProductWriter:
             with e.loop(first_row, last_row, self.tile.rows) as row:
                 # Past the end, a tile does its last row again, and stores the same numbers.
                 rows = [e.least(e.add(row, k), e.subtract(last_row, 1)) for k in range(self.tile.rows)]
-                with e.loop(0, self.repeats) as turn:  # innermost, so that a convolution moves along its rows
-                    for place in self.places(self.c, turn, rows, col):
-                        for vector in range(0, self.width, 16):
-                            e.prefetch(e.at(place, vector))
-                    sums = self.multiply(self.places(self.a, turn, rows, "0"), panel, ahead)
-                    e.vectors(self.tile.vectors, e.subtract(self.cols, col), partial(self.store, sums, turn, rows, col))
+                with e.loop(0, self.repeats) as repeat:  # innermost, so that a convolution moves along its rows
+                    for place in self.places(self.c, repeat, rows, col):
+                        for offset in range(0, self.width, CACHE_LINE):
+                            e.prefetch(e.at(place, offset))
+                    sums = self.multiply(self.places(self.a, repeat, rows, "0"), panel, ahead)
+                    store = partial(self.store, sums, repeat, rows, col)
+                    e.vectors(self.tile.vectors, e.subtract(self.cols, col), store)
         return e.source()
 
-    def places(self, matrix: tuple[str, str, str], turn: str, rows: list[str], col: str) -> list[str]:
-        base, stride, step = matrix
-        start = self.e.at(self.e.row(base, turn, step), col)
-        return [self.e.row(start, row, stride) for row in rows]
+    def places(self, matrix: RepeatedMatrix, repeat: str, rows: list[str], col: str) -> list[str]:
+        """The address of this column in each of the rows."""
+        e = self.e
+        start = e.at(e.row(matrix.address, repeat, matrix.step), col)
+        return [e.row(start, row, matrix.stride) for row in rows]
 
     def multiply(self, a_rows: list[str], panel: str, ahead: Variable) -> list[list[Variable]]:
         e = self.e
         sums = [[e.variable(e.floats, "zeroinitializer") for _ in range(self.tile.vectors)] for _ in a_rows]
-        coming = e.get(ahead)
+        to_prefetch = e.get(ahead)
         with e.loop(0, self.depth) as k:
             line = e.row(panel, k, self.width)
             weights = [e.load(e.at(line, vector * e.lanes)) for vector in range(self.tile.vectors)]
-            e.prefetch(e.row(coming, k, 8), locality=2)  # the next panel arrives while the tiles use this one
+            e.prefetch(
+                e.row(to_prefetch, k, _PREFETCH_STEP), locality=2
+            )  # the next panel arrives while the tiles use this one
             for a_row, row_sums in zip(a_rows, sums):
                 value = e.broadcast(e.at(a_row, k))
                 for weight, total in zip(weights, row_sums):
                     e.set(total, e.multiply_add(value, weight, e.get(total)))
-        e.set(ahead, e.row(coming, self.depth, 8))
+        e.set(ahead, e.row(to_prefetch, self.depth, _PREFETCH_STEP))
         return sums
 
-    def store(self, sums: list[list[Variable]], turn: str, rows: list[str], col: str, masks: list[str | None]) -> None:
+    def store(
+        self, sums: list[list[Variable]], repeat: str, rows: list[str], col: str, masks: list[str | None]
+    ) -> None:
         e = self.e
         offsets = range(0, self.width, e.lanes)
         alpha = e.splat(self.alpha)
-        for total in (total for row_sums in sums for total in row_sums):
-            e.set(total, e.arithmetic("fmul", e.get(total), alpha))
-        with e.when(e.let(f"icmp ne ptr {self.addend[0]}, null")):
+        for row_sums in sums:
+            for total in row_sums:
+                e.set(total, e.arithmetic("fmul", e.get(total), alpha))
+        with e.when(e.let(f"icmp ne ptr {self.addend.address}, null")):
             beta = e.splat(self.beta)
-            for place, row_sums in zip(self.places(self.addend, turn, rows, col), sums):
+            for place, row_sums in zip(self.places(self.addend, repeat, rows, col), sums):
                 for offset, mask, total in zip(offsets, masks, row_sums):
                     e.set(total, e.multiply_add(e.load(e.at(place, offset), mask), beta, e.get(total)))
-        for place, row_sums in zip(self.places(self.c, turn, rows, col), sums):
+        for place, row_sums in zip(self.places(self.c, repeat, rows, col), sums):
             for offset, mask, total in zip(offsets, masks, row_sums):
                 e.store(e.at(place, offset), e.get(total), mask)

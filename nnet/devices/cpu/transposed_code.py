@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nnet.devices.cpu import product_code
 from nnet.devices.cpu.emitter import Emitter, Variable
-from nnet.devices.cpu.product_code import Tile
+from nnet.devices.cpu.product_code import CACHE_LINE, RepeatedMatrix, Tile
 from nnet.integers import ceil_div, round_up
 
 if TYPE_CHECKING:
@@ -23,8 +23,7 @@ if TYPE_CHECKING:
 ARGUMENTS = "14qd"
 MAX_ROWS, MAX_COLS = 192, 384  # of a block, before it is rounded up to whole tiles
 _SLICE = 128  # rows of a and b
-_LINE = 16  # floats in a cache line
-_A_STRIDE = MAX_ROWS + _LINE  # an odd number of cache lines, so that a column spreads over all the cache's sets
+_A_STRIDE = MAX_ROWS + CACHE_LINE  # an odd number of cache lines, so that a column spreads over all the cache's sets
 _UNROLL = 4  # rows of the slice for each prefetch, so this many tiles fetch a panel between them
 
 
@@ -37,15 +36,18 @@ def choose_tile(rows: int, cols: int, host: Host) -> Tile:
 
 
 def block_shape(rows: int, cols: int, tile: Tile, lanes: int, threads: int) -> tuple[int, int]:
-    """Blocks of even size, as large as they can be while each thread gets as many."""
-    down, across = ceil_div(rows, tile.rows), ceil_div(cols, tile.vectors * lanes)
-    high, wide = ceil_div(rows, MAX_ROWS), ceil_div(cols, MAX_COLS)
-    while high * wide % threads and high * wide < min(4 * threads, down * across):
-        if wide < across and (cols / wide > rows / high or high == down):
-            wide += 1
+    """The rows and columns of a block. Blocks are of even size, and as large as lets each thread have as many."""
+    tile_cols = tile.vectors * lanes
+    tiles_down, tiles_across = ceil_div(rows, tile.rows), ceil_div(cols, tile_cols)
+    down, across = ceil_div(rows, MAX_ROWS), ceil_div(cols, MAX_COLS)  # in blocks
+    enough = min(4 * threads, tiles_down * tiles_across)  # with so many blocks, an uneven share hardly matters
+    while (down * across) % threads != 0 and down * across < enough:
+        is_wider_than_high = cols / across > rows / down
+        if across < tiles_across and (is_wider_than_high or down == tiles_down):
+            across += 1
         else:
-            high += 1
-    return ceil_div(down, high) * tile.rows, ceil_div(across, wide) * tile.vectors * lanes
+            down += 1
+    return ceil_div(tiles_down, down) * tile.rows, ceil_div(tiles_across, across) * tile_cols
 
 
 def transposed_source(tile: Tile, host: Host) -> str:
@@ -63,55 +65,65 @@ class _TransposedWriter:
     def __init__(self, tile: Tile, host: Host) -> None:
         e = self.e = Emitter(host)
         self.tile, self.width = tile, tile.vectors * e.lanes
-        self.rows, self.cols, self.high, self.wide, self.depth, self.repeats = (e.argument() for _ in range(6))
-        self.a, self.b = ((e.argument("ptr"), e.argument(), e.argument()) for _ in range(2))
-        self.c, self.c_stride, self.alpha = e.argument("ptr"), e.argument(), e.argument("double")
+        self.rows, self.cols = e.argument(), e.argument()
+        self.block_rows, self.block_cols = e.argument(), e.argument()
+        self.depth, self.repeats = e.argument(), e.argument()
+        self.a, self.b = RepeatedMatrix.from_arguments(e), RepeatedMatrix.from_arguments(e)
+        self.c, self.c_stride = e.argument("ptr"), e.argument()
+        self.alpha = e.argument("double")
         self.a_copy, self.panel = e.scratch(_SLICE * _A_STRIDE), e.scratch(_SLICE * self.width)
 
     def write(self) -> str:
         e = self.e
-        across = e.quotient(e.add(self.cols, e.subtract(self.wide, 1)), self.wide)
+        across = e.quotient(e.add(self.cols, e.subtract(self.block_cols, 1)), self.block_cols)
         with e.loop("%begin", "%end") as block:
-            top, left = e.times(e.quotient(block, across), self.high), e.times(e.remainder(block, across), self.wide)
-            rows, cols = e.least(self.high, e.subtract(self.rows, top)), e.least(self.wide, e.subtract(self.cols, left))
+            top = e.times(e.quotient(block, across), self.block_rows)
+            left = e.times(e.remainder(block, across), self.block_cols)
+            rows = e.least(self.block_rows, e.subtract(self.rows, top))
+            cols = e.least(self.block_cols, e.subtract(self.cols, left))
             corner = e.at(e.row(self.c, top, self.c_stride), left)
-            with e.loop(0, self.repeats) as turn, e.loop(0, self.depth, _SLICE) as first:
-                a, b = self.slice_of(self.a, turn, first, top), self.slice_of(self.b, turn, first, left)
+            with e.loop(0, self.repeats) as repeat, e.loop(0, self.depth, _SLICE) as first:
+                a, b = self.slice_of(self.a, repeat, first, top), self.slice_of(self.b, repeat, first, left)
                 self.add_slice(corner, rows, cols, a, b, e.least(_SLICE, e.subtract(self.depth, first)))
         return e.source()
 
-    def slice_of(self, matrix: tuple[str, str, str], turn: str, row: str, col: str) -> _Column:
-        base, stride, step = matrix
-        return _Column(self.e.at(self.e.row(self.e.row(base, turn, step), row, stride), col), stride)
+    def slice_of(self, matrix: RepeatedMatrix, repeat: str, row: str, col: str) -> _Column:
+        e = self.e
+        start = e.row(matrix.address, repeat, matrix.step)
+        return _Column(e.at(e.row(start, row, matrix.stride), col), matrix.stride)
 
     def add_slice(self, corner: str, rows: str, cols: str, a: _Column, b: _Column, depth: str) -> None:
         e = self.e
         self.copy_slice(a, rows, depth)
         next_a, next_b = e.row(a.top, _SLICE, a.stride), e.row(b.top, _SLICE, b.stride)
-        shares_of_a = e.variable("i64", 0)
+        fetches_of_a = e.variable("i64", 0)
         with e.loop(0, cols, self.width) as col:
             e.vectors(self.tile.vectors, e.subtract(cols, col), partial(self.copy_panel, b, col, depth))
             following = e.add(col, self.width)
             next_panel = e.select(e.less(following, cols), e.at(b.top, following), next_b, "ptr")
             with e.loop(0, rows, self.tile.rows) as row:
-                ahead = self.to_prefetch(
-                    row, rows, _Column(next_a, a.stride), _Column(next_panel, b.stride), shares_of_a
-                )
+                coming_a, coming_b = _Column(next_a, a.stride), _Column(next_panel, b.stride)
+                ahead = self.to_prefetch(row, rows, coming_a, coming_b, fetches_of_a)
                 sums = self.multiply(e.at(self.a_copy, row), depth, ahead)
                 place = e.at(e.row(corner, row, self.c_stride), col)
                 add = partial(self.add_to, place, sums, e.subtract(rows, row))
                 e.vectors(self.tile.vectors, e.subtract(cols, col), add)
 
-    def to_prefetch(self, row: str, rows: str, a: _Column, b: _Column, shares_of_a: Variable) -> _Column:
-        """A panel's first tiles fetch the next panel of b. The others work through a, a panel's width at a time."""
+    def to_prefetch(self, row: str, rows: str, a: _Column, b: _Column, fetches_of_a: Variable) -> _Column:
+        """Where the tile that starts at `row` prefetches.
+
+        A tile has time to fetch a quarter (1 / _UNROLL) of a slice's rows, one panel wide. So the first four tiles of
+        a panel fetch the next panel of b. The others work through the next slice of a, and are counted as they do.
+        """
         e = self.e
-        tile_number, share = e.quotient(row, self.tile.rows), e.get(shares_of_a)
+        tile_number = e.quotient(row, self.tile.rows)
+        done = e.get(fetches_of_a)
         fetches_b = e.less(tile_number, _UNROLL)
-        e.set(shares_of_a, e.select(fetches_b, share, e.add(share, 1)))
-        a_column = e.least(e.times(e.quotient(share, _UNROLL), self.width), e.subtract(rows, self.width))
+        e.set(fetches_of_a, e.select(fetches_b, done, e.add(done, 1)))
+        a_column = e.least(e.times(e.quotient(done, _UNROLL), self.width), e.subtract(rows, self.width))
         top = e.select(fetches_b, b.top, e.at(a.top, a_column), "ptr")
         stride = e.select(fetches_b, b.stride, a.stride)
-        part = e.select(fetches_b, tile_number, e.remainder(share, _UNROLL))
+        part = e.select(fetches_b, tile_number, e.remainder(done, _UNROLL))
         return _Column(e.row(top, e.times(part, _SLICE // _UNROLL), stride), stride)
 
     def copy_slice(self, a: _Column, count: str, depth: str) -> None:
@@ -130,9 +142,10 @@ class _TransposedWriter:
     def multiply(self, a: str, depth: str, ahead: _Column) -> list[list[Variable]]:
         e, tile = self.e, self.tile
         sums = [[e.variable(e.floats, "zeroinitializer") for _ in range(tile.vectors)] for _ in range(tile.rows)]
-        whole, coming = e.subtract(depth, e.remainder(depth, _UNROLL)), e.variable("ptr", ahead.top)
+        whole = e.subtract(depth, e.remainder(depth, _UNROLL))
+        coming = e.variable("ptr", ahead.top)
         with e.loop(0, whole, _UNROLL) as k:
-            for end in range(self.width, 0, -_LINE):  # the ends of lines, as a row may not start on one
+            for end in range(self.width, 0, -CACHE_LINE):  # the ends of lines, as a row may not start on one
                 e.prefetch(e.at(e.get(coming), end - 1), locality=2)
             e.set(coming, e.at(e.get(coming), ahead.stride))
             values, line = e.row(a, k, _A_STRIDE), e.row(self.panel, k, self.width)

@@ -15,7 +15,7 @@ def power_of_two_within(limit: int) -> int:
     return 1 << (limit.bit_length() - 1)
 
 
-class Tile(NamedTuple):
+class GroupTile(NamedTuple):
     """A product's work-group: side x side threads, each with `blocks` blocks of rows x cols sums."""
 
     side: int
@@ -28,7 +28,7 @@ class Tile(NamedTuple):
     def threads(self) -> int:
         return self.side * self.side
 
-    def within(self, max_threads: int) -> Tile:
+    def within(self, max_threads: int) -> GroupTile:
         """This tile, or a smaller one if it has too many threads."""
         if self.side * self.side <= max_threads:
             return self
@@ -55,7 +55,7 @@ class Patches(NamedTuple):
 class Geometry(NamedTuple):
     lanes: int  # threads in a work-group, a power of two; they take neighbouring columns
     patch: int  # elements that are worth a work-group
-    tile: Tile  # the sums over arcs also take work-groups of its size
+    tile: GroupTile  # the sums over arcs also take work-groups of its size
 
     def patches(self, rows: int, cols: int, whole_rows: bool = False, summed: bool = False) -> Patches:
         """The cut depends on the shape alone, so sums are always taken in the same order."""
@@ -67,10 +67,10 @@ class Geometry(NamedTuple):
 
 
 # A CPU runs a work-group on one core, so there a group is one thread, with loops that the compiler vectorises.
-CPU_GEOMETRY = Geometry(lanes=1, patch=8192, tile=Tile(side=1, blocks=32, rows=2, cols=64, depth=32))
+CPU_GEOMETRY = Geometry(lanes=1, patch=8192, tile=GroupTile(side=1, blocks=32, rows=2, cols=64, depth=32))
 
 
 def gpu_geometry(max_threads: int) -> Geometry:
     """For a GPU whose work-groups may have this many threads."""
-    tile = Tile(side=16, blocks=1, rows=4, cols=4, depth=16)
+    tile = GroupTile(side=16, blocks=1, rows=4, cols=4, depth=16)
     return Geometry(lanes=min(power_of_two_within(max_threads), 64), patch=256, tile=tile.within(max_threads))

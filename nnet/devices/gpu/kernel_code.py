@@ -6,6 +6,7 @@ import ctypes
 import math
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from nnet.devices.gpu.program import FLOAT, POINTER, Parameter, Program, indexes, matrix
 from nnet.devices.kernels.trace import COLUMN, MATRIX, SCALAR, Instruction, Result, Trace
@@ -30,8 +31,17 @@ _EXPRESSIONS = {
     "exponent": "(float)((int)(AS_BITS({}) >> 23) - 127)",
     "mantissa": "AS_FLOAT((AS_BITS({}) & 0x7fffffu) | 0x3f800000u)",
 }
-# The starting value, and how a term joins the total. A NaN wins a maximum.
-_REDUCTIONS = {"row_sum": (0.0, "{0} + {1}"), "row_max": (-math.inf, "{0} < {1} || {1} != {1} ? {1} : {0}")}
+
+
+class _Reduction(NamedTuple):
+    start: float
+    join: str  # the new total, from the old one and a term
+
+
+_REDUCTIONS = {
+    "row_sum": _Reduction(0.0, "{0} + {1}"),
+    "row_max": _Reduction(-math.inf, "{0} < {1} || {1} != {1} ? {1} : {0}"),  # a NaN wins
+}
 
 _PATCH_PARAMETERS = indexes("rows cols height width across")
 _PATCH = """\
@@ -45,6 +55,7 @@ def _each_column(lanes: int) -> str:
 
 
 def literal(value: float) -> str:
+    """A float32 in C, which has no literals for infinity and NaN."""
     value = ctypes.c_float(value).value
     if math.isfinite(value):
         return f"{value:.8e}f"
@@ -64,19 +75,19 @@ def kernel_program(trace: Trace, lanes: int) -> Program:
     parameters: list[Parameter] = list(_PATCH_PARAMETERS)
     for operand, kind in enumerate(trace.kinds):
         parameters += [(FLOAT, f"m{operand}")] if kind == SCALAR else matrix(f"m{operand}")
-    return Program(f"nnet_{trace.name}", lanes, parameters, _KernelWriter(trace.lowered(), lanes).write())
+    return Program(f"nnet_{trace.name}", lanes, parameters, _CWriter(trace.lowered(), lanes).write())
 
 
 def inline(trace: Trace, arguments: Sequence[str], results: Sequence[str]) -> str:
     """A block that works out a lowered trace whose operands are all scalars, and assigns to `results`."""
-    writer = _KernelWriter(trace, lanes=1)
+    writer = _CWriter(trace, lanes=1)
     writer.lines = [f"const float m{operand} = {argument};" for operand, argument in enumerate(arguments)]
     writer.compute_once([result.value for result in trace.results])
     stores = [f"{name} = v{result.value};" for name, result in zip(results, trace.results, strict=True)]
     return "\n".join(["{", *writer.lines, *stores, "}"])
 
 
-class _KernelWriter:
+class _CWriter:
     """Instruction n is the variable vn. One that does not vary along the row has the same value in each thread."""
 
     def __init__(self, trace: Trace, lanes: int) -> None:
@@ -98,15 +109,21 @@ class _KernelWriter:
         code = self.trace.code
         terms = [code[number].args[0] for number in reductions]
         self.compute_once(terms)
-        self.lines += [f"float v{number} = {literal(_REDUCTIONS[code[number].op][0])};" for number in reductions]
+        self.lines += [f"float v{number} = {literal(self.reduction(number).start)};" for number in reductions]
         self.start_sweep(terms)
-        self.lines += [*(self.join(number, f"v{term}") for number, term in zip(reductions, terms)), "}"]
+        self.lines += [self.join(number, f"v{term}") for number, term in zip(reductions, terms)]
+        self.lines.append("}")
         if self.lanes > 1:
             for number in reductions:
                 self.across_lanes(number)
 
     def join(self, number: int, term: str) -> str:
-        return f"v{number} = {_REDUCTIONS[self.trace.code[number].op][1].format(f'v{number}', term)};"
+        """The statement that takes one more term into a reduction."""
+        total = f"v{number}"
+        return f"{total} = {self.reduction(number).join.format(total, term)};"
+
+    def reduction(self, number: int) -> _Reduction:
+        return _REDUCTIONS[self.trace.code[number].op]
 
     def across_lanes(self, number: int) -> None:
         """A tree in shared memory, which leaves the result in every thread."""
@@ -142,15 +159,18 @@ class _KernelWriter:
         name, kind = f"m{operand}", self.trace.kinds[operand]
         if kind == SCALAR:
             return name
-        return f"{name}[{name}_offset + {row} * {name}_stride{' + column' if kind == MATRIX else ''}]"
+        row_start = f"{name}_offset + {row} * {name}_stride"
+        return f"{name}[{row_start} + column]" if kind == MATRIX else f"{name}[{row_start}]"
 
     def compute_once(self, targets: list[int]) -> None:
+        """What the targets need that is the same all along the row."""
         for number in self.trace.needed(targets):
             if not self.trace.code[number].varies and number not in self.known:
                 self.known.add(number)
                 self.compute(number)
 
     def start_sweep(self, targets: list[int]) -> None:
+        """Open a loop along the row, with the rest of what the targets need. The caller closes it."""
         self.lines.append(_each_column(self.lanes))
         for number in self.trace.needed(targets):
             if self.trace.code[number].varies:
@@ -192,7 +212,8 @@ if (column < cols) {{
 
 def gather_program(axis: int, lanes: int) -> Program:
     """The table holds a selection's starts and then, from `entries` on, its indices, as 32-bit integers."""
-    target, term = ("column", "row * in_stride + index") if axis else ("row", "index * in_stride + column")
+    target = "column" if axis else "row"
+    term = "row * in_stride + index" if axis else "index * in_stride + column"
     body = f"""\
 GLOBAL const int* starts = (GLOBAL const int*)table;
 {_PATCH}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from nnet.devices.gpu.geometry import Tile
+from nnet.devices.gpu.geometry import GroupTile
 from nnet.devices.gpu.program import FLOAT, Program, indexes, matrix
 
 
-def _stage(name: str, size: int, first: str, count: str, tile: Tile) -> str:
+def _copy_to_shared(name: str, size: int, first: str, count: str, tile: GroupTile) -> str:
     """Copy a factor's share of the next terms to shared memory, padded with zeros.
 
     The tile takes `size` of the factor's `count` rows or columns, from `first` on; those two are names in the C.
@@ -17,22 +17,22 @@ def _stage(name: str, size: int, first: str, count: str, tile: Tile) -> str:
     along = min(threads, tile.depth)  # threads that read side by side, if a sum's terms are neighbours
     across = min(threads, size)  # and if they are not
     return f"""\
-        GLOBAL const float* {name}_turn = {name} + {name}_offset + turn * {name}_step;
+        GLOBAL const float* {name}_start = {name} + {name}_offset + repeat * {name}_step;
         if ({name}_sums_along_rows) {{
             for (int i = lane / {along}; i < {size}; i += {threads // along})
                 for (int k = lane % {along}; k < {tile.depth}; k += {along})
-                    {place} ? {name}_turn[({first} + i) * {name}_stride + done + k] : 0.0f;
+                    {place} ? {name}_start[({first} + i) * {name}_stride + done + k] : 0.0f;
         }} else {{
             for (int k = lane / {across}; k < {tile.depth}; k += {threads // across})
                 for (int i = lane % {across}; i < {size}; i += {across})
-                    {place} ? {name}_turn[(done + k) * {name}_stride + {first} + i] : 0.0f;
+                    {place} ? {name}_start[(done + k) * {name}_stride + {first} + i] : 0.0f;
         }}"""
 
 
-def product_program(tile: Tile, max_threads: int) -> Program:
+def product_program(tile: GroupTile, max_threads: int) -> Program:
     """One program serves every transposition and repeat.
 
-    A work-group makes one tile of one of several results, `c_step` apart, and sums `turns` products into it.
+    A work-group makes one tile of one of several results, `c_step` apart, and sums `repeats` products into it.
     """
     tile = tile.within(max_threads)
     side, blocks, rows, cols, depth = tile
@@ -47,10 +47,10 @@ const Index result = GROUP / across / down;
 float sums[{blocks * rows}][{cols}];
 for (int i = 0; i < {blocks * rows}; i++)
     for (int j = 0; j < {cols}; j++) sums[i][j] = 0.0f;
-for (Index turn = result * turns; turn < (result + 1) * turns; turn++)
+for (Index repeat = result * repeats; repeat < (result + 1) * repeats; repeat++)
     for (Index done = 0; done < depth; done += {depth}) {{
-{_stage("a", tile.height, "top", "rows", tile)}
-{_stage("b", tile.width, "left", "cols", tile)}
+{_copy_to_shared("a", tile.height, "top", "rows", tile)}
+{_copy_to_shared("b", tile.width, "left", "cols", tile)}
         {barrier}
         for (int block = 0; block < {blocks * rows} && top + block * {side} < rows; block += {rows})
             for (int k = 0; k < {depth}; k++)
@@ -70,7 +70,7 @@ for (int i = 0; i < {blocks * rows}; i++)
             c[c_offset + result * c_step + row * c_stride + column] = value;
         }}
     }}"""
-    parameters = indexes("rows cols depth down across turns a_sums_along_rows b_sums_along_rows")
+    parameters = indexes("rows cols depth down across repeats a_sums_along_rows b_sums_along_rows")
     for name in ("a", "b", "c", "plus"):
         parameters += matrix(name) + indexes(f"{name}_step")
     return Program("product", side * side, [*parameters, (FLOAT, "alpha"), (FLOAT, "beta")], body)

@@ -56,5 +56,5 @@ class Program(NamedTuple):
     body: str
 
     def source(self, dialect: str) -> str:
-        parameters = ", ".join(map(" ".join, self.parameters))
+        parameters = ", ".join(f"{kind} {name}" for kind, name in self.parameters)
         return f"{dialect}\nKERNEL({self.lanes}) {self.name}({parameters}) {{\n{self.body}\n}}\n"
