@@ -40,10 +40,10 @@ class FinetuneOptions:
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            if option.type not in ("int", "float"):
+            if isinstance(option.default, bool | str):
                 continue
             value, (lowest, highest) = getattr(self, option.name), option.metadata["range"]
-            kind, wanted = (Integral, "a whole number") if option.type == "int" else (Real, "a number")
+            kind, wanted = (Integral, "a whole number") if isinstance(option.default, int) else (Real, "a number")
             if not (isinstance(value, kind) and lowest <= value <= highest and math.isfinite(value)):
                 bounds = f"from {lowest} to {highest}" if highest < math.inf else f"of at least {lowest}"
                 raise ConfigError(f"{option.name.replace('_', '-')} must be {wanted} {bounds}, not {value!r}")

@@ -44,7 +44,7 @@ def make_untrained(work, folder):
     shell(f"nnet3-am-init 0.mdl 0.raw {folder}/am/final.mdl; cp HCLG.fst words.txt {folder}/graph", work)
     (folder / "conf/mfcc.conf").write_text(f"--sample-frequency={RATE}\n--num-ceps=10\n--dither=0\n")
     (folder / "conf/model.conf").write_text(
-        "--acoustic-scale=1.0\n--frame-subsampling-factor=3\n--endpoint.silence-phones=1\n"
+        "--beam=10\n--lattice-beam=1\n--acoustic-scale=1.0\n--frame-subsampling-factor=3\n--endpoint.silence-phones=1\n"
     )
 
 
@@ -55,6 +55,12 @@ with tempfile.TemporaryDirectory() as name:
     shutil.copytree(work / "lookahead", DATA / "lookahead", dirs_exist_ok=True)
     make_untrained(work, work / "untrained")
     write_corpus(work / "audio", 200, seed=100)
-    options = {"keep_batchnorm_stats": False, "interpolation": 1.0, "penalty": 0.0, "speed_perturbation": 0.0}
-    finetune(work / "untrained", work / "audio", work / "trained", learning_rate=0.01, num_epochs=15, **options)
+    options = {
+        "score": False,
+        "keep_batchnorm_stats": False,
+        "interpolation": 1.0,
+        "penalty": 0.0,
+        "speed_perturbation": 0.0,
+    }
+    finetune(work / "untrained", work / "audio", work / "trained", learning_rate=0.01, num_epochs=6, **options)
     shutil.copytree(work / "trained", DATA / "model", ignore=shutil.ignore_patterns("finetune"), dirs_exist_ok=True)
