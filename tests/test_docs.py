@@ -11,7 +11,6 @@ import pytest
 
 import nnet
 from nnet import limits
-from nnet.cli import train_conf
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("egs/*/README.md"))]
@@ -51,10 +50,8 @@ def test_the_example_confs_train(cli, tmp_path, monkeypatch):
     assert nnet.read("exp/second/final.raw").output_dims == {"output": 10}
 
 
-def test_every_conf_option_is_explained(capsys):
-    with pytest.raises(SystemExit):
-        train_conf.main(["--help"])
-    options = set(re.findall(r"^  (--[\w.-]+)=", capsys.readouterr().out, re.M))
+def test_every_conf_option_is_explained(cli):
+    options = set(re.findall(r"^  (--[\w.-]+)=", cli("train", "--help").out, re.M))
     text = "".join(map(page, ["training", "training-step", "programs", "kaldi-differences", "audio", "chain"]))
     assert len(options) > 40 and options <= set(re.findall(r"`(--[\w.-]+)", text))
 

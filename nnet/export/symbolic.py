@@ -112,7 +112,7 @@ class SymbolicDevice(ReferenceDevice):
         targets = [operands[result.operand] for result in trace.results]
         if any(result.summed for result in trace.results):
             raise ConfigError("its kernel sums over rows")
-        kernel = _KernelWriter(self.graph, trace, loads, cols)
+        kernel = _OnnxKernel(self.graph, trace, loads, cols)
         if any(isinstance(load, str) for load in loads.values()):
             values: list[Tensor] = [kernel.result(each.value, t.cols) for each, t in zip(trace.results, targets)]
         else:
@@ -166,7 +166,7 @@ def _require_known(matrix: Matrix) -> None:
         raise ConfigError("it passes its rows through numpy")
 
 
-class _KernelWriter:
+class _OnnxKernel:
     """A trace as ONNX operators."""
 
     def __init__(self, graph: Builder, trace: Trace, loads: dict[int, Tensor], cols: int) -> None:

@@ -20,7 +20,7 @@ _FUNCTIONS = ("Append", "Sum", "Failover", "IfDefined", "Offset", "Switch", "Sca
 
 def parse_descriptor(text: str, shorthand: Callable[[str], d.Descriptor] | None = None) -> d.Descriptor:
     """`shorthand`, if given, says what each bare word stands for; by default it is the name of a node."""
-    parser = _Parser(text, shorthand)
+    parser = _DescriptorParser(text, shorthand)
     parts = parser.expression(0)
     parser.expect(_END)
     return d.Descriptor(*parts)
@@ -35,7 +35,7 @@ def _depth(part: d.Part) -> int:
     return 1 + max(map(_depth, part.children), default=0)
 
 
-class _Parser:
+class _DescriptorParser:
     """By recursive descent. Every expression gives a list of parts, as any may have an Append inside."""
 
     def __init__(self, text: str, shorthand: Callable[[str], d.Descriptor] | None) -> None:

@@ -25,7 +25,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 KeyedInput: TypeAlias = tuple[str, ArrayLike] | tuple[str, ArrayLike, ArrayLike | None]
 
 
-class _Job(NamedTuple):
+class _Waiting(NamedTuple):
     """An utterance, and the array that its chunks fill."""
 
     key: str
@@ -33,11 +33,11 @@ class _Job(NamedTuple):
     ivector: np.ndarray | None
     output: np.ndarray
 
-    def with_own_arrays(self) -> _Job:
+    def with_own_arrays(self) -> _Waiting:
         return self._replace(feats=self.feats.copy(), ivector=None if self.ivector is None else self.ivector.copy())
 
 
-_Work: TypeAlias = list[tuple[_Job, Chunk]]
+_Work: TypeAlias = list[tuple[_Waiting, Chunk]]
 
 
 class _BatchKind(NamedTuple):
@@ -103,7 +103,7 @@ class _Computer:
     def run(self, utterances: Iterable[KeyedInput]) -> Iterator[tuple[str, np.ndarray]]:
         """Utterances wait until there are enough for a batch. Long free chunks need little company."""
         enough_rows = self._batch_rows / 4 if self._chunker.is_free else self._batch_rows
-        jobs: deque[_Job] = deque()
+        jobs: deque[_Waiting] = deque()
         rows = 0
         for utterance in utterances:
             jobs.append(self._job(*utterance))
@@ -115,12 +115,12 @@ class _Computer:
                 jobs[-1] = jobs[-1].with_own_arrays()
         yield from self._run_jobs(jobs)
 
-    def _job(self, key: str, feats: ArrayLike, ivector: ArrayLike | None = None) -> _Job:
+    def _job(self, key: str, feats: ArrayLike, ivector: ArrayLike | None = None) -> _Waiting:
         with located(_place(key)):
             feats = checked_array(feats, "the features", 2, self._input_dims["input"])
             ivector = self._checked_ivector(ivector)
         output = np.empty((ceil_div(len(feats), self._chunker.step), self._output_dim), self._device.dtype)
-        return _Job(key, feats, ivector, output)
+        return _Waiting(key, feats, ivector, output)
 
     def _checked_ivector(self, ivector: ArrayLike | None) -> np.ndarray | None:
         if "ivector" not in self._input_dims:
@@ -132,14 +132,14 @@ class _Computer:
         ndim = 2 if self._options.online_ivector_period else 1
         return checked_array(ivector, "the i-vector", ndim, self._input_dims["ivector"])
 
-    def _run_jobs(self, jobs: deque[_Job]) -> Iterator[tuple[str, np.ndarray]]:
+    def _run_jobs(self, jobs: deque[_Waiting]) -> Iterator[tuple[str, np.ndarray]]:
         """It empties `jobs` as it goes, so that an output is freed as soon as the caller drops it."""
         self._fill_outputs(jobs)
         while jobs:
             job = jobs.popleft()
             yield job.key, job.output
 
-    def _fill_outputs(self, jobs: Iterable[_Job]) -> None:
+    def _fill_outputs(self, jobs: Iterable[_Waiting]) -> None:
         by_kind: dict[_BatchKind, _Work] = defaultdict(list)
         for job in jobs:
             for chunk in self._chunker.chunks(len(job.feats)):
@@ -181,7 +181,7 @@ class _Computer:
             rows = y[sequence : chunk.size * sequences : sequences]
             rows.numpy(out=job.output[chunk.first : chunk.first + chunk.size])
 
-    def _ivector(self, job: _Job, chunk: Chunk) -> np.ndarray:
+    def _ivector(self, job: _Waiting, chunk: Chunk) -> np.ndarray:
         """Of online i-vectors, a chunk gets the one at its middle."""
         assert job.ivector is not None
         period, step = self._options.online_ivector_period, self._chunker.step

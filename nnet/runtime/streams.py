@@ -77,7 +77,7 @@ class Stream:
         if outputs and self._ivector is None and "ivector" in self._dims:
             raise ConfigError("the network needs an i-vector")
 
-    def _receive(self, frames: np.ndarray, ivector: np.ndarray | None) -> _Advance:
+    def _receive(self, frames: np.ndarray, ivector: np.ndarray | None) -> _PendingStep:
         self._ivector = ivector
         if len(frames):
             if not self._frames_pushed:  # as in `compute`, the first frame is repeated for the left context
@@ -90,15 +90,15 @@ class Stream:
     def _total_outputs(self) -> int:
         return ceil_div(self._frames_pushed, self._planner.subsampling)
 
-    def _close(self) -> _Advance:
+    def _close(self) -> _PendingStep:
         self._is_finished = True
         padding = np.repeat(self._last_frame, self._planner.right_context, axis=0)
         self._waiting = np.concatenate([self._waiting, padding])
         return self._advance_to(self._total_outputs())
 
-    def _advance_to(self, outputs: int) -> _Advance:
+    def _advance_to(self, outputs: int) -> _PendingStep:
         count = outputs - self._outputs_given
-        return _Advance(self, np.empty((count, self._dims["output"]), self._dtype), count)
+        return _PendingStep(self, np.empty((count, self._dims["output"]), self._dtype), count)
 
     def _scaled(self, rows: np.ndarray) -> np.ndarray:
         if self._log_priors is not None:
@@ -112,7 +112,7 @@ class Stream:
 
 
 @dataclass
-class _Advance:
+class _PendingStep:
     """What one call owes to one stream: the last `remaining` of its `rows` have yet to be computed."""
 
     stream: Stream
@@ -160,10 +160,10 @@ def _place(number: int, streams: Sequence[Stream]) -> str:
     return f"stream {number}" if len(streams) > 1 else ""
 
 
-def _run(advances: list[_Advance], is_last: bool) -> list[np.ndarray]:
+def _run(advances: list[_PendingStep], is_last: bool) -> list[np.ndarray]:
     """Streams at the same position of the same planner can share a plan. Rounds go on until none has work left."""
     while unfinished := [advance for advance in advances if advance.remaining]:
-        groups: dict[tuple[StreamPlanner, int], list[_Advance]] = defaultdict(list)
+        groups: dict[tuple[StreamPlanner, int], list[_PendingStep]] = defaultdict(list)
         for advance in unfinished:
             planner = advance.stream._planner
             groups[planner, planner.position(advance.stream._outputs_given)].append(advance)
@@ -189,14 +189,14 @@ def _next_count(counts: set[int]) -> int:
     return min(2 ** (most.bit_length() - 1), _MAX_COUNT)
 
 
-def _batches(advances: list[_Advance], frames_each: int) -> list[list[_Advance]]:
+def _batches(advances: list[_PendingStep], frames_each: int) -> list[list[_PendingStep]]:
     """Of even size, and no larger than stays in the cache."""
     most = max(CACHED_ROWS * advances[0].stream._network.device.batch_factor // frames_each, 1)
     count = ceil_div(len(advances), most)
     return [advances[start::count] for start in range(count)]
 
 
-def _run_batch(plan: Plan, batch: list[_Advance]) -> None:
+def _run_batch(plan: Plan, batch: list[_PendingStep]) -> None:
     streams = [advance.stream for advance in batch]
     network, planner, sequences = streams[0]._network, streams[0]._planner, len(streams)
     inputs = _inputs(plan, streams)
@@ -228,7 +228,7 @@ def _inputs(plan: Plan, streams: list[Stream]) -> dict[str, np.ndarray]:
     return inputs
 
 
-def _deliver(plan: Plan, outputs: Mapping[str, Matrix], batch: list[_Advance]) -> None:
+def _deliver(plan: Plan, outputs: Mapping[str, Matrix], batch: list[_PendingStep]) -> None:
     """Give each stream its output rows and its next state."""
     sequences = len(batch)
     states = [np.zeros((sequences, 0), outputs["output"].device.dtype)]

@@ -26,7 +26,7 @@ FAILED_VALUE = -10.0  # for each frame of a minibatch whose forward-backward fai
 Lap = Callable[[str, str], None]  # is told which part, and which direction, has just run
 
 
-class _Outcome(NamedTuple):
+class _OutputResult(NamedTuple):
     """1 x 1 matrices, so that a failure is handled without waiting for the device."""
 
     value: Matrix
@@ -123,7 +123,7 @@ class ChainObjective:
         derivative = device.empty(*output.shape) if differentiate else None
         denominator_log_prob, faults = self._run_denominator(output, live, target.sequences, derivative)
         forward = numerator.forward(output, live_and_after)
-        outcome = _Outcome(*device.empty(1, 3).split(3))
+        outcome = _OutputResult(*device.empty(1, 3).split(3))
         sums = forward.log_prob, target.numerator_weight, denominator_log_prob, target.weight
         _outcome(*sums, faults, FAILED_VALUE * total_weight, options.l2_regularize, out=tuple(outcome))
         verdict.terms[name] = Term(outcome.value, total_weight)
@@ -172,7 +172,7 @@ class ChainObjective:
         return forward.log_prob, faults
 
     def _finish_derivative(
-        self, derivative: Matrix, output: Matrix, row_weights: Matrix, target: ChainSupervision, outcome: _Outcome
+        self, derivative: Matrix, output: Matrix, row_weights: Matrix, target: ChainSupervision, outcome: _OutputResult
     ) -> None:
         """From the denominator's posteriors, in place."""
         options = self.options
