@@ -13,10 +13,11 @@ from nnet.cli import audio_flags
 from nnet.cli.flags import Flags, one_of, to_input
 from nnet.cli.utterances import Outcomes
 from nnet.errors import ConfigError
+from nnet.formats.files import open_output, read_text
 from nnet.formats.tables import TableWriter
 from nnet.speech.audio import Recording
 from nnet.speech.extractor import IvectorExtractor, IvectorOptions, require_sizes
-from nnet.speech.feature_options import FEATURE_TYPES
+from nnet.speech.feature_options import FEATURE_TYPES, FeatureOptions
 from nnet.speech.features import Features
 from nnet.speech.folder import ModelFolder, read_folder, with_speakers
 from nnet.speech.front_end import FrontEnd
@@ -24,6 +25,8 @@ from nnet.speech.layouts import FileOptions, find_layout, read_extractor_conf
 from nnet.speech.recordings import find_recordings, read_utt2spk
 
 InputSource = ModelFolder | FrontEnd
+
+_CONF_HEADING = "# The features that nnet-train made for this network.\n"
 
 
 def add_audio_options(flags: Flags) -> None:
@@ -35,19 +38,39 @@ def add_audio_options(flags: Flags) -> None:
     audio_flags.add_recording_options(flags)
 
 
-def tables_from_audio(args: Namespace, stack: ExitStack) -> None:
-    """Set the flags that name tables and the model, as if they had been typed. The tables last as long as `stack`."""
+def tables_from_audio(args: Namespace, stack: ExitStack) -> FeatureOptions | None:
+    """Set the flags that name tables and the model, as if they had been typed. The tables last as long as `stack`.
+
+    The result is the options of the features, if they were made here and are all that the front end consists of.
+    """
+    features = None
     folder = args.model if args.model and os.path.isdir(args.model) else None
     if args.audio or args.valid_audio:
         _check_flags(args)
-        _write_tables(
-            args, _source(args, folder), Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nnet-feats-")))
-        )
+        source = _source(args, folder)
+        _write_tables(args, source, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nnet-feats-"))))
+        if isinstance(source, FrontEnd) and not source.extractor:
+            features = source.features.options
     if folder:
         layout = find_layout(Path(folder), FileOptions())
         args.model = str(layout.network)
         if "frame-subsampling-factor" not in args.given:
             args.frame_subsampling_factor = layout.frame_subsampling_factor
+    return features
+
+
+def save_feature_conf(features: FeatureOptions | None, subsampling: int, out: Path) -> None:
+    """Make a run's folder one that nnet-compute takes. An earlier run's conf is removed, but never a user's own."""
+    for name, kind in FEATURE_TYPES.items():
+        conf = out / f"{name}.conf"
+        if conf.is_file() and read_text(conf).startswith(_CONF_HEADING):
+            conf.unlink()
+        if isinstance(features, kind) and not conf.exists():
+            with open_output(conf) as file:
+                file.write((_CONF_HEADING + features.as_conf()).encode())
+    if features:
+        with open_output(out / "frame_subsampling_factor") as file:
+            file.write(f"{subsampling}\n".encode())
 
 
 def _check_flags(args: Namespace) -> None:

@@ -18,7 +18,7 @@ import numpy as np
 
 import nnet
 from nnet.cli.audio_flags import add_front_end_options
-from nnet.cli.audio_training import add_audio_options, tables_from_audio
+from nnet.cli.audio_training import add_audio_options, save_feature_conf, tables_from_audio
 from nnet.cli.chain_flags import add_chain_options
 from nnet.cli.conf import read_conf
 from nnet.cli.device_flags import add_device_options, open_device, profiled
@@ -85,12 +85,14 @@ def main(argv: list[str]) -> None:
             args, lines, outputs = _parse(argv)
             if ranks.rank:
                 logging.getLogger("nnet").setLevel(logging.ERROR)
-            tables_from_audio(args, stack)
+            features = tables_from_audio(args, stack)
             _check_data_flags(args, outputs)
             network = _network(args, lines, _device(args, ranks))
             keywords = _keywords(args, stack) | outputs.keywords(args, network)
         with profiled(network, args):
             nnet.train(network, args.feats or None, mpi=True, **keywords)
+        if ranks.rank == 0:
+            save_feature_conf(features, args.frame_subsampling_factor, Path(keywords["out"]))
         if args.print_predictions and ranks.rank == 0:
             _print_predictions(network, args, next(iter(keywords["outputs"] or ["output"])))
 

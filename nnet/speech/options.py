@@ -94,6 +94,11 @@ class FlagSet:
         values.update({name: value for name, value in (overrides or {}).items() if name in kinds})
         return cls(**values)
 
+    def as_conf(self) -> str:
+        """A line for each option that is not at its default."""
+        changed = (entry.name for entry in fields(self) if getattr(self, entry.name) != entry.default)
+        return "".join(f"{flag_name(name)}={str(getattr(self, name)).lower()}\n" for name in changed)
+
 
 def _range(low: float, high: float) -> str:
     if high < math.inf:

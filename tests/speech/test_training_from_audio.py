@@ -7,7 +7,7 @@ import pytest
 from speech.speech_cases import SECONDS, relative_error
 
 import nnet
-from nnet.speech import read_folder
+from nnet.speech import FbankOptions, Features, read_folder
 from nnet.speech.xvectors import speech_frames
 
 LAYERS = "input name=input dim=10\noutput-layer name=output input=Append(-1,0,1) dim=4\n"
@@ -78,3 +78,18 @@ def test_a_speaker_model_trains_on_the_frames_that_it_embeds(work, cli):
 def test_bad_confs(flags, message, work, cli):
     Path("conf").write_text(OPTIONS + LAYERS)
     assert message in cli("train", "conf", *flags.split(), status=1).err
+
+
+def test_a_run_keeps_the_options_of_its_features(work, cli):
+    write_labels(1)
+    Path("conf").write_text(OPTIONS + "--audio=audio\n--sample-frequency=8000\n--dither=0\n--out=run\n" + LAYERS)
+    cli("train", "conf", "--num-ceps=10")
+    cli("train", "conf", "--feature-type=fbank", "--num-mel-bins=9", "--use-energy")
+    want = FbankOptions(sample_frequency=8000, dither=0, num_mel_bins=9, use_energy=True)
+    feats = Features(want).compute("audio/ann-1.wav")
+    np.testing.assert_array_equal(read_folder("run").inputs("audio/ann-1.wav").feats, feats)
+    Path("run/mfcc.conf").write_text("--num-ceps=10 # mine\n")
+    write_labels(2)
+    cli("train", "conf", "--mfcc-config=run/mfcc.conf", "--frame-subsampling-factor=2")
+    assert read_folder("run").frame_subsampling_factor == 2
+    assert Path("run/mfcc.conf").read_text() == "--num-ceps=10 # mine\n"
