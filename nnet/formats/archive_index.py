@@ -103,22 +103,22 @@ class ArchiveIndex:
         with open_input(rxfilename) as file:
             reader = Reader(file, self._name, binary=False)
             if reader.size is None:
-                yield from self._scanning_stream(_Recorder(file))
+                yield from self._scanning_stream(_RetainingStream(file))
                 return
             self._may_forget = False
             for key, place in self._walk(reader):
                 self._places[key] = place
             self._file = os.fdopen(os.dup(file.fileno()), "rb")
 
-    def _scanning_stream(self, recorder: _Recorder) -> Iterator[str]:
-        reader = Reader(cast(BinaryIO, recorder), self._name, binary=False)
+    def _scanning_stream(self, stream: _RetainingStream) -> Iterator[str]:
+        reader = Reader(cast(BinaryIO, stream), self._name, binary=False)
         for key, place in self._walk(reader):
             if self._sorted and encode(key) < encode(self._latest_key):
                 order = f"'{key}' follows '{self._latest_key}'"
                 raise FormatError(f"{self._name}: option s promises sorted keys, but {order}")
             if self._latest_key:
                 self._retire_latest()
-            self._latest_key, self._latest_data = key, recorder.cut(place.offset, reader.offset)
+            self._latest_key, self._latest_data = key, stream.cut(place.offset, reader.offset)
             self._places[key] = _Place(0, place.shape)
             yield key
             if self._closing:
@@ -149,7 +149,7 @@ class ArchiveIndex:
             self._file.flush()
 
 
-class _Recorder(io.RawIOBase):
+class _RetainingStream(io.RawIOBase):
     """A stream that keeps what is read from it, until that is cut off."""
 
     def __init__(self, file: BinaryIO) -> None:

@@ -16,7 +16,7 @@ from nnet.limits import MAX_DIM
 
 
 @dataclass(frozen=True, eq=False)
-class Supervision:
+class StoredSupervision:
     """The sequences of pdfs that count as right. The graphs are acceptors without epsilons, labelled with pdf + 1.
 
     Constrained supervision has one acyclic graph, in which the sequences follow one another and states are in order
@@ -38,7 +38,7 @@ class ChainOutput:
 
     name: str
     indexes: NDArray[np.int32]  # [rows, 3]: n, t, x
-    supervision: Supervision
+    supervision: StoredSupervision
     deriv_weights: NDArray[np.float32] | None = None  # by row; None stands for all ones
 
 
@@ -70,7 +70,7 @@ def _read_output(reader: Reader) -> ChainOutput:
     return output
 
 
-def _read_supervision(reader: Reader) -> Supervision:
+def _read_supervision(reader: Reader) -> StoredSupervision:
     reader.expect("<Supervision>")
     reader.expect("<Weight>")
     weight = reader.read_float()
@@ -89,7 +89,7 @@ def _read_supervision(reader: Reader) -> Supervision:
         fsts = (_read_graph(reader),)
     alignment_pdfs = np.array(reader.read_ints(), np.int32) if reader.accept("<AlignmentPdfs>") else None
     reader.expect("</Supervision>")
-    return Supervision(weight, num_sequences, frames_per_sequence, label_dim, fsts, e2e, alignment_pdfs)
+    return StoredSupervision(weight, num_sequences, frames_per_sequence, label_dim, fsts, e2e, alignment_pdfs)
 
 
 def _read_graph(reader: Reader) -> Fst:
@@ -143,7 +143,7 @@ def _is_grid(indexes: NDArray[np.int32], sequences: int, frames: int) -> bool:
     return step > 0 and np.array_equal(indexes, grid.reshape(-1, 3))
 
 
-def _fault_in_supervision(supervision: Supervision) -> str | None:
+def _fault_in_supervision(supervision: StoredSupervision) -> str | None:
     if not math.isfinite(supervision.weight):
         return f"has the weight {supervision.weight}"
     if not 0 < supervision.label_dim <= MAX_DIM:
@@ -187,7 +187,7 @@ def _write_output(writer: Writer, output: ChainOutput) -> None:
     writer.token("</NnetChainSup>")
 
 
-def _write_supervision(writer: Writer, supervision: Supervision) -> None:
+def _write_supervision(writer: Writer, supervision: StoredSupervision) -> None:
     writer.token("<Supervision> <Weight>")
     writer.write_float(supervision.weight)
     writer.token("<NumSequences>")

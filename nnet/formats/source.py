@@ -37,7 +37,7 @@ def _size_of(file: BinaryIO) -> int | None:
     return status.st_size if stat.S_ISREG(status.st_mode) and status.st_size else None
 
 
-class Source:
+class ByteSource:
     """Reads ahead, so nothing else may read `file`. It never waits on a pipe for bytes that are not needed yet."""
 
     def __init__(self, file: BinaryIO, name: str, binary: bool) -> None:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from nnet.errors import FormatError
 from nnet.formats import compressed
 from nnet.formats.quoting import shown
-from nnet.formats.source import BOM, HEADER, Source
+from nnet.formats.source import BOM, HEADER, ByteSource
 from nnet.limits import MAX_DIM, MAX_ELEMENTS, MAX_TEXT, MAX_TOKEN
 
 Array = NDArray[Any]
@@ -52,7 +52,7 @@ class MatrixHeader(NamedTuple):
         return f"a {self.rows} x {self.cols} matrix"
 
 
-class Reader(Source):
+class Reader(ByteSource):
     """Every fault in the input is a FormatError with the file's name and the line or byte."""
 
     @classmethod

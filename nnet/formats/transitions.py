@@ -22,7 +22,7 @@ class State(NamedTuple):
 
 
 @dataclass
-class Topology:
+class HmmTopology:
     """The HMM of each phone. In its plain form, a state's self-loop has the same pdf class as its way out."""
 
     entries: list[list[State]]
@@ -33,7 +33,7 @@ class Topology:
         return all(state.forward_class == state.self_loop_class for entry in self.entries for state in entry)
 
     @classmethod
-    def read(cls, reader: Reader) -> Topology:
+    def read(cls, reader: Reader) -> HmmTopology:
         reader.expect("<Topology>")
         topology = cls._read_binary(reader) if reader.binary else cls._read_text(reader)
         if not topology.entry_of:
@@ -44,7 +44,7 @@ class Topology:
         return topology
 
     @classmethod
-    def _read_binary(cls, reader: Reader) -> Topology:
+    def _read_binary(cls, reader: Reader) -> HmmTopology:
         phones = reader.read_ints()
         entry_of = {phone: entry for phone, entry in enumerate(reader.read_ints()) if entry != -1}
         if phones != list(entry_of):
@@ -63,7 +63,7 @@ class Topology:
         return cls(entries, entry_of)
 
     @classmethod
-    def _read_text(cls, reader: Reader) -> Topology:
+    def _read_text(cls, reader: Reader) -> HmmTopology:
         topology = cls([], {})
         while not reader.accept("</Topology>"):
             reader.expect("<TopologyEntry>")
@@ -153,7 +153,7 @@ class TransitionIds(NamedTuple):
 
 @dataclass(eq=False)
 class TransitionModel:
-    topology: Topology
+    topology: HmmTopology
     tuples: Array  # rows of (phone, state, pdf), or of (phone, state, forward pdf, self-loop pdf)
     log_probs: Array  # by transition id, which counts from 1
 
@@ -182,7 +182,7 @@ class TransitionModel:
     @classmethod
     def read(cls, reader: Reader) -> TransitionModel:
         reader.expect("<TransitionModel>")
-        topology = Topology.read(reader)
+        topology = HmmTopology.read(reader)
         tuples = _read_tuples(reader)
         reader.expect("<LogProbs>")
         with np.errstate(all="ignore"):

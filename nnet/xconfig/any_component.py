@@ -9,7 +9,7 @@ from typing import Any
 from nnet.components import Component
 from nnet.formats.config import ConfigLine
 from nnet.xconfig.layer import INPUT, Layer, LayerType
-from nnet.xconfig.parts import Signal, Step
+from nnet.xconfig.parts import LayerStep, Signal
 
 COMPONENT_LAYER = "component-layer"
 
@@ -44,4 +44,4 @@ def _add_component(layer: Layer) -> Signal:
         component.input_dim == layer.input.dim,
         f"this {component.type} takes {component.input_dim} columns, but the input has {layer.input.dim}",
     )
-    return layer.add("", Step(component.type, layer.input, component.output_dim, (line.values,)))
+    return layer.add("", LayerStep(component.type, layer.input, component.output_dim, (line.values,)))

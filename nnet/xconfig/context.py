@@ -9,7 +9,7 @@ from nnet import limits
 from nnet.errors import ConfigError
 from nnet.xconfig.dense import activation
 from nnet.xconfig.layer import Defaults, Layer, layer_type
-from nnet.xconfig.parts import Signal, Step, affine
+from nnet.xconfig.parts import LayerStep, Signal, affine
 
 _NUMBER = "(-?[0-9]{1,9})"
 _STATISTICS = re.compile(rf"mean(\+stddev)?(\+count)?\({_NUMBER}:{_NUMBER}:{_NUMBER}:{_NUMBER}\)")
@@ -38,9 +38,9 @@ def statistics(layer: Layer) -> Signal:
     sums = {"input-dim": layer.input.dim, "input-period": step, "output-period": period, "include-variance": stddev}
     window = {"input-dim": 1 + moments, "input-period": period, "left-context": left, "right-context": right}
     outputs = {"num-log-count-features": count, "output-stddevs": stddev}
-    extraction = Step("StatisticsExtractionComponent", layer.input, 1 + moments, (sums,))
+    extraction = LayerStep("StatisticsExtractionComponent", layer.input, 1 + moments, (sums,))
     signal = layer.add_named(f"{layer.name}-extraction-{left}-{right}", extraction)
-    pooling = Step("StatisticsPoolingComponent", signal, moments + count, (window, outputs))
+    pooling = LayerStep("StatisticsPoolingComponent", signal, moments + count, (window, outputs))
     signal = layer.add_named(f"{layer.name}-pooling-{left}-{right}", pooling)
     return Signal(f"Round({signal.text}, {period})", signal.dim)
 
@@ -89,7 +89,7 @@ def attention(layer: Layer) -> Signal:
     head_dim = value + frames if layer["output-context"] else value
     for word in layer.words:
         if word == "attention":
-            signal = layer.add(word, Step("RestrictedAttentionComponent", signal, heads * head_dim, settings))
+            signal = layer.add(word, LayerStep("RestrictedAttentionComponent", signal, heads * head_dim, settings))
         else:
             signal = layer.add(word, activation(layer, word, signal))
     return signal

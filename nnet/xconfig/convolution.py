@@ -10,7 +10,7 @@ from nnet import limits
 from nnet.formats.config import to_ints
 from nnet.xconfig.dense import activation
 from nnet.xconfig.layer import Defaults, Layer, layer_type, unset
-from nnet.xconfig.parts import Settings, Signal, Step, keep, resize, total
+from nnet.xconfig.parts import LayerStep, Settings, Signal, keep, resize, total
 
 _TRAINING: Defaults = {
     "max-change": 0.75,
@@ -36,14 +36,16 @@ def _input_filters(layer: Layer, key: str) -> int:
     return filters
 
 
-def _convolve(layer: Layer, source: Signal, height_in: int, height: int, filters: int, *settings: Settings) -> Step:
+def _convolve(
+    layer: Layer, source: Signal, height_in: int, height: int, filters: int, *settings: Settings
+) -> LayerStep:
     shape = {"height-in": height_in, "height-out": height}
     shape |= {"num-filters-in": source.dim // height_in, "num-filters-out": filters}
     training = layer.pick(*_TRAINING, "learning-rate-factor")
-    return Step("TimeHeightConvolutionComponent", source, height * filters, (shape, *settings, training))
+    return LayerStep("TimeHeightConvolutionComponent", source, height * filters, (shape, *settings, training))
 
 
-def _per_filter(layer: Layer, word: str, source: Signal, height: int, *settings: Settings) -> Step:
+def _per_filter(layer: Layer, word: str, source: Signal, height: int, *settings: Settings) -> LayerStep:
     """An activation whose statistics and parameters are shared by all heights."""
     return activation(layer, word, source, {"block-dim": source.dim // height}, *settings)
 
@@ -207,4 +209,6 @@ def combine_feature_maps(layer: Layer) -> Signal:
     # Each image's columns as [height, filters]. Side by side, they are the output's.
     images = np.split(np.arange(dim), height * np.cumsum(counts[:-1]))
     columns = np.hstack([image.reshape(height, count) for image, count in zip(images, counts)]).ravel().tolist()
-    return layer.add("", Step("PermuteComponent", layer.input, dim, ({"column-map": ",".join(map(str, columns))},)))
+    return layer.add(
+        "", LayerStep("PermuteComponent", layer.input, dim, ({"column-map": ",".join(map(str, columns))},))
+    )

@@ -6,7 +6,7 @@ import math
 
 from nnet import limits
 from nnet.xconfig.layer import Defaults, Layer, layer_type, unset
-from nnet.xconfig.parts import Settings, Signal, Step, affine, batchnorm, keep, linear, resize, scaled, total
+from nnet.xconfig.parts import LayerStep, Settings, Signal, affine, batchnorm, keep, linear, resize, scaled, total
 from nnet.xconfig.single import OUTPUT, add_output
 
 # A word of a layer's keyword -> its component, and the options that the component takes if the layer has them.
@@ -21,17 +21,17 @@ _ACTIVATIONS = {
 }
 
 
-def activation(layer: Layer, word: str, source: Signal, *settings: Settings) -> Step:
+def activation(layer: Layer, word: str, source: Signal, *settings: Settings) -> LayerStep:
     kind, options = _ACTIVATIONS[word]
     return keep(kind, source, layer.pick(options), *settings)
 
 
-def _dropout_per_dim(layer: Layer, source: Signal, continuous: bool) -> Step:
+def _dropout_per_dim(layer: Layer, source: Signal, continuous: bool) -> LayerStep:
     mode = {"continuous": True} if continuous else {}
     return keep("GeneralDropoutComponent", source, layer.pick("dropout-proportion"), mode)
 
 
-def _dense_step(layer: Layer, word: str, source: Signal, dim: int) -> Step:
+def _dense_step(layer: Layer, word: str, source: Signal, dim: int) -> LayerStep:
     if word == "dropout" and (layer["dropout-per-dim"] or layer["dropout-per-dim-continuous"]):
         return _dropout_per_dim(layer, source, layer["dropout-per-dim-continuous"])
     if word == "so":

@@ -10,13 +10,13 @@ import numpy as np
 from nnet.formats.files import is_input_command, split_offset
 from nnet.limits import MAX_INLINE
 from nnet.xconfig.layer import Layer, layer_type
-from nnet.xconfig.parts import Signal, Step, append, batchnorm, keep, offset, resize, scaled, total
+from nnet.xconfig.parts import LayerStep, Signal, append, batchnorm, keep, offset, resize, scaled, total
 
 
-def _inline(layer: Layer, weights: np.ndarray) -> Step:
+def _inline(layer: Layer, weights: np.ndarray) -> LayerStep:
     """A fixed transform with no bias, written into its config line."""
     rows = " ; ".join(" ".join(f"{value:.9g}" for value in row) + " 0" for row in weights.tolist())
-    return Step("FixedAffineComponent", layer.input, len(weights), ({"matrix": f"[ {rows} ]"},))
+    return LayerStep("FixedAffineComponent", layer.input, len(weights), ({"matrix": f"[ {rows} ]"},))
 
 
 def _is_missing(layer: Layer, file: str) -> bool:
@@ -32,7 +32,7 @@ def fixed_affine(layer: Layer) -> Signal:
     dim, file = layer.width(), layer["affine-transform-file"]
     layer.require(bool(file), "fixed-affine-layer needs affine-transform-file=")
     if not _is_missing(layer, file):
-        return layer.add("", Step("FixedAffineComponent", layer.input, dim, ({"matrix": file},)))
+        return layer.add("", LayerStep("FixedAffineComponent", layer.input, dim, ({"matrix": file},)))
     identity = dim == layer.input.dim and dim * dim <= MAX_INLINE
     message = "%s: '%s' does not exist, so the layer '%s' gets %s matrix, which training will not change"
     logging.getLogger("nnet").warning(

@@ -11,7 +11,7 @@ Nodes and components have the names that Kaldi gives them, as in `layer.add(NODE
 from __future__ import annotations
 
 from nnet.xconfig.layer import Defaults, Layer, layer_type
-from nnet.xconfig.parts import Signal, Step, append, batchnorm, keep, product, scaled, total
+from nnet.xconfig.parts import LayerStep, Signal, append, batchnorm, keep, product, scaled, total
 from nnet.xconfig.recurrent import GATED, PROJECTED, diagonal, dims, past, sigmoid_gate, squash, truncation, weights
 
 _PROJECTED: Defaults = {**GATED, **PROJECTED}
@@ -116,7 +116,7 @@ def _fast_gates(layer: Layer, second: str, ending: str, state: Signal, dim: int)
 def _fused_cell(layer: Layer, suffix: str, kind: str, source: Signal, shape: dict[str, int]) -> Signal:
     """The component gives [h, y]; the node `suffix` is y."""
     cell = shape["cell-dim"]
-    step = Step(kind, source, 2 * cell, (shape, layer.nested("gru-nonlinearity-options")))
+    step = LayerStep(kind, source, 2 * cell, (shape, layer.nested("gru-nonlinearity-options")))
     return layer.columns(suffix, layer.add("gru_nonlin_t", step, "gru_nonlin"), cell, cell)
 
 

@@ -13,7 +13,7 @@ from nnet import limits
 from nnet.errors import ConfigError, suggest
 from nnet.formats.config import ConfigLine, to_bool, to_float, to_int
 from nnet.graph.descriptor_parser import NAME
-from nnet.xconfig.parts import Settings, Signal, Step
+from nnet.xconfig.parts import LayerStep, Settings, Signal
 
 T = TypeVar("T")
 Build = Callable[["Layer"], Signal | None]
@@ -165,11 +165,11 @@ class Layer:
         """One of this layer's nodes, which may be added later."""
         return Signal(self._full_name(suffix), dim)
 
-    def add(self, suffix: str, step: Step, component: str | None = None) -> Signal:
+    def add(self, suffix: str, step: LayerStep, component: str | None = None) -> Signal:
         """Add the node `NAME.suffix` and its component, named alike unless `component` gives another suffix."""
         return self.add_named(self._full_name(suffix), step, self._full_name(component or suffix))
 
-    def add_named(self, name: str, step: Step, component: str | None = None) -> Signal:
+    def add_named(self, name: str, step: LayerStep, component: str | None = None) -> Signal:
         component = component or name
         self._components[component] = _config_text("component", {"name": component, "type": step.kind}, *step.settings)
         return self.add_node("component-node", name, step.dim, {"component": component, "input": step.source.text})

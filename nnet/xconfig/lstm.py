@@ -10,7 +10,7 @@ Nodes and components have the names that Kaldi gives them, as in `layer.add(NODE
 from __future__ import annotations
 
 from nnet.xconfig.layer import Defaults, Layer, layer_type
-from nnet.xconfig.parts import Signal, Step, append, batchnorm, keep, linear, product, total
+from nnet.xconfig.parts import LayerStep, Signal, append, batchnorm, keep, linear, product, total
 from nnet.xconfig.recurrent import (
     GATED,
     PROJECTED,
@@ -89,10 +89,12 @@ def _fused_cell(layer: Layer, gates: Signal) -> Signal:
     sources = [gates, past(layer, "c_trunc", cell)]
     if has_dropout(layer):  # the mask has no input, which Kaldi writes as a node that reads itself
         mask = {"output-dim": 3}, layer.pick("dropout-proportion")
-        sources.append(layer.add("dropout_mask", Step("DropoutMaskComponent", layer.own("dropout_mask", 3), 3, mask)))
+        sources.append(
+            layer.add("dropout_mask", LayerStep("DropoutMaskComponent", layer.own("dropout_mask", 3), 3, mask))
+        )
     dropout = {"use-dropout": has_dropout(layer)} if "dropout-proportion" in layer.options else {}
     settings = {"cell-dim": cell}, dropout, layer.nested("lstm-nonlinearity-options"), layer.l2()
-    return layer.add("lstm_nonlin", Step("LstmNonlinearityComponent", append(*sources), 2 * cell, settings))
+    return layer.add("lstm_nonlin", LayerStep("LstmNonlinearityComponent", append(*sources), 2 * cell, settings))
 
 
 def _feed_back(layer: Layer, name: str, state: Signal, cell: int) -> None:

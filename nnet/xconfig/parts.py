@@ -15,7 +15,7 @@ class Signal(NamedTuple):
     dim: int
 
 
-class Step(NamedTuple):
+class LayerStep(NamedTuple):
     """A component that has no name yet. Where groups of settings share a key the first wins, as in a config line."""
 
     kind: str  # the component's type
@@ -40,27 +40,27 @@ def offset(signal: Signal, frames: int) -> Signal:
     return Signal(f"Offset({signal.text}, {frames})", signal.dim) if frames else signal
 
 
-def keep(kind: str, source: Signal, *settings: Settings) -> Step:
+def keep(kind: str, source: Signal, *settings: Settings) -> LayerStep:
     """A component whose output is as wide as its input."""
-    return Step(kind, source, source.dim, ({"dim": source.dim}, *settings))
+    return LayerStep(kind, source, source.dim, ({"dim": source.dim}, *settings))
 
 
-def resize(kind: str, source: Signal, dim: int, *settings: Settings) -> Step:
+def resize(kind: str, source: Signal, dim: int, *settings: Settings) -> LayerStep:
     """A component with the keys input-dim and output-dim."""
-    return Step(kind, source, dim, ({"input-dim": source.dim, "output-dim": dim}, *settings))
+    return LayerStep(kind, source, dim, ({"input-dim": source.dim, "output-dim": dim}, *settings))
 
 
-def affine(source: Signal, dim: int, *settings: Settings) -> Step:
+def affine(source: Signal, dim: int, *settings: Settings) -> LayerStep:
     return resize("NaturalGradientAffineComponent", source, dim, *settings)
 
 
-def linear(source: Signal, dim: int, *settings: Settings) -> Step:
+def linear(source: Signal, dim: int, *settings: Settings) -> LayerStep:
     return resize("LinearComponent", source, dim, *settings)
 
 
-def batchnorm(source: Signal, *settings: Settings) -> Step:
+def batchnorm(source: Signal, *settings: Settings) -> LayerStep:
     return keep("BatchNormComponent", source, *settings)
 
 
-def product(first: Signal, second: Signal) -> Step:
+def product(first: Signal, second: Signal) -> LayerStep:
     return resize("ElementwiseProductComponent", append(first, second), first.dim)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nnet import limits
 from nnet.xconfig.layer import Defaults, Layer
-from nnet.xconfig.parts import Signal, Step, affine, keep, scaled
+from nnet.xconfig.parts import LayerStep, Signal, affine, keep, scaled
 
 RECURRENT: Defaults = {
     "cell-dim": -1,
@@ -45,7 +45,7 @@ def past(layer: Layer, suffix: str, dim: int, scale: float = 1.0) -> Signal:
     return Signal(f"IfDefined(Offset({node.text}, {layer['delay']}))", dim)
 
 
-def truncation(layer: Layer, source: Signal) -> Step:
+def truncation(layer: Layer, source: Signal) -> LayerStep:
     """Bounds the gradient that flows back in time, and lets the state fade over `decay-time` frames."""
     interval, decay = abs(layer["delay"]), layer.options.get("decay-time")
     settings: dict[str, float] = {"recurrence-interval": interval}
@@ -56,19 +56,19 @@ def truncation(layer: Layer, source: Signal) -> Step:
     return keep("BackpropTruncationComponent", source, bounds, settings)
 
 
-def weights(layer: Layer, source: Signal, dim: int) -> Step:
+def weights(layer: Layer, source: Signal, dim: int) -> LayerStep:
     """An affine transform with the layer's options."""
     return affine(source, dim, layer.nested("ng-affine-options"), layer.l2())
 
 
-def diagonal(layer: Layer, source: Signal, regularized: bool) -> Step:
+def diagonal(layer: Layer, source: Signal, regularized: bool) -> LayerStep:
     """A trained scale for each column, drawn from N(0, 1) unless the options say anything about how."""
     given = layer.nested("ng-per-element-scale-options")
     start = {} if given.keys() & {"param-mean", "param-stddev"} else {"param-mean": 0.0, "param-stddev": 1.0}
     return keep("NaturalGradientPerElementScaleComponent", source, given, start, layer.l2() if regularized else {})
 
 
-def squash(layer: Layer, kind: str, source: Signal) -> Step:
+def squash(layer: Layer, kind: str, source: Signal) -> LayerStep:
     """A sigmoid or tanh."""
     scale = layer.between("self-repair-scale-nonlinearity", 0, 1)
     return keep(kind, source, {"self-repair-scale": round(scale, 10)})  # Kaldi's script prints ten decimals

@@ -16,7 +16,7 @@ from nnet import system
 from nnet.devices.cache import CodeCache
 from nnet.errors import FormatError
 from nnet.formats.files import open_input, open_output, read_matrix, split_offset, write_object
-from nnet.formats.source import Source
+from nnet.formats.source import ByteSource
 from nnet.formats.specifiers import parse_rspecifier, parse_wspecifier
 from nnet.speech.audio import Recording, read_audio
 
@@ -132,7 +132,7 @@ def test_a_program_writes_over_its_input(cli):
 def test_a_file_is_replaced_while_a_large_array_from_it_lives():
     Path("graph").write_bytes(b"\1" * (1 << 21))
     with open("graph", "rb") as file:
-        array = Source(file, "graph", binary=True).mapped(np.uint8, 1 << 21, "a graph")
+        array = ByteSource(file, "graph", binary=True).mapped(np.uint8, 1 << 21, "a graph")
     with open_output("graph") as file:
         file.write(b"new")
     assert Path("graph").read_bytes() == b"new" and array.all()

@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnet.devices.errors import OutOfMemoryError
 from nnet.devices.pool import Pool
-from nnet.errors import DeviceError
 from nnet.integers import round_up
 from nnet.system import private_pages
 
@@ -61,7 +61,7 @@ def _reporting_shortage(size: int) -> Iterator[None]:
     try:
         yield
     except (MemoryError, OSError):
-        raise DeviceError(f"cpu: out of memory, with {_FLOAT_BYTES * size / 2**20:.0f} MiB more needed") from None
+        raise OutOfMemoryError(f"cpu: out of memory, with {_FLOAT_BYTES * size / 2**20:.0f} MiB more needed") from None
 
 
 def _new_small_block(size: int) -> Storage:
