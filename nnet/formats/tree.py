@@ -15,41 +15,41 @@ _PDF_CLASS = -1  # the key that asks about the pdf class; the others are places 
 _MAX_DEPTH = 400
 
 
-class _Split(NamedTuple):
+class _Question(NamedTuple):
     key: int
     values: frozenset[int]
-    yes: _Node
-    no: _Node
+    yes: _TreeNode
+    no: _TreeNode
 
 
-class _Table(NamedTuple):
+class _Switch(NamedTuple):
     key: int
-    children: list[_Node]  # by the key's value
+    children: list[_TreeNode]  # by the key's value
 
 
-_Node: TypeAlias = _Split | _Table | int  # a leaf is a pdf
+_TreeNode: TypeAlias = _Question | _Switch | int  # a leaf is a pdf
 
 
 @dataclass(frozen=True)
 class Tree:
     width: int  # phones in a context
     centre: int  # the place in it of the phone itself
-    root: _Node
+    root: _TreeNode
 
     @classmethod
     def of_biphones(cls, pdfs: Mapping[int, Sequence[Sequence[int]]]) -> Tree:
         """From `pdfs[phone][left phone][pdf class]`."""
-        by_phone: list[_Node] = [NO_PDF] * (max(pdfs) + 1)
+        by_phone: list[_TreeNode] = [NO_PDF] * (max(pdfs) + 1)
         for phone, by_left in pdfs.items():
-            by_phone[phone] = _Table(0, [_Table(_PDF_CLASS, list(by_class)) for by_class in by_left])
-        return cls(2, 1, _Table(1, by_phone))
+            by_phone[phone] = _Switch(0, [_Switch(_PDF_CLASS, list(by_class)) for by_class in by_left])
+        return cls(2, 1, _Switch(1, by_phone))
 
     def pdf(self, context: Sequence[int], pdf_class: int) -> int:
         """NO_PDF if the tree has no answer. Phone 0 stands for the edge of the utterance."""
         node = self.root
         while not isinstance(node, int):
             value = pdf_class if node.key == _PDF_CLASS else context[node.key]
-            if isinstance(node, _Split):
+            if isinstance(node, _Question):
                 node = node.yes if value in node.values else node.no
             else:
                 node = node.children[value] if 0 <= value < len(node.children) else NO_PDF
@@ -69,7 +69,7 @@ def read_tree(rxfilename: str | Path) -> Tree:
         return tree
 
 
-def _read_node(reader: Reader, width: int, depth: int) -> _Node:
+def _read_node(reader: Reader, width: int, depth: int) -> _TreeNode:
     if depth > _MAX_DEPTH:
         raise reader.error(f"the tree is over {_MAX_DEPTH} questions deep")
     if reader.accept("NULL"):
@@ -85,12 +85,12 @@ def _read_node(reader: Reader, width: int, depth: int) -> _Node:
     if is_split:
         values = frozenset(reader.read_ints())
         reader.expect("{")
-        split = _Split(key, values, _read_node(reader, width, depth + 1), _read_node(reader, width, depth + 1))
+        split = _Question(key, values, _read_node(reader, width, depth + 1), _read_node(reader, width, depth + 1))
         reader.expect("}")
         return split
     size = _read_unsigned(reader)
     reader.expect("(")
-    table = _Table(key, [_read_node(reader, width, depth + 1) for _ in range(size)])
+    table = _Switch(key, [_read_node(reader, width, depth + 1) for _ in range(size)])
     reader.expect(")")
     return table
 
@@ -110,10 +110,10 @@ def write_tree(wxfilename: str | Path, tree: Tree) -> None:
         writer.raw("EndContextDependency\n")
 
 
-def _write_node(writer: Writer, node: _Node) -> None:
+def _write_node(writer: Writer, node: _TreeNode) -> None:
     if isinstance(node, int):
         writer.raw("NULL " if node == NO_PDF else f"CE {node} ")
-    elif isinstance(node, _Split):
+    elif isinstance(node, _Question):
         writer.raw(f"SE {node.key} [ {' '.join(map(str, sorted(node.values)))} ]\n{{ ")
         _write_node(writer, node.yes)
         _write_node(writer, node.no)

@@ -33,7 +33,7 @@ _COLUMNS = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class GivenUtterance:
     """An utterance as the user gave it."""
 
     recording: Recording
@@ -48,7 +48,7 @@ class Entry:
 
 @dataclass
 class Corpus:
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[GivenUtterance] = field(default_factory=list)
     untranscribed: list[str] = field(default_factory=list)  # the keys of recordings without a transcript
 
     def find_audio(self, problems: Problems) -> None:
@@ -113,7 +113,9 @@ def _kaldi_folder(folder: Path, problems: Problems, channel: int, allow_pipes: b
     for key in texts:
         if key not in recordings:
             problems.add(f"{folder / 'text'}: '{key}' has no audio: it is not in {listing}", "unlisted")
-    entries = [Entry(each, texts[key], speakers.get(key, "")) for key, each in recordings.items() if key in texts]
+    entries = [
+        GivenUtterance(each, texts[key], speakers.get(key, "")) for key, each in recordings.items() if key in texts
+    ]
     return Corpus(entries, [key for key in recordings if key not in texts])
 
 
@@ -131,7 +133,7 @@ def _audio_folder(folder: Path, problems: Problems, channel: int) -> Corpus:
             corpus.untranscribed.append(recording.key)
             continue
         with problems.noted("transcript"):
-            corpus.entries.append(Entry(recording, " ".join(read_text(path).split()), str(path.parent)))
+            corpus.entries.append(GivenUtterance(recording, " ".join(read_text(path).split()), str(path.parent)))
     for stem, path in unpaired.items():
         if stem.name.lower() not in ("readme", "license", "licence", "lexicon"):
             problems.add(f"{path}: there is no audio file of this name", "unpaired")
@@ -140,7 +142,7 @@ def _audio_folder(folder: Path, problems: Problems, channel: int) -> Corpus:
     return corpus
 
 
-def _manifest_entries(path: Path, problems: Problems, channel: int) -> Iterator[Entry]:
+def _manifest_entries(path: Path, problems: Problems, channel: int) -> Iterator[GivenUtterance]:
     keys: Counter[str] = Counter()
     has_text = False
     for place, row in _manifest_rows(path, problems):
@@ -156,7 +158,7 @@ def _manifest_entries(path: Path, problems: Problems, channel: int) -> Iterator[
             if keys[key] > 1:
                 key += f"#{keys[key]}"
             recording = Recording(key, _audio_path(row["audio"], path.parent), channel, start, end, place)
-            yield Entry(recording, row["text"], row.get("speaker", ""))
+            yield GivenUtterance(recording, row["text"], row.get("speaker", ""))
     if not has_text:
         raise FormatError(f"{path}: there are no transcripts in it")
 

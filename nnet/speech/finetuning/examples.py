@@ -29,13 +29,13 @@ class Dropped(NamedTuple):
 
 
 @dataclass
-class Selection:
+class ChosenExamples:
     usable: list[Transcribed] = field(default_factory=list)
     dropped: list[Dropped] = field(default_factory=list)
 
 
-def select_examples(material: Material) -> Selection:
-    selection = Selection(dropped=[Dropped(key, "no transcript") for key in material.untranscribed])
+def select_examples(material: Material) -> ChosenExamples:
+    selection = ChosenExamples(dropped=[Dropped(key, "no transcript") for key in material.untranscribed])
     short, long = [], []
     for utterance in material.utterances:
         if not utterance.words:

@@ -16,7 +16,7 @@ from nnet.objectives.base import Supervision
 from nnet.objectives.chain import ChainSupervision
 from nnet.speech.audio import Audio
 from nnet.speech.finetuning.material import Material, Transcribed
-from nnet.speech.finetuning.objective import Target
+from nnet.speech.finetuning.objective import FinetuneTarget
 from nnet.speech.finetuning.options import FinetuneOptions
 from nnet.speech.front_end import Inputs
 from nnet.speech.resample import resample
@@ -29,7 +29,7 @@ _JITTER = 0.1  # of the lengths by which utterances are grouped, so that the gro
 _PRIOR_IVECTOR_CHANCE = 1 / 3
 
 
-class Batch(NamedTuple):
+class UtteranceBatch(NamedTuple):
     members: list[int]  # places in the list of utterances
     seed: tuple[int, ...]
 
@@ -52,14 +52,17 @@ class UtteranceSource:
         usual = np.clip(self._frames.sum() // _STEPS_IN_EPOCH, _FEWEST_FRAMES, _MOST_FRAMES)
         self._ends = _batch_ends(np.sort(self._frames), options.minibatch_frames or int(usual))
 
-    def epoch(self, number: int) -> list[Batch]:
+    def epoch(self, number: int) -> list[UtteranceBatch]:
         seed = self._options.srand, number if self._perturb else 0
         rng = np.random.default_rng(seed)
         by_length = np.argsort(self._frames * rng.uniform(1 - _JITTER, 1 + _JITTER, len(self._frames)), kind="stable")
         groups = np.split(by_length, self._ends[:-1])
-        return [Batch(groups[place].tolist(), (*seed, place + 1)) for place in rng.permutation(len(groups)).tolist()]
+        return [
+            UtteranceBatch(groups[place].tolist(), (*seed, place + 1))
+            for place in rng.permutation(len(groups)).tolist()
+        ]
 
-    def cost(self, batch: Batch) -> int:
+    def cost(self, batch: UtteranceBatch) -> int:
         return len(batch.members) * int(self._frames[batch.members].max())
 
     def digest(self) -> str:
@@ -68,7 +71,7 @@ class UtteranceSource:
             digest.update(encode(repr((utterance.key, utterance.seconds, utterance.words))))
         return digest.hexdigest()
 
-    def minibatch(self, batch: Batch) -> Minibatch:
+    def minibatch(self, batch: UtteranceBatch) -> Minibatch:
         rng, language = np.random.default_rng(batch.seed), self._material.language
         factor, (left, right) = self._material.folder.frame_subsampling_factor, self._context
         utterances = [self._utterances[member] for member in batch.members]
@@ -88,7 +91,7 @@ class UtteranceSource:
             inputs["ivector"] = Rows(frames(0, 1), np.stack(ivectors))
 
         chain = ChainSupervision([graph.fst for graph in graphs], padded, language.phonetics.units.num_pdfs, lengths)
-        supervision = Supervision(frames(0, padded * factor, factor), len(heard), Target(chain, inputs))
+        supervision = Supervision(frames(0, padded * factor, factor), len(heard), FinetuneTarget(chain, inputs))
         return Minibatch(inputs, {"output": supervision}, len(heard), f"the minibatch with '{utterances[0].key}'")
 
     def _hear(self, utterances: list[Transcribed], rng: np.random.Generator) -> list[Inputs]:

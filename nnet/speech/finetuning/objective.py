@@ -31,7 +31,7 @@ log = logging.getLogger("nnet")
 _LEAK, _OUTPUT_L2 = 0.1, 5e-5  # as in Kaldi's recipes
 
 
-class Target(NamedTuple):
+class FinetuneTarget(NamedTuple):
     chain: ChainSupervision
     inputs: Mapping[str, Rows]  # for the original network
 
@@ -68,18 +68,21 @@ class FinetuneObjective:
         self._chain, self._denominator = ChainObjective(graph, options), Denominator(graph, _LEAK)
         self._original, self._penalty = original, penalty
 
-    def frames(self, supervision: Mapping[str, Supervision[Target]]) -> dict[str, Keys]:
+    def frames(self, supervision: Mapping[str, Supervision[FinetuneTarget]]) -> dict[str, Keys]:
         return {"output": supervision["output"].keys}
 
     def __call__(
-        self, outputs: Mapping[str, Matrix], supervision: Mapping[str, Supervision[Target]], differentiate: bool = True
+        self,
+        outputs: Mapping[str, Matrix],
+        supervision: Mapping[str, Supervision[FinetuneTarget]],
+        differentiate: bool = True,
     ) -> Verdict:
         keys, sequences, target = supervision["output"]
         if differentiate and self._penalty:
             target.chain.old_posteriors = self._original_posteriors(keys, target)
         return self._chain(outputs, {"output": Supervision(keys, sequences, target.chain)}, differentiate)
 
-    def _original_posteriors(self, keys: Keys, target: Target) -> Array:
+    def _original_posteriors(self, keys: Keys, target: FinetuneTarget) -> Array:
         device, sequences = self._original.device, target.chain.sequences
         given = {name: rows.keys for name, rows in target.inputs.items()}
         computation = self._original.computation(given, {"output": keys}, sequences)

@@ -29,7 +29,7 @@ class FinetuneOptions:
     denominator: str = _option("auto", f"{', '.join(DENOMINATORS)}; auto is the folder's den.fst, or else mixed")
     keep_batchnorm_stats: bool = _option(True, "normalise by the original's statistics, and leave them as they are")
     penalty: float = _option(0.0, "the pull towards the original's posteriors, relative to the transcripts'")
-    interpolation: float = _option(1.0, "the trained weights' share in the result; the rest is the original's", 0, 1)
+    interpolation: float = _option(0.8, "the trained weights' share in the result; the rest is the original's", 0, 1)
     speed_perturbation: float = _option(0.1, "train at 1 - this, 1 and 1 + this times the speed", 0, 0.5)
     volume_perturbation: float = _option(9.0, "train at up to so many decibels louder and softer", 0, 60)
     srand: int = _option(0, "the seed of all that is random")

@@ -49,7 +49,7 @@ class _Paths(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Arcs:
+class _PhoneArcs:
     """Some of a graph's arcs, in the order of their source states."""
 
     num_states: int
@@ -59,9 +59,9 @@ class _Arcs:
     phone: Array  # 0 on an epsilon
     word: Array  # 0 for none
 
-    def select(self, chosen: Array) -> _Arcs:
+    def select(self, chosen: Array) -> _PhoneArcs:
         columns = (self.source, self.target, self.unit, self.phone, self.word)
-        return _Arcs(self.num_states, *(column[chosen] for column in columns))
+        return _PhoneArcs(self.num_states, *(column[chosen] for column in columns))
 
     @cached_property
     def _first(self) -> Array:
@@ -117,7 +117,7 @@ class DecodingGraph:
         if fst.start < 0 or kept.all() or (source != fst.nextstate)[~kept].any():
             raise ConfigError("the graph is another model's: its self-loops do not have this one's transition ids")
         phone = np.where(unit == NO_UNIT, 0, units.phone[unit])
-        self._arcs = _Arcs(fst.num_states, source[kept], fst.nextstate[kept], unit, phone, fst.olabel[kept])
+        self._arcs = _PhoneArcs(fst.num_states, source[kept], fst.nextstate[kept], unit, phone, fst.olabel[kept])
         self._start, self._is_final, self._num_phones = fst.start, np.isfinite(fst.final), units.num_phones
 
     def tree(self) -> Array:
@@ -205,7 +205,7 @@ def _joined(*parts: _Paths) -> _Paths:
     return _Paths(*(np.concatenate(columns) for columns in zip(*parts)))
 
 
-def _with_epsilons(paths: _Paths, epsilons: _Arcs) -> _Paths:
+def _with_epsilons(paths: _Paths, epsilons: _PhoneArcs) -> _Paths:
     """The distinct paths, with all that epsilons make of them."""
     parts = [paths]
     while len(parts[-1].state) and len(parts) < _LONGEST_WORD:

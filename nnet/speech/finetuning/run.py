@@ -27,7 +27,7 @@ from nnet.training.trainer import fit
 
 log = logging.getLogger("nnet")
 
-_WANTED_STEPS = 500
+_WANTED_STEPS = 400
 _FEWEST_EPOCHS, _MOST_EPOCHS = 3, 20
 _RATE_DECAY = 0.1
 # What shapes the result, besides the trainer's own options; a run cannot resume with other values.
