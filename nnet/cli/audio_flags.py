@@ -5,16 +5,17 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnet.cli.flags import Flags, at_least, to_input
 from nnet.errors import ConfigError
-from nnet.speech.audio import Recording
 from nnet.speech.extractor import IvectorOptions
 from nnet.speech.feature_options import FEATURE_TYPES, FbankOptions, FeatureOptions, MfccOptions
 from nnet.speech.layouts import FileOptions
 from nnet.speech.options import FlagSet, flag_name
-from nnet.speech.recordings import find_recordings
+
+if TYPE_CHECKING:
+    from nnet.speech.audio import Recording
 
 AUDIO_HELP = "a sound file, a folder of them, a Kaldi data folder, or a table such as scp:wav.scp"
 FEATURE_KINDS = (MfccOptions, FbankOptions)
@@ -70,4 +71,6 @@ def add_front_end_options(flags: Flags) -> None:
 
 
 def recordings_of(audio: str, args: Namespace) -> Iterator[Recording]:
+    from nnet.speech.recordings import find_recordings  # soundfile is slow to import
+
     return find_recordings(audio, args.segments, args.channel, args.allow_pipes)

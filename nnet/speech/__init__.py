@@ -3,14 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from nnet.speech.audio import Audio, Recording, read_audio
-from nnet.speech.feature_options import FbankOptions, MfccOptions
-from nnet.speech.features import Features
-from nnet.speech.ivectors import Speaker
-from nnet.speech.recordings import find_recordings
-
 if TYPE_CHECKING:
+    from nnet.speech.audio import Audio, Recording, read_audio
+    from nnet.speech.feature_options import FbankOptions, MfccOptions
+    from nnet.speech.features import Features
     from nnet.speech.folder import ModelFolder, read_folder
+    from nnet.speech.ivectors import Speaker
+    from nnet.speech.recordings import find_recordings
     from nnet.speech.streams import AudioStream, finish_all, push_all
 
 __all__ = [
@@ -29,8 +28,16 @@ __all__ = [
     "read_folder",
 ]
 
-# These bring in the networks, which are slow to import, and which features alone do not need.
+# A module is imported when it is first used: a program that only lists the flags for audio needs none of these.
 _MODULE_OF = {
+    "Audio": "audio",
+    "Recording": "audio",
+    "read_audio": "audio",
+    "FbankOptions": "feature_options",
+    "MfccOptions": "feature_options",
+    "Features": "features",
+    "Speaker": "ivectors",
+    "find_recordings": "recordings",
     "AudioStream": "streams",
     "finish_all": "streams",
     "push_all": "streams",

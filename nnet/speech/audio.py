@@ -16,12 +16,12 @@ from numpy.typing import ArrayLike
 
 from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.files import input_name, is_input_command, reporting, split_offset
-from nnet.speech.sound_files import Decoder, Spool, unread_share, with_known_size
+from nnet.speech.feature_options import checked_rate
+from nnet.speech.sound_files import SoundReader, Spool, unread_share, with_known_size
 
 log = logging.getLogger("nnet")
 
 FULL_SCALE = 32768
-MIN_RATE, MAX_RATE = 100, 768_000
 _LOUDEST = 1e12  # beyond this, a frame's energy could overflow a float32
 _BLOCK = 1 << 17  # samples that are read at once
 _MAX_UNREAD = 0.2  # of a file; less may be only its tags
@@ -33,12 +33,6 @@ class Sound(NamedTuple):
 
     rate: int
     blocks: Iterator[np.ndarray]
-
-
-def checked_rate(rate: float) -> int:
-    if not isinstance(rate, int | float | np.number) or not MIN_RATE <= rate <= MAX_RATE or rate != int(rate):
-        raise ConfigError(f"a sample rate must be a whole number of Hz from {MIN_RATE} to {MAX_RATE}, not {rate!r}")
-    return int(rate)
 
 
 def checked_samples(samples: ArrayLike | bytes) -> np.ndarray:
@@ -119,7 +113,7 @@ class Recording:
                     raise FormatError("it is empty")
                 try:
                     file = stack.enter_context(self.spool.with_known_length(self.source, file))
-                    decoder = stack.enter_context(Decoder(with_known_size(file, stack)))
+                    decoder = stack.enter_context(SoundReader(with_known_size(file, stack)))
                     if decoder.is_cut_short():
                         log.warning("%s: the file is cut short", self.name)
                     count = self._seek_segment(decoder)
@@ -148,14 +142,14 @@ class Recording:
         with reporting(str(source), "read"):
             return open(source, "rb", buffering=0)
 
-    def _channel(self, decoder: Decoder) -> int:
+    def _channel(self, decoder: SoundReader) -> int:
         if self.channel >= decoder.channels:
             raise ConfigError(f"there is no channel {self.channel}: it has {decoder.channels}, counted from 0")
         if self.channel < 0 and decoder.channels > 1:
             log.warning("%s: taking the first of %d channels; --channel chooses one", self.name, decoder.channels)
         return max(self.channel, 0)
 
-    def _seek_segment(self, decoder: Decoder) -> int:
+    def _seek_segment(self, decoder: SoundReader) -> int:
         """Go to the first sample, and give the most that there are to read."""
         seconds = decoder.frames / decoder.samplerate
         if self.start > seconds or (self.end or 0) > seconds + _MAX_OVERSHOOT:
@@ -167,7 +161,7 @@ class Recording:
         return min(last, decoder.frames) - first
 
     @staticmethod
-    def _blocks(decoder: Decoder, channel: int, count: int) -> Iterator[np.ndarray]:
+    def _blocks(decoder: SoundReader, channel: int, count: int) -> Iterator[np.ndarray]:
         while count > 0:
             block = decoder.read(min(count, _BLOCK), "float32", always_2d=True)[:, channel]
             if not len(block):

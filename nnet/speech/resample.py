@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.integers import ceil_div
-from nnet.speech.audio import checked_rate
+from nnet.speech.feature_options import checked_rate
 from nnet.speech.rows import overlapping_rows
 
 _ZEROS = 6  # of the sinc, on each side

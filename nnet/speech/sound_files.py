@@ -33,7 +33,7 @@ def read_riff(file: IO[bytes]) -> bytes:
     return header + file.read(size if 0 < size < _UNKNOWN_SIZE else -1)
 
 
-class Decoder(soundfile.SoundFile):
+class SoundReader(soundfile.SoundFile):
     def __init__(self, file: IO[bytes]) -> None:
         """Given a descriptor, which it closes, libsndfile reads without calling back into Python."""
         super().__init__(file if isinstance(file, io.BytesIO) else os.dup(file.fileno()))
@@ -50,7 +50,7 @@ class Decoder(soundfile.SoundFile):
         return "lacks an end-of-stream bit" in self.extra_info
 
 
-def unread_share(decoder: Decoder, file: IO[bytes]) -> float:
+def unread_share(decoder: SoundReader, file: IO[bytes]) -> float:
     """What is left of an MP3 or Ogg file when its sound has ended. Players go on to a second that is joined to it."""
     if decoder.format not in ("MP3", "OGG") or decoder.frames_read < decoder.frames:
         return 0
@@ -124,7 +124,7 @@ def _decode_through_pipe(mp3: IO[bytes], copy: IO[bytes]) -> None:
     with ThreadPoolExecutor(1) as thread, open(reading_end, "rb") as pipe:
         feeding = thread.submit(feed)
         with (
-            Decoder(pipe) as decoder,
+            SoundReader(pipe) as decoder,
             soundfile.SoundFile(copy, "w", decoder.samplerate, decoder.channels, "FLOAT", format="RF64") as writer,
         ):
             try:

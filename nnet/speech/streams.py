@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from nnet.errors import ConfigError
 from nnet.runtime import streams
-from nnet.speech.audio import checked_rate, checked_samples, is_unit_scale, warn_of_unit_scale
+from nnet.speech.audio import checked_samples, is_unit_scale, warn_of_unit_scale
+from nnet.speech.feature_options import checked_rate
 from nnet.speech.features import FeatureStream
 from nnet.speech.front_end import FrontEnd, Normalizer
 from nnet.speech.ivectors import IvectorStream, Speaker
@@ -19,7 +20,7 @@ STEP_SECONDS = 0.2  # of audio between one i-vector and the next, as in Vosk
 _MAX_STEP = 1 << 17  # samples, when there are no i-vectors
 
 
-class _Step(NamedTuple):
+class _NetworkInput(NamedTuple):
     feats: np.ndarray
     ivector: np.ndarray | None
 
@@ -53,7 +54,7 @@ class AudioStream:
         """The remaining rows. This ends the stream, and updates its speaker."""
         return finish_all([self])[0]
 
-    def _close(self) -> _Step:
+    def _close(self) -> _NetworkInput:
         self._is_finished = True
         step = self._step(self._held, last=True)
         self._normalizer.update_speaker()
@@ -72,12 +73,12 @@ class AudioStream:
         self._held = samples[usable:].copy()
         return [samples[start : start + self._step_size] for start in range(0, usable, self._step_size)]
 
-    def _step(self, samples: np.ndarray, last: bool = False) -> _Step:
+    def _step(self, samples: np.ndarray, last: bool = False) -> _NetworkInput:
         feats = self._features.push(samples, last)
         if self._ivectors is None:
-            return _Step(self._normalizer.push(feats), None)
+            return _NetworkInput(self._normalizer.push(feats), None)
         self._ivectors.push(feats, last)
-        return _Step(self._normalizer.push(feats), self._ivectors.latest())
+        return _NetworkInput(self._normalizer.push(feats), self._ivectors.latest())
 
 
 def push_all(audio_streams: Sequence[AudioStream], samples: Sequence[ArrayLike | bytes]) -> list[np.ndarray]:
@@ -93,7 +94,7 @@ def push_all(audio_streams: Sequence[AudioStream], samples: Sequence[ArrayLike |
     outputs = []
     for turn in range(max([1, *map(len, pieces)])):
         steps = [
-            stream._step(its_pieces[turn]) if turn < len(its_pieces) else _Step(stream._no_frames, None)
+            stream._step(its_pieces[turn]) if turn < len(its_pieces) else _NetworkInput(stream._no_frames, None)
             for stream, its_pieces in zip(audio_streams, pieces)
         ]
         outputs.append(_run_network(audio_streams, steps))
@@ -117,6 +118,6 @@ def _check_streams(audio_streams: Sequence[AudioStream]) -> None:
         raise ConfigError("the stream has finished; make another for the next utterance")
 
 
-def _run_network(audio_streams: Sequence[AudioStream], steps: list[_Step]) -> list[np.ndarray]:
+def _run_network(audio_streams: Sequence[AudioStream], steps: list[_NetworkInput]) -> list[np.ndarray]:
     network_streams = [stream._network_stream for stream in audio_streams]
     return streams.push_all(network_streams, [step.feats for step in steps], [step.ivector for step in steps])
