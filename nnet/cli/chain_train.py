@@ -44,7 +44,7 @@ def main(argv: list[str]) -> None:
     egs = ChainEgs(network, args.den_fst, objective_options, input_name(args.model_in))
     stepper = Stepper(network, options, args.srand % 2**64, egs.objective)
     with closing(read_egs(args.egs, egs, args.allow_pipes)) as minibatches, profiled(network, args):
-        totals = run_pass(stepper, minibatches, args.print_interval, _describe)
+        totals = run_pass(stepper, minibatches, args, _describe)
     if not any(totals[name].weight for name in values_as_text(totals)):
         raise TrainingError(f"{args.egs}: the supervision has no weight")
     warn_of_failures(totals)

@@ -5,7 +5,7 @@ nnet-train [options] <model-in> <egs> <model-out>      makes one pass over merge
 
 A conf holds --option=value lines and the network's lines. The command line overrides it, and a path in it is
 relative to the conf. With --audio, it also takes the flags for features and i-vectors that nnet-compute --help lists.
-The second form takes --srand, --allow-pipes, and the groups "one pass", "the step" and "device".
+The second takes --srand, --keep-batchnorm-stats, --allow-pipes, and the groups "one pass", "the step" and "device".
 
 nnet-train conf/xor.conf
 nnet-train --num-epochs=2 --model=final.mdl --out=exp/tuned tuning.conf

@@ -8,6 +8,7 @@ A .mdl comes out as a .mdl.
 from __future__ import annotations
 
 import logging
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 
@@ -18,9 +19,11 @@ from nnet.cli.step_flags import add_step_options, step_options
 from nnet.errors import TrainingError, located
 from nnet.formats.files import check_writable, output_name
 from nnet.objectives.base import Score, add_scores
+from nnet.objectives.framewise import ends_in_log_softmax
 from nnet.progress import Progress
 from nnet.training.egs import OrdinaryEgs, read_egs
 from nnet.training.minibatch import Minibatch
+from nnet.training.statistics import KeptStatistics
 from nnet.training.step import WHOLE_MODEL, Stepper
 
 log = logging.getLogger("nnet")
@@ -40,13 +43,16 @@ def main(argv: list[str]) -> None:
     egs = OrdinaryEgs(network)
     stepper = Stepper(network, options, args.srand % 2**64, egs.objective)
     with closing(read_egs(args.egs, egs, args.allow_pipes)) as minibatches, profiled(network, args):
-        totals = run_pass(stepper, minibatches, args.print_interval)
+        totals = run_pass(stepper, minibatches, args)
     if not any(score.weight for score in totals.values()):
         raise TrainingError(f"{args.egs}: the targets have no weight")
     for name, text in sorted(_describe(totals).items()):  # Kaldi's scripts search for these words
         log.info("Overall average objective function for '%s' %s", name, text)
         log.info("[this line is to be parsed by a script:] log-prob-per-frame=%g", totals[name].mean)
     report_max_change(stepper)
+    has_priors = network.priors is not None and network.priors.size
+    if has_priors and "output" in totals and ends_in_log_softmax(network, "output"):
+        log.info("one pass keeps the old priors, as in Kaldi; a run from a conf, with --egs, re-estimates them")
     network.write(args.model_out, binary=args.binary)
     log.info("Wrote model to %s", output_name(args.model_out))
 
@@ -55,6 +61,7 @@ def add_pass_options(flags: Flags) -> None:
     """Those of any program that makes one pass over egs."""
     add_output_options(flags)
     flags.option("srand", 0, "the seed of all that is random")
+    flags.option("keep-batchnorm-stats", False, "every batch-norm that has statistics keeps them")
     add_step_options(flags)
     add_device_options(flags)
     flags.table_options()
@@ -74,13 +81,15 @@ def _describe(scores: Mapping[str, Score]) -> dict[str, str]:
 def run_pass(
     stepper: Stepper,
     minibatches: Iterable[Minibatch],
-    interval: int,
+    args: Namespace,
     describe: Callable[[Mapping[str, Score]], Mapping[str, str]] = _describe,
 ) -> dict[str, Score]:
     """The sums of the objective's terms. `describe` gives the ends of the lines that are logged at each interval."""
     totals: dict[str, Score] = {}
     recent: dict[str, Score] = {}
-    with Progress("training", "minibatches") as progress:
+    interval = args.print_interval
+    kept = KeptStatistics(stepper.network.components, frozen_layers=(), keep_all=args.keep_batchnorm_stats)
+    with kept.in_use(), Progress("training", "minibatches") as progress:
         for minibatch in minibatches:
             with located(minibatch.place):
                 scores = stepper.step(minibatch)
@@ -91,6 +100,7 @@ def run_pass(
                 for name, text in describe(recent).items():
                     log.info("Average objective function for '%s' for %s %s", name, span, text)
                 recent = {}
+    kept.report(stepper.computed)
     return totals
 
 

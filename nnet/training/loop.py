@@ -99,13 +99,15 @@ class Trainer:
 
     def run(self, callback: Callback | None) -> Outcome:
         folder, ranks = self._job.folder, self._ranks
-        self._kept.report()
+        self._schedule.report()
+        self._kept.report(self._components)
         holding_signals = deferred_signals(self._signals, second_interrupts=ranks.size == 1)
         with holding_signals if folder else nullcontext():
             with self._kept.in_use():
                 self._start()
                 self._run_epochs(callback)
                 self._finish_model()
+            self._schedule.finish()
             if folder and ranks.rank == 0:
                 folder.finish(self._network, self._state.history)
                 log.info("Wrote model to %s", folder.model)

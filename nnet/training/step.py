@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnet.components import Component
-from nnet.components.protocols import LinearMap, RunningStatistics
+from nnet.components.protocols import LinearMap, RunningStatistics, leaves
 from nnet.devices.errors import memory_for_minibatch
 from nnet.errors import FormatError, TrainingError
 from nnet.indexes import Keys, time_of
@@ -72,14 +72,19 @@ class Stepper:
         self._components: dict[str, Component] = {}  # those that they need
         self._updates: dict[str, Update] = {}  # for the updatable ones among those
 
+    @property
+    def computed(self) -> Collection[str]:
+        """The components that it has taken on so far."""
+        return self._components.keys()
+
     def begin(self, outputs: Iterable[str]) -> None:
         """Take on the components that these outputs need. `step` does so for each output that is new."""
         self._outputs.update(outputs)
         updatable, updates = self.network.updatable(), {}
         needed = {name: self.network.components[name] for name in computed_components(self.network, self._outputs)}
         for name, component in needed.items():
-            if name not in self._components and self.options.zero_component_stats and not _is_fixed(component):
-                component.zero_stats()
+            if name not in self._components and self.options.zero_component_stats:
+                _zero_statistics(component)
             if name in updatable:
                 updates[name] = self._updates.get(name) or Update(updatable[name], self._optimizer is not None)
         self._components, self._updates = needed, updates
@@ -233,6 +238,8 @@ def _plain_optimizer(options: StepOptions) -> Sgd | Adam | None:
     return None
 
 
-def _is_fixed(component: Component) -> bool:
-    """Whether its statistics define its function, even in training."""
-    return isinstance(component, RunningStatistics) and component.test_mode
+def _zero_statistics(component: Component) -> None:
+    """But for those that define a function even in training: a batch-norm's in test mode."""
+    for member in leaves(component):
+        if not (isinstance(member, RunningStatistics) and member.test_mode):
+            member.zero_stats()

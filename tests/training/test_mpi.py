@@ -72,6 +72,15 @@ def test_averaging_equals_the_same_steps_in_one_process(tmp_path):
             assert_allclose(got[name][field], values, atol=1e-4)
 
 
+def test_the_model_does_not_keep_the_rate_that_two_ranks_took(tmp_path):
+    conf = toy.write(tmp_path)
+    conf.write_text(f"--feats=feats.ark\n--targets=labels.ark\n--num-epochs=1\n--out=.\n{toy.NETWORK}")
+    done = mpiexec(*[(TRAIN, conf)] * 2)
+    assert done.returncode == 0, done.stderr
+    start, model = nnet.Network.from_config(toy.NETWORK), nnet.read(tmp_path / "final.raw")
+    assert model.components["narrow"].learning_rate == start.components["narrow"].learning_rate
+
+
 def test_a_round_keeps_its_batches_and_shares_their_frames_evenly():
     frames = [40, 10, 30, 20, 1, 3, 2]
     assert balanced(frames, int, 2, 4) == [40, 30, 10, 20, 2, 3, 1]

@@ -65,8 +65,53 @@ def test_at_a_rate_of_zero_the_outputs_stay_exactly(trained, caplog):
     model, (feats, labels) = trained.copy(), other_data()
     nnet.train(model, feats, labels, average_last=3, **toy.QUICK | {"learning_rate": 0})
     assert (model.compute(feats["utt000"]) == trained.compute(feats["utt000"])).all()
-    assert unchanged(trained, model) >= set(model.components) - set(model.updatable())
+    assert unchanged(trained, model) == set(model.components)  # with their rates, or a later run would be frozen
     assert "keeping the statistics of all 3 trained components, as they are frozen" in caplog.text
+
+
+def test_a_rate_of_zero_that_an_earlier_run_left_is_mentioned(trained, caplog):
+    caplog.set_level(logging.INFO, "nnet")
+    model = trained.copy()
+    for factor in (0, 1):
+        assert "their own learning rate" not in caplog.text
+        model.edit(f"set-learning-rate-factor name=low* learning-rate-factor={factor}")
+        nnet.train(model, *toy.data(), **toy.QUICK)
+    assert "1 of 4 components, such as 'low.affine', are frozen by their own learning rate of 0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept", "told"),
+    [([], set(), "replacing the statistics of 3"), (["--keep-batchnorm-stats"], NORMS, "of all 3 trained components")],
+)
+def test_one_pass_can_keep_the_statistics_and_says_what_it_did(trained, flags, kept, told, cli, tmp_path):
+    trained.write(tmp_path / "old.raw")
+    write_egs(tmp_path / "egs.ark", 5)
+    assert told in cli("train", *flags, tmp_path / "old.raw", f"ark:{tmp_path}/egs.ark", tmp_path / "new.raw").err
+    assert unchanged(trained, nnet.read(tmp_path / "new.raw")) == side_branch(trained) | kept
+
+
+COMPOSITE = """
+input-node name=input dim=3
+component name=all type=CompositeComponent num-components=3 component1='type=BatchNormComponent dim=3' \
+component2='type=AffineComponent input-dim=3 output-dim=2' component3='type=LogSoftmaxComponent dim=2'
+component-node name=all component=all input=input
+output-node name=output input=all
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "is_kept"),
+    [({}, False), ({"learning_rate": 0}, True), ({"keep_batchnorm_stats": True, "average_last": 3}, True)],
+)
+def test_a_batch_norm_inside_a_composite_keeps_its_statistics_as_others_do(options, is_kept):
+    network = nnet.Network.from_config(COMPOSITE, rng=0)
+    nnet.train(network, *toy.data(), **toy.QUICK)
+    norm = network.components["all"].children[0]
+    before, (feats, labels) = norm.to_bytes(), other_data()
+    history = nnet.train(network, feats, labels, valid_feats=feats, **toy.QUICK | options)
+    assert (norm.to_bytes() == before) == is_kept
+    if "learning_rate" in options:
+        assert history[0].objective == pytest.approx(history[0].valid_objective, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +158,7 @@ def test_a_subclass_of_batch_norm_trains_as_its_parent():
     np.testing.assert_equal(child.weights(), parent.weights())
 
 
-def test_the_priors_of_a_hybrid_model_follow_its_training(trained, tmp_path):
+def test_the_priors_of_a_hybrid_model_follow_its_training(trained, cli, tmp_path):
     trained.write(tmp_path / "final.raw")
     with open(tmp_path / "old.mdl", "wb") as file:
         file.write((ROOT / "tests/data/formats/plain.trans").read_bytes() + (tmp_path / "final.raw").read_bytes()[2:])
@@ -126,6 +171,9 @@ def test_the_priors_of_a_hybrid_model_follow_its_training(trained, tmp_path):
     posteriors = np.exp(np.vstack([model.compute(x) for x in feats.values()]))
     assert_allclose(model.priors, posteriors.mean(axis=0), rtol=1e-4)
     assert model.priors[1] < 0.3
+    write_egs(tmp_path / "egs.ark", 3)
+    log = cli("train", tmp_path / "old.mdl", f"ark:{tmp_path}/egs.ark", tmp_path / "new.mdl").err
+    assert "one pass keeps the old priors" in log
 
 
 def test_the_best_epoch_is_kept_and_patience_ends_the_run():
