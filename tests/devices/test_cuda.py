@@ -18,10 +18,11 @@ import nnet
 from nnet.cli.device_flags import open_device
 from nnet.components import component_types
 from nnet.devices import assign, get_device, matmul
-from nnet.devices.errors import BusyError, OutOfMemoryError, memory_for_minibatch
+from nnet.devices.errors import BusyError, OutOfMemoryError
 from nnet.devices.gpu import cuda_drivers
 from nnet.errors import DeviceError
 from nnet.testing import check_component
+from nnet.training.step import Minibatch, Stepper
 
 MIB = 2**20
 
@@ -164,13 +165,20 @@ def test_the_pool_is_freed_when_memory_runs_out(machine):
     assert device.zeros(1, 7 * MIB // 4).numpy().sum() == 0
 
 
-def test_running_out_of_memory_names_the_minibatch_size_and_loses_nothing(machine):
-    device = get_device("cuda:0")
-    large = device.matrix(np.ones((1280, 1024)))
-    message = "cuda:0: out of memory: cannot allocate 5 MiB more; the minibatch size is 64"
-    with pytest.raises(OutOfMemoryError, match=message), memory_for_minibatch(64):
+def test_running_out_of_memory_loses_nothing(machine):
+    large = get_device("cuda:0").matrix(np.ones((1280, 1024)))
+    with pytest.raises(OutOfMemoryError, match="cuda:0: out of memory: cannot allocate 5 MiB more"):
         large[:, 1:].numpy()  # it needs a contiguous copy
     assert large.numpy().all()
+
+
+def test_running_out_of_memory_in_training_names_the_minibatch_size(machine):
+    stepper = Stepper(nnet.Network.from_config(toy.NETWORK, "cuda:0", rng=0))
+    minibatch = Minibatch.from_arrays(np.zeros((64, 12, 3)), np.zeros((64, 10), int), 1)
+    stepper.begin(["output"])  # what this needs does not depend on the minibatch
+    machine.free[0] = 0
+    with pytest.raises(DeviceError, match=r"cuda:0: out of memory: .*; the minibatch size is 64"):
+        stepper.step(minibatch)
 
 
 def parameter_names(function):
