@@ -1,0 +1,59 @@
+"""Which components some outputs need, and which of them belong to frozen layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+
+from nnet.graph.graph import Graph
+from nnet.graph.nodes import ComponentNode
+
+
+def computed_components(network: Graph, outputs: Iterable[str]) -> list[str]:
+    """Those that these outputs depend on, in the network's order."""
+    used = set(_components_of(network, _upstream(network, outputs)).values())
+    return [name for name in network.components if name in used]
+
+
+def frozen_layers(network: Graph, outputs: Iterable[str], frozen: Collection[str]) -> set[str]:
+    """The `frozen` updatable components, with the other components of their layers.
+
+    A component without parameters belongs to the nearest updatable ones before it, as a layer's ReLU and batch-norm
+    belong to its affine map. Where there are none, as for a batch-norm of the input, it goes with those after it.
+    """
+    nodes = _upstream(network, outputs)
+    components, updatable = _components_of(network, nodes), network.updatable()
+    weighted = {node for node, component in components.items() if component in updatable}
+    readers: dict[str, list[str]] = {node: [] for node in nodes}
+    for node in nodes:
+        for source in network.nodes[node].sources:
+            readers[source].append(node)
+
+    def nearest_weighted(start: str, neighbours: Callable[[str], list[str]]) -> set[str]:
+        return weighted & _reachable([start], lambda node: [] if node in weighted else neighbours(node))
+
+    learning = set()
+    for node, component in components.items():
+        owners = nearest_weighted(node, lambda name: network.nodes[name].sources)
+        owners = owners or nearest_weighted(node, readers.__getitem__)
+        if not owners or any(components[owner] not in frozen for owner in owners):
+            learning.add(component)
+    return set(components.values()) - learning
+
+
+def _upstream(network: Graph, outputs: Iterable[str]) -> set[str]:
+    return _reachable(outputs, lambda node: network.nodes[node].sources)
+
+
+def _reachable(starts: Iterable[str], neighbours: Callable[[str], list[str]]) -> set[str]:
+    found, waiting = set(), list(starts)
+    while waiting:
+        node = waiting.pop()
+        if node not in found:
+            found.add(node)
+            waiting += neighbours(node)
+    return found
+
+
+def _components_of(network: Graph, nodes: Iterable[str]) -> dict[str, str]:
+    """By node."""
+    return {name: node.component for name in nodes if isinstance(node := network.nodes[name], ComponentNode)}
