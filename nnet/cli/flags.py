@@ -30,6 +30,7 @@ from nnet.cli.values import (
     to_module,
     to_path,
     to_table,
+    without_comment,
 )
 from nnet.errors import ConfigError, located, suggest
 from nnet.formats.config import to_float, to_int
@@ -189,6 +190,7 @@ class Flags:
 
     def _apply_all(self, settings: list[Setting], args: argparse.Namespace) -> None:
         """First come the contents of any `--config` files among the settings."""
+        settings = list(self._without_comments(settings))
         for config in settings:
             if config.name == "config" and config.value:
                 self._apply(config, args)
@@ -196,6 +198,17 @@ class Flags:
         for setting in settings:
             if setting.name != "config" or not setting.value:
                 self._apply(setting, args)
+
+    def _without_comments(self, settings: list[Setting]) -> Iterator[Setting]:
+        """Only an option's type tells whether a `#` in its value starts a comment, which then takes the whole line."""
+        ended_line = None
+        for setting in settings:
+            if setting.place != ended_line:
+                convert = self._options[setting.name][0] if setting.name in self._options else str
+                kept = without_comment(setting, convert)
+                if kept != setting:
+                    ended_line = setting.place
+                yield kept
 
     def _apply(self, setting: Setting, args: argparse.Namespace) -> None:
         with located(setting.place):

@@ -76,6 +76,31 @@ def to_module(text: str) -> str | Path:
     return text if _is_module_name(text) else to_path(text)
 
 
+def without_comment(setting: Setting, convert: Convert) -> Setting:
+    """In a file, a `#` that touches a value starts a comment, as in `--num-epochs=2#was 3`, but for in a file's name.
+
+    A file to read shows which was meant: in `--model=final.mdl#old`, the one that exists has no `#`.
+    """
+    text = setting.value or ""
+    if not setting.place or setting.quoted or "#" not in text or convert is to_path:
+        return setting
+    shorter = setting._replace(value=text.partition("#")[0].rstrip())
+    if convert in (to_input, to_table) or (convert is to_module and not _is_module_name(shorter.value or "")):
+        is_comment = not text.endswith("|") and _is_there(shorter, convert) and not _is_there(setting, convert)
+        return shorter if is_comment else setting
+    return shorter
+
+
+def _is_there(setting: Setting, convert: Convert) -> bool:
+    try:
+        name = text_to_convert(setting, convert)
+    except ValueError:  # an unknown variable
+        return False
+    if prefix := _TABLE_PREFIX.match(name):
+        name = name[prefix.end() :]
+    return name == "-" or os.path.isfile(name)
+
+
 def text_to_convert(setting: Setting, convert: Convert) -> str:
     """The value of a setting, with any file name in it made fit to open from the working directory."""
     text = setting.value or ""
@@ -84,10 +109,8 @@ def text_to_convert(setting: Setting, convert: Convert) -> str:
         return prefix + _input_name(text.removeprefix(prefix), setting)
     if convert is to_input:
         return _input_name(text, setting)
-    if convert is to_path or (convert is to_module and not _is_module_name(text.partition("#")[0])):
+    if convert is to_path or (convert is to_module and not _is_module_name(text)):
         return _file_name(text, setting)
-    if setting.place and not setting.quoted:  # outside a file name, any `#` starts a comment: `--num-epochs=2#was 3`
-        return text.partition("#")[0].rstrip()
     return text
 
 

@@ -50,6 +50,7 @@ CMVN = "ark:apply-cmvn --norm-vars=true --utt2spk=ark:u scp:c scp:f ark:- |"
 MEANINGS = {
     "--out=exp/run#2": {"out": "exp/run#2"},
     "--out=exp/run#2  # the second": {"out": "exp/run#2"},
+    "--out=run#b --shuffle": {"out": "run#b", "shuffle": "True"},
     "--feats=ark:take#2.ark": {"feats": "ark:take#2.ark"},
     "--out=~/exp": {"out": "/home/me/exp"},
     "--out=$HOME/exp": {"out": "/home/me/exp"},
@@ -80,6 +81,9 @@ MEANINGS = {
     "--out=bob's # it's his": {"out": "bob's"},
     "--out = o": {"out": "o"},
     "--num-epochs=2#was 3": {"num-epochs": "2"},
+    "--num-epochs=2#was --num-epochs=3": {"num-epochs": "2"},
+    "--edits=a#--shuffle --mistake\r--out=o": {"edits": "a", "out": "o"},
+    "--feats=ark:-#piped": {"feats": "ark:-"},
     "--shuffle#always": {"shuffle": "True"},
     "--out=o # --num-epochs=2": {"out": "o"},
     f"--feats={CMVN}#normalised": {"feats": CMVN},
@@ -114,6 +118,16 @@ def test_a_fault_is_told_with_its_file_and_line(text, read):
 def test_a_file_that_exists_is_taken_as_it_is_written(read):
     Path("$UNSET").mkdir()
     assert read("--out=$UNSET") == {"out": "$UNSET"}
+
+
+def test_a_comment_may_touch_the_name_of_a_file_that_is_there(read):
+    Path("f.scp").touch()
+    assert read("--feats=f.scp#the training set\n--model=f.scp#old --shuffle") == {
+        "feats": "scp:f.scp",
+        "model": "f.scp",
+    }
+    Path("f.scp#2").touch()
+    assert read("--feats=scp:f.scp#2") == {"feats": "scp:f.scp#2"}
 
 
 def test_paths_are_relative_to_the_conf_unless_they_start_at_home(tmp_path, monkeypatch):

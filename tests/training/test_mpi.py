@@ -122,6 +122,13 @@ def test_an_error_ends_the_job_with_one_message(both, second, complaint, tmp_pat
     assert done.stderr.count("ERROR") == 1 and "Traceback" not in done.stderr
 
 
+def test_a_script_started_as_the_docs_say_ends_every_rank_if_it_fails_early():
+    script = "from mpi4py import MPI\nassert MPI.COMM_WORLD.rank == 0, 'my own mistake'\n"
+    script += "import nnet\nnnet.train(None, mpi=True)"
+    done = mpiexec(*[("-m", "mpi4py", "-c", script)] * 2)
+    assert done.returncode != 0 and "MPI_Abort" in done.stderr, done.stderr
+
+
 # Each rank draws its own network, and prints it before and after. Messages and pieces are tiny, to need many.
 OWN_WEIGHTS = """
 import sys
