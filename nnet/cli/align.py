@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from nnet.cli.corpus_flags import DATA_HELP, MODEL_HELP, add_corpus_options, corpus_keywords
 from nnet.cli.device_flags import add_device_options, open_device
 from nnet.cli.flags import Flags, to_path
+from nnet.errors import ConfigError
 from nnet.formats.files import open_output
 from nnet.formats.stream import encode
 from nnet.speech.finetuning.alignment import Span, align, suspects
@@ -32,6 +33,8 @@ def main(argv: list[str]) -> None:
     add_corpus_options(flags)
     add_device_options(flags)
     args = flags.parse(argv)
+    if args.profile:
+        raise ConfigError("--profile is for nnet-train and nnet-compute")
 
     scores = {}
     with ExitStack() as stack:

@@ -16,8 +16,9 @@ from dataclasses import fields
 
 from nnet.cli.conf import read_conf
 from nnet.cli.corpus_flags import DATA_HELP, GRAMMAR_HELP, MODEL_HELP, add_corpus_options, corpus_keywords
-from nnet.cli.device_flags import add_device_options, open_device
+from nnet.cli.device_flags import add_device_options
 from nnet.cli.flags import Flags, split, to_path
+from nnet.cli.train_conf import device_of_rank
 from nnet.errors import ConfigError, NnetError
 from nnet.speech.finetuning.options import FinetuneOptions
 from nnet.speech.finetuning.run import finetune
@@ -45,7 +46,7 @@ def main(argv: list[str]) -> int:
     try:
         with ranks.starting():
             args, places = _parse(argv)
-            device = open_device(args, ranks.local)
+            device = device_of_rank(args, ranks)
         if ranks.rank:
             logging.getLogger("nnet").setLevel(logging.ERROR)
         options = {option.name: getattr(args, option.name) for option in fields(FinetuneOptions)}
@@ -67,4 +68,6 @@ def _parse(argv: list[str]) -> tuple[Namespace, list[str]]:
     places = paths if len(paths) == len(_PLACES) else [args.model_dir, args.data, args.out_dir]
     if len(paths) not in (0, 1, len(_PLACES)) or not all(places):
         raise ConfigError("expected <model-dir> <data> <out-dir>, or a conf with --model-dir, --data and --out-dir")
+    if args.profile:
+        raise ConfigError("--profile is for nnet-train and nnet-compute")
     return args, places

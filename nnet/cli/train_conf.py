@@ -87,7 +87,7 @@ def main(argv: list[str]) -> None:
                 logging.getLogger("nnet").setLevel(logging.ERROR)
             features = tables_from_audio(args, stack)
             _check_data_flags(args, outputs)
-            network = _network(args, lines, _device(args, ranks))
+            network = _network(args, lines, device_of_rank(args, ranks))
             keywords = _keywords(args, stack) | outputs.keywords(args, network)
         with profiled(network, args):
             nnet.train(network, args.feats or None, mpi=True, **keywords)
@@ -137,7 +137,7 @@ def _keywords(args: Namespace, stack: ExitStack) -> dict[str, Any]:
     return keywords | vars(step_options(args))
 
 
-def _device(args: Namespace, ranks: Ranks) -> Device:
+def device_of_rank(args: Namespace, ranks: Ranks) -> Device:
     """Ranks on one machine take its GPUs in turn, and divide any cores that they share."""
     device = open_device(args, ranks.local if ranks.neighbours > 1 else None)
     if ranks.neighbours > 1 and not args.num_threads and isinstance(device, CpuDevice):

@@ -22,12 +22,12 @@ class _Question(NamedTuple):
     no: _TreeNode
 
 
-class _Switch(NamedTuple):
+class _Lookup(NamedTuple):
     key: int
     children: list[_TreeNode]  # by the key's value
 
 
-_TreeNode: TypeAlias = _Question | _Switch | int  # a leaf is a pdf
+_TreeNode: TypeAlias = _Question | _Lookup | int  # a leaf is a pdf
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Tree:
         """From `pdfs[phone][left phone][pdf class]`."""
         by_phone: list[_TreeNode] = [NO_PDF] * (max(pdfs) + 1)
         for phone, by_left in pdfs.items():
-            by_phone[phone] = _Switch(0, [_Switch(_PDF_CLASS, list(by_class)) for by_class in by_left])
-        return cls(2, 1, _Switch(1, by_phone))
+            by_phone[phone] = _Lookup(0, [_Lookup(_PDF_CLASS, list(by_class)) for by_class in by_left])
+        return cls(2, 1, _Lookup(1, by_phone))
 
     def pdf(self, context: Sequence[int], pdf_class: int) -> int:
         """NO_PDF if the tree has no answer. Phone 0 stands for the edge of the utterance."""
@@ -90,7 +90,7 @@ def _read_node(reader: Reader, width: int, depth: int) -> _TreeNode:
         return split
     size = _read_unsigned(reader)
     reader.expect("(")
-    table = _Switch(key, [_read_node(reader, width, depth + 1) for _ in range(size)])
+    table = _Lookup(key, [_read_node(reader, width, depth + 1) for _ in range(size)])
     reader.expect(")")
     return table
 

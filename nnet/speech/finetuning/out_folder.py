@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from nnet.errors import ConfigError
-from nnet.formats.files import open_output, reporting
+from nnet.formats.files import open_input, open_output, reporting
 from nnet.formats.stream import encode
 from nnet.network import Network
 
@@ -41,9 +41,8 @@ class OutFolder:
                 subfolders.remove(_RUN)  # the original was itself fine-tuned
             for source in (Path(folder, name) for name in names):
                 if source.is_file() and source != original_file:
-                    with reporting(str(source), "read"), source.open("rb") as file:
-                        with open_output(self._counterpart(source)) as copy:
-                            shutil.copyfileobj(file, copy)
+                    with open_input(source) as file, open_output(self._counterpart(source)) as copy:
+                        shutil.copyfileobj(file, copy)
         network.write(self._counterpart(original_file))
 
     def _counterpart(self, source: Path) -> Path:
