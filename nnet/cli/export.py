@@ -2,11 +2,13 @@
 
 nnet-export final.mdl final.onnx
 nnet-export --frame-subsampling-factor=3 chain.mdl chain.onnx
+nnet-export --streaming vosk-model/ step.onnx
 """
 
 from __future__ import annotations
 
 import logging
+import os
 
 import nnet
 from nnet.cli.flags import Flags, at_least, boolean
@@ -16,7 +18,7 @@ from nnet.formats.files import check_writable, input_name, output_name
 
 def main(argv: list[str]) -> None:
     flags = Flags("nnet-export", __doc__)
-    flags.argument("model", "a .raw or .mdl")
+    flags.argument("model", "a .raw or .mdl; or a model folder, which gives the network and its subsampling")
     flags.argument("onnx-out", "the file to write")
     flags.option("frame-subsampling-factor", 1, "compute one output frame in this many", at_least(1))
     flags.option("node", "output", "the node to output, which may be any inner one")
@@ -25,7 +27,13 @@ def main(argv: list[str]) -> None:
     args = flags.parse(argv)
 
     check_writable(args.onnx_out)
-    network = nnet.read(args.model)
+    if os.path.isdir(args.model):
+        folder = nnet.read_folder(args.model)
+        network = folder.network
+        if "frame-subsampling-factor" not in args.given:
+            args.frame_subsampling_factor = folder.frame_subsampling_factor
+    else:
+        network = nnet.read(args.model)
     options = {key: getattr(args, key) for key in ("frame_subsampling_factor", "node", "embedding", "streaming")}
     with located(input_name(args.model)):
         nnet.export_onnx(network, args.onnx_out, **options)

@@ -89,6 +89,15 @@ def test_the_program_gives_kaldis_stored_output_and_metadata(stored, cli, tmp_pa
     assert facts.items() <= runner.get_modelmeta().custom_metadata_map.items()
 
 
+def test_a_model_folder_gives_its_subsampling(cli, tmp_path):
+    nnet.Network.from_config("input name=input dim=13\noutput-layer name=output dim=3").write(tmp_path / "final.raw")
+    (tmp_path / "mfcc.conf").write_text("--num-ceps=13\n")
+    (tmp_path / "frame_subsampling_factor").write_text("3\n")
+    for flags, wanted in [([], "3"), (["--frame-subsampling-factor=1"], "1")]:
+        cli("export", *flags, tmp_path, tmp_path / "a.onnx")
+        assert session(tmp_path / "a.onnx").get_modelmeta().custom_metadata_map["frame_subsampling_factor"] == wanted
+
+
 def test_an_inner_node(stored, tmp_path):
     assert_exports(nnet.read(stored / "layers.mdl"), tmp_path / "a.onnx", node="next")
 
