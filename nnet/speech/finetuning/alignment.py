@@ -24,6 +24,8 @@ log = logging.getLogger("nnet")
 
 _BLOCK = 2000  # output frames of a long recording that are in memory at once
 _SCORE_SECONDS = 1.0
+# A suspect's score is below the median by so many median deviations, and by at least so much.
+_SUSPECT_SPREADS, _SUSPECT_GAP = 5, 4.0
 
 
 class Span(NamedTuple):
@@ -38,7 +40,7 @@ class Span(NamedTuple):
 class Alignment:
     """`score` is near 0 if the transcript is what the model hears anyway, and far below 0 if it does not fit.
 
-    It is the log-likelihood per frame by which the transcript's best path falls behind the best path of any phones,
+    It is the log-likelihood by which the transcript's best path falls behind the best path of any phones,
     in the second where it loses most. An utterance that is too short for its transcript has no spans, and -infinity.
     """
 
@@ -79,7 +81,7 @@ def suspects(scores: dict[str, float]) -> list[str]:
     finite = [score for score in scores.values() if np.isfinite(score)] or [0.0]
     median = np.median(finite)
     spread = np.median(np.abs(finite - median))
-    threshold = median - max(5 * spread, 1.0)
+    threshold = median - max(_SUSPECT_SPREADS * spread, _SUSPECT_GAP)
     return sorted((key for key, score in scores.items() if score < threshold), key=scores.__getitem__)
 
 
@@ -132,7 +134,7 @@ class Aligner:
             free_gains.append(self._free_search.advance(output))
         path = search.best_path()
         window = min(round(_SCORE_SECONDS / self._material.output_shift), frames)
-        score = np.convolve(path.gains - free_gains, np.ones(window) / window, "valid").min()
+        score = np.convolve(path.gains - free_gains, np.ones(window), "valid").min()
         return Alignment(utterance.key, *self._spans(utterance, graph, path.states), min(float(score), 0.0))
 
     def _spans(self, utterance: Transcribed, graph: TranscriptGraph, states: Array) -> tuple[list[Span], list[Span]]:
