@@ -79,9 +79,22 @@ def _are_equal(first: object, second: object) -> bool:
     return (first == second) is True
 
 
+def _labels_file(folder: Path, output: str) -> Path:
+    return folder / ("labels.txt" if output == "output" else f"labels.{output}.txt")
+
+
+def check_labels_file(folder: Path, output: str) -> None:
+    """It may replace an earlier run's, but not a file of the user's with that name, such as the targets themselves."""
+    path = _labels_file(folder, output)
+    if path.is_file():
+        rows = [line.split() for line in path.read_bytes().splitlines() if line.strip()]
+        if any(row[1:] != [b"%d" % number] for number, row in enumerate(rows)):
+            raise ConfigError(f"{path}: the numbers of the labels would replace this file; rename it, or change --out")
+
+
 def write_label_names(folder: Path, output: str, numbers: Mapping[str, int]) -> None:
     """As a symbol table of Kaldi's."""
-    with open_output(folder / ("labels.txt" if output == "output" else f"labels.{output}.txt")) as file:
+    with open_output(_labels_file(folder, output)) as file:
         file.write(encode("".join(f"{name} {number}\n" for name, number in numbers.items())))
 
 

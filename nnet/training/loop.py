@@ -18,6 +18,7 @@ from nnet.network import Network
 from nnet.objectives.base import FAILURES, Objective, Score, add_scores
 from nnet.objectives.framewise import ends_in_log_softmax
 from nnet.progress import Progress
+from nnet.runtime.parts import computed_components, frozen_layers
 from nnet.scalars import plain
 from nnet.training import checkpoint, snapshots
 from nnet.training.evaluation import Evaluation, evaluate
@@ -25,7 +26,6 @@ from nnet.training.folder import RunFolder
 from nnet.training.metrics import Metrics
 from nnet.training.minibatch import Minibatch
 from nnet.training.options import TrainOptions
-from nnet.training.parts import computed_components, frozen_layers
 from nnet.training.ranks import Ranks
 from nnet.training.run_state import RunState
 from nnet.training.schedule import StepSchedule

@@ -18,11 +18,11 @@ from nnet.network import Network
 from nnet.objectives.base import Objective, Score, Term
 from nnet.objectives.framewise import Framewise
 from nnet.optim import Adam, Sgd, finish_updates
+from nnet.runtime.parts import computed_components
 from nnet.training import snapshots
 from nnet.training.evaluation import forward
 from nnet.training.minibatch import Minibatch
 from nnet.training.orthonormal import constrain_orthonormal
-from nnet.training.parts import computed_components
 from nnet.training.snapshots import PARAMETERS, STATISTICS
 from nnet.training.step_options import StepOptions
 from nnet.training.updates import Update, limit_change

@@ -16,7 +16,7 @@ from nnet.objectives.framewise import Framewise, ObjectiveChoice
 from nnet.training.dataset import Data
 from nnet.training.egs import EgsFormat, OrdinaryEgs
 from nnet.training.egs_source import EgsNames
-from nnet.training.folder import RunFolder, differences, write_label_names
+from nnet.training.folder import RunFolder, check_labels_file, differences, write_label_names
 from nnet.training.inputs import Outputs, Tables, from_egs, from_tables, output_weights
 from nnet.training.keywords import ChainKeywords, TrainKeywords
 from nnet.training.loop import Callback, Job, Outcome, Trainer
@@ -79,6 +79,9 @@ def train(
                 egs_format = _egs_format(network, model_name, den_fst, chain, weights, objective)
                 inputs = from_egs(egs_format, egs, valid_egs, settings, stack, allow_pipes)
             described = _describe_objective(network, inputs.objective, den_fst, chain)
+            if out is not None:
+                for output in inputs.label_names:
+                    check_labels_file(Path(out), output)
         outcome = fit(
             network,
             inputs.data,

@@ -68,6 +68,19 @@ def test_speakers_names_are_labels_and_their_numbers_are_saved(cli, tmp_path):
         nnet.train(network(), feats, {key: key for key in feats})
 
 
+def test_the_numbers_of_labels_replace_an_earlier_runs_but_not_the_users_targets(cli, tmp_path):
+    text, path = "".join(f"{key} al\n" for key in toy.data()[0]), tmp_path / "labels.txt"
+    path.write_text(text)
+    job = "train", toy.write(tmp_path), f"--out={tmp_path}"
+    cli(*job)
+    assert "would replace this file" in cli(*job, f"--targets={path}", status=1).err
+    assert path.read_text() == text
+    path.rename(tmp_path / "utt2spk")
+    path.write_text("bo 0\ncy 1\n")
+    cli(*job, f"--targets={tmp_path}/utt2spk")
+    assert path.read_text() == "al 0\n"
+
+
 def test_targets_that_read_two_ways_are_asked_about(tmp_path):
     (tmp_path / "both").write_text("0 [ 0 1 ] \n1 [ 1 1 ] \n")
     data = np.eye(3)[:2], f"ark:{tmp_path}/both"
