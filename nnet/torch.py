@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import msgpack
 import numpy as np
 
 from nnet.components import Component, RunningStatistics
 from nnet.errors import ConfigError, DeviceError, import_extra
 from nnet.network import Network
 from nnet.runtime.gradients import forward
+from nnet.runtime.parts import computed_components
 
 if TYPE_CHECKING:
     import torch
@@ -34,6 +36,8 @@ class Module(torch.nn.Module):
         self.frame_subsampling_factor = frame_subsampling_factor
         self.embedding = embedding
         self._graph = network.ending_at(node)
+        self._nodes, self._all_components = dict(network.nodes), dict(network.components)  # to notice an edit
+        self._computed = set(computed_components(self._graph, ["output"]))
         self._components = network.updatable()
         self._places: dict[str, tuple[str, str]] = {}  # the component and field of each parameter
         for name, component in self._components.items():
@@ -51,31 +55,37 @@ class Module(torch.nn.Module):
             raise DeviceError(f"PyTorch cannot share the memory of {self.network.device.name}") from None
 
     def forward(self, x: torch.Tensor, ivector: torch.Tensor | None = None) -> torch.Tensor:
-        parameters = [self.get_parameter(key) for key in self._places]
-        for (key, (name, _)), parameter in zip(self._places.items(), parameters):
-            is_current = self.network.components.get(name) is self._components[name]
-            if not is_current or parameter.data_ptr() != self._shared(key).data_ptr():
+        if self._nodes != self.network.nodes or self._all_components != self.network.components:
+            raise ConfigError("the network has changed since this Module was made: an edited network needs a new one")
+        # Other branches stay out of PyTorch's graph. With gradients of zero, weight decay would shrink them.
+        places = {key: place for key, place in self._places.items() if place[0] in self._computed}
+        parameters = [getattr(self, key) for key in places]
+        for key, parameter in zip(places, parameters):
+            if parameter.data_ptr() != self._shared(key).data_ptr():
                 raise ConfigError(
                     f"'{key}' no longer shares the network's memory: a Module cannot be moved or cast, "
-                    "and an edited network needs a new one"
+                    "nor given other parameters"
                 )
-        return _Function.apply(self, torch.is_grad_enabled(), x, ivector, *parameters)
+        return _Function.apply(self, torch.is_grad_enabled(), list(places.values()), x, ivector, *parameters)
 
     def extra_repr(self) -> str:
         return repr(self.network)
 
-    def get_extra_state(self) -> dict[str, torch.Tensor]:
-        """Batch-norm's statistics, for `state_dict`."""
-        return {
-            name: torch.frombuffer(bytearray(component.to_bytes()), dtype=torch.uint8)
+    def get_extra_state(self) -> torch.Tensor:
+        """Batch-norm's statistics, for `state_dict`. They are one tensor of bytes, as callers expect only tensors."""
+        saved = {
+            name: component.to_bytes()
             for name, component in self.network.components.items()
             if isinstance(component, RunningStatistics)
         }
+        return torch.frombuffer(bytearray(msgpack.packb(saved)), dtype=torch.uint8)
 
-    def set_extra_state(self, state: dict[str, torch.Tensor]) -> None:
-        for name, data in state.items():
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        for name, data in msgpack.unpackb(state.cpu().numpy().tobytes()).items():
+            if name not in self.network.components:
+                raise ConfigError(f"the state has statistics for '{name}', but the network has no such component")
             component = self.network.components[name]
-            saved = Component.from_bytes(data.cpu().numpy().tobytes(), component.device)
+            saved = Component.from_bytes(data, component.device)
             component.scale(0.0)
             component.add(1.0, saved)
 
@@ -98,6 +108,7 @@ class _Function(torch.autograd.Function):
         context: Any,
         module: Module,
         differentiate: bool,
+        places: list[tuple[str, str]],
         x: torch.Tensor,
         ivector: torch.Tensor | None,
         *parameters: torch.Tensor,
@@ -115,7 +126,7 @@ class _Function(torch.autograd.Function):
             seed,
             differentiate,
         )
-        context.places = list(module._places.values())
+        context.places = places
         context.save_for_backward(x, ivector, *parameters)
         return torch.from_numpy(y).to(x.device)
 
@@ -128,4 +139,4 @@ class _Function(torch.autograd.Function):
         gradients = [
             None if array is None else torch.from_numpy(array).to(like) for array, like in zip(arrays, tensors)
         ]
-        return None, None, *gradients
+        return None, None, None, *gradients

@@ -76,7 +76,7 @@ def test_a_state_dict_and_a_copy_keep_the_statistics():
     _, module, x, ivector = make()
     module(x, ivector)
     y, file = module.eval()(x, ivector), io.BytesIO()
-    torch.save(module.state_dict(), file)
+    torch.save({key: value.clone() for key, value in module.state_dict().items()}, file)
     fresh = nnet.torch.Module(nnet.Network.from_config(CONFIG, rng=1)).eval()
     fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     twin = copy.deepcopy(module)
@@ -100,3 +100,34 @@ def test_losing_the_shared_memory_is_an_error():
     network.edit("convert-to-fixed-affine name=output*")
     with pytest.raises(nnet.ConfigError, match="an edited network needs a new one"):
         module(x, ivector)
+
+
+@pytest.mark.parametrize("node", ["output", "hidden.relu"])
+def test_a_layer_added_later_is_not_left_untrained(node):
+    network, _, x, ivector = make()
+    module = nnet.torch.Module(network, node=node)
+    network.edit("set-dropout-proportion name=* proportion=0.2")
+    module(x, ivector)
+    network.add_config("""
+        component name=new type=AffineComponent input-dim=16 output-dim=2
+        component-node name=new component=new input=hidden.relu
+        output-node name=output input=new
+        """)
+    with pytest.raises(nnet.ConfigError, match="an edited network needs a new one"):
+        module(x, ivector)
+
+
+def test_weight_decay_leaves_a_branch_that_is_not_computed():
+    _, _, x, ivector = make()
+    network = nnet.Network.from_config(CONFIG + "output-layer name=other input=hidden dim=2 param-stddev=1", rng=0)
+    module, before = nnet.torch.Module(network), network.weights()
+    module(x, ivector).sum().backward()
+    torch.optim.AdamW(module.parameters(), weight_decay=0.5).step()
+    np.testing.assert_equal(network.weights()["other.affine"], before["other.affine"])
+    assert (network.weights()["output.affine"]["linear_params"] != before["output.affine"]["linear_params"]).all()
+
+
+def test_a_retained_graph_passes_gradcheck():
+    _, module, x, ivector = make("reference")
+    module(x, ivector)
+    assert torch.autograd.gradcheck(module.eval(), (x[0, :2].double().requires_grad_(), ivector[0].double()))
