@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 
-from nnet.objectives.base import Score
-from nnet.objectives.chain.objective import FAILED_VALUE, FAILURES, L2
+from nnet.objectives.base import FAILURES, Score
+from nnet.objectives.chain.objective import FAILED_VALUE, L2
 
 _BACKSTITCH = "_backstitch"
 

@@ -147,3 +147,18 @@ def test_options_that_do_not_fit(refusal):
     assert "must be above 0 and below 1" in refusal("--leaky-hmm-coefficient=0")
     line = refusal("--xent-regularize=0.1", model=XCONFIG.replace("output-xent", "third"))
     assert "xent-regularize needs the output 'output-xent'" in line
+
+
+def test_a_run_warns_of_failed_minibatches_in_each_epoch(tmp_path, caplog):
+    options = {"den_fst": DEN, "minibatch_size": 3, "num_epochs": 2}
+    nnet.train(nnet.read(START), egs=EGS, **options)
+    assert "failed" not in caplog.text
+
+    egs = changed_egs(tmp_path / "egs", "e2e.cegs", fsts=(transcript([0] * 13),) * 3)
+    history = nnet.train(nnet.read(START), egs=egs, **options)
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert [line.partition(" (")[0] for line in warnings if "failed" in line] == [
+        "epoch 1: 1 of 2 minibatches failed",
+        "epoch 2: 1 of 2 minibatches failed",
+    ]
+    assert [metrics.terms["output failures"] for metrics in history] == [0.5, 0.5]

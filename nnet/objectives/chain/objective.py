@@ -14,13 +14,13 @@ import numpy as np
 from nnet.devices import Expr, Matrix, assign, clip, contiguous, kernel, total, where
 from nnet.errors import ConfigError
 from nnet.indexes import Keys
-from nnet.objectives.base import Supervision, Term, Verdict
+from nnet.objectives.base import FAILURES, Supervision, Term, Verdict
 from nnet.objectives.chain.denominator import OUTPUT_LIMIT, Denominator, DenominatorGraph
 from nnet.objectives.chain.options import ChainOptions
 from nnet.objectives.chain.supervision import ChainSupervision
 
-# Added to an output's name, these name its cross-entropy branch and two more terms.
-XENT, L2, FAILURES = "-xent", " l2", " failures"
+# Added to an output's name, these name its cross-entropy branch and its L2 term.
+XENT, L2 = "-xent", " l2"
 FAILED_VALUE = -10.0  # for each frame of a minibatch whose forward-backward fails
 
 Lap = Callable[[str, str], None]  # is told which part, and which direction, has just run
