@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet.components import Component
+from nnet.components.standalone import as_array
 from nnet.devices import Device, get_device
-from nnet.errors import ConfigError, FormatError, located, options_of
+from nnet.errors import FormatError, located, options_of
 from nnet.formats.config import ConfigLine
 from nnet.formats.files import FileOrName, input_name, read_object
 from nnet.graph import describe, model_file
@@ -101,12 +102,10 @@ class Network(RunnableGraph):
 
         The keywords are nnet-compute's flags.
         """
-        feats = np.asarray(feats)
+        feats = as_array(feats, "the features")
         if feats.ndim != 3 or not len(feats):
             return next(compute_all(self, [("", feats, ivector)], **options))[1]
-        ivectors = [None] * len(feats) if ivector is None else list(np.atleast_2d(np.asarray(ivector)))
-        if len(ivectors) != len(feats):
-            raise ConfigError(f"there are {len(ivectors)} i-vectors for a batch of {len(feats)}")
+        ivectors = [None] * len(feats) if ivector is None else list(inference.ivectors_of_batch(ivector, len(feats)))
         utterances = zip(map(str, range(len(feats))), feats, ivectors)
         return np.stack([output for _, output in compute_all(self, utterances, **options)])
 
@@ -163,7 +162,7 @@ class Network(RunnableGraph):
 
         The ends of x are repeated for context, as in `compute`, and each sequence is one chunk. With `embedding`,
         y is one vector for each sequence, as from `embed`. In `training`, dropout draws from `rng`, and batch-norm
-        uses and stores the statistics of this batch.
+        uses and stores the statistics of this batch, unless its layer is frozen.
         """
         from nnet.runtime.gradients import forward
 

@@ -413,4 +413,4 @@ class Component:
         self, x: ArrayLike, training: bool = True, rng: Seed = None
     ) -> tuple[np.ndarray, Callable[..., np.ndarray]]:
         """The output, and a function `backward(dy, to_update=None)` that returns dx."""
-        return forward_alone(self, np.asarray(x), bool(training), rng)
+        return forward_alone(self, x, bool(training), rng)

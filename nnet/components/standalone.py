@@ -79,6 +79,14 @@ class Arrangement(NamedTuple):
         )
 
 
+def as_array(values: ArrayLike, what: str) -> np.ndarray:
+    """`np.asarray`, with an error of ours for a list of sequences of different lengths."""
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise ConfigError(f"the parts of {what} differ in shape, but a batch needs sequences of one length") from None
+
+
 def _to_rows(array: np.ndarray, dim: int, what: str) -> np.ndarray:
     """[batch, time, dim] -> [time * batch, dim]."""
     if array.ndim not in (2, 3) or array.shape[-1] != dim or not array.size or array.dtype.kind not in "biuf":
@@ -87,11 +95,13 @@ def _to_rows(array: np.ndarray, dim: int, what: str) -> np.ndarray:
 
 
 def forward_alone(
-    component: ComponentLike, x: np.ndarray, training: bool, rng: Seed
+    component: ComponentLike, values: ArrayLike, training: bool, rng: Seed
 ) -> tuple[np.ndarray, Callable[..., np.ndarray]]:
     """See `Component.forward`."""
     device = component.device
-    given = _to_rows(x, component.input_dim, f"the input of {component.type}")
+    what = f"the input of {component.type}"
+    x = as_array(values, what)
+    given = _to_rows(x, component.input_dim, what)
     keys = frames(0, x.shape[-2])
     rows = Arrangement.of(component, keys, keys, len(given) // len(keys))
     call = Call(training, np.random.default_rng(rng), component.layout(rows.inputs, rows.outputs))
@@ -108,12 +118,13 @@ def forward_alone(
     y = from_rows(outputs.numpy()[rows.results])
 
     def backward(dy: ArrayLike, to_update: ComponentLike | None = None) -> np.ndarray:
-        if np.shape(dy) != y.shape:
-            raise ConfigError(f"{component.type}: dy has shape {np.shape(dy)}, but the output has {y.shape}")
+        dy = as_array(dy, "dy")
+        if dy.shape != y.shape:
+            raise ConfigError(f"{component.type}: dy has shape {dy.shape}, but the output has {y.shape}")
         if to_update is not None:
             require_alike(component, to_update)
         padded, dx = np.zeros(outputs.shape), device.zeros(*inputs.shape)
-        padded[rows.results] = _to_rows(np.asarray(dy), component.output_dim, "dy")
+        padded[rows.results] = _to_rows(dy, component.output_dim, "dy")
         component.backprop(inputs, outputs, device.matrix(padded), dx, to_update, call)
         result = np.zeros(given.shape, device.dtype)
         np.add.at(result, rows.sources[real], dx.numpy()[real])

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from nnet import limits
 from nnet.components.across_time import ReadsOffsets
+from nnet.components.standalone import as_array
 from nnet.errors import ConfigError
 from nnet.graph.topology import Topology
 from nnet.indexes import frames
@@ -27,8 +28,8 @@ def embed(
         raise ConfigError(f"chunk-size must be positive or -1, and min-chunk-size from 1 to {limits.MAX_CONTEXT}")
     if "input" not in network.input_dims:
         raise ConfigError("the network has no input node 'input'")
-    if not _pools_over_time(network.topology):
-        _check_without_pooling(network, min_chunk_size, np.shape(feats))
+    feats = as_array(feats, "the features")
+    check_pooling(network, max([min_chunk_size, *feats.shape[:1]]))
     feats = checked_array(feats, "the features", 2, network.dim("input"))
 
     size = len(feats) if chunk_size < 0 else chunk_size
@@ -58,12 +59,13 @@ def _pools_over_time(topology: Topology) -> bool:
     )
 
 
-def _check_without_pooling(network: RunnableGraph, min_chunk_size: int, shape: tuple[int, ...]) -> None:
+def check_pooling(network: RunnableGraph, length: int) -> None:
     """Refuse an acoustic model. If it has an output at frame 0 all the same, Kaldi gives that, so only warn.
 
     A backward recurrence passes: its frame 0 has seen the whole utterance.
     """
-    length = max([min_chunk_size, *shape[:1]])
+    if _pools_over_time(network.topology):
+        return
     try:
         frames_read = len(_first_frame(network, length).plan.used_keys("input"))
     except ConfigError as error:

@@ -38,6 +38,7 @@ class PassOptions(NamedTuple):
     input_derivatives: Collection[str]  # the input nodes whose derivatives the backward pass is to give
     store_stats: bool
     exact: bool  # see `Call`
+    at_inference: Collection[str] = ()  # the components that behave as at inference, even in training
 
 
 class SavedStep(NamedTuple):
@@ -204,8 +205,10 @@ class ForwardPass:
             rows = Indexes(step.inputs, self.sequences), Indexes(step.outputs, self.sequences)
             step.layouts[self.sequences] = node.component.layout(*rows)
         call = self.new_call(step.layouts[self.sequences])
+        if node.plan.component in self.options.at_inference:
+            call.training = False
         node.component.propagate(x, y, call)
-        if self.options.store_stats and node.promises.stores_stats and step.with_derivative:
+        if call.training and self.options.store_stats and node.promises.stores_stats and step.with_derivative:
             node.component.store_stats(x, y, call)
         if self.profile:
             self.profile.lap(node.plan.component)

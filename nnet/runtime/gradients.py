@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections import Counter
+from collections.abc import Callable, Collection
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet.components import RunningStatistics, UpdatableComponent
+from nnet.components.fields import Role
+from nnet.components.standalone import as_array
 from nnet.devices import Matrix
 from nnet.errors import ConfigError
 from nnet.graph.building import Seed
 from nnet.indexes import frames
 from nnet.runtime.chunks import ComputeOptions
-from nnet.runtime.inference import checked_array
+from nnet.runtime.embedding import check_pooling
+from nnet.runtime.inference import checked_array, ivectors_of_batch
+from nnet.runtime.parts import frozen_layers
 from nnet.runtime.runnable import Computation, RunnableGraph
 
 _STATS_KEPT = 0.8  # the weight that running statistics keep after each pass, as in Kaldi's training step
@@ -62,18 +68,32 @@ class Differentiation:
             inputs["ivector"] = self._device.matrix(ivectors)
         computation = graph.computation(keys, {"output": frames(0, output_times.stop, output_times.step)}, sequences)
 
-        trained = graph.updatable() if differentiate else {}
-        self._gradients = {name: _empty_gradient(component) for name, component in trained.items()}
-        derived_inputs = list(inputs) if differentiate else []
+        self._computation, self._inputs, self._training = computation, inputs, training
+        self._frozen = _frozen_statistics(graph) if training else set()
         generator = np.random.default_rng(rng)
-        self._pass = computation.forward(inputs, training, generator, self._gradients, derived_inputs, exact=True)
+        self._generator_at_start = copy.deepcopy(generator)
+        self._run_forward(generator, differentiate, store_stats=True)
         self.y = self._from_rows(self._pass.outputs["output"])
         if training:
-            _decay_statistics(computation)
+            _decay_statistics(computation, self._frozen)
+
+    def _run_forward(self, generator: np.random.Generator, differentiate: bool, store_stats: bool) -> None:
+        trained = self._computation.graph.updatable() if differentiate else {}
+        self._gradients = {name: _empty_gradient(component) for name, component in trained.items()}
+        self._pass = self._computation.forward(
+            self._inputs,
+            self._training,
+            generator,
+            to_update=self._gradients,
+            input_derivatives=list(self._inputs) if differentiate else [],
+            store_stats=store_stats,
+            exact=True,
+            at_inference=self._frozen,
+        )
 
     def backward(self, dy: np.ndarray) -> Gradients:
-        if not self._pass.outputs:
-            raise ConfigError("backward can run once for each forward")
+        if not self._pass.outputs:  # an earlier call has used up the tape, so repeat the pass, with the same dropout
+            self._run_forward(copy.deepcopy(self._generator_at_start), differentiate=True, store_stats=False)
         d_inputs = self._pass.backward({"output": self._to_rows(dy)})
         inputs = {name: derivative.numpy() for name, derivative in d_inputs.items()}
         dx = np.zeros(self._input_shape, self._device.dtype)
@@ -100,20 +120,42 @@ def _empty_gradient(component: UpdatableComponent) -> UpdatableComponent:
     return gradient
 
 
-def _decay_statistics(computation: Computation) -> None:
+def _frozen_statistics(graph: RunnableGraph) -> set[str]:
+    """The batch-norms of frozen layers, which use and keep the statistics that they have, as in a run."""
+    frozen = [name for name, component in graph.updatable().items() if component.learning_rate_factor == 0]
+    if not frozen:
+        return set()
+    components = {name: graph.components[name] for name in frozen_layers(graph, ["output"], frozen)}
+    return {name for name, each in components.items() if isinstance(each, RunningStatistics) and _has_counted(each)}
+
+
+def _has_counted(component: RunningStatistics) -> bool:
+    return any(np.any(getattr(component, entry.name)) for entry in component.fields if entry.role is Role.SUM)
+
+
+def _decay_statistics(computation: Computation, frozen: Collection[str]) -> None:
     """Of the components that have just stored some."""
-    for name in {node.component for node in computation.plan.nodes.values() if node.component}:
-        component = computation.graph.components[name]
+    graph, plan = computation.graph, computation.plan
+    rows: Counter[str] = Counter()
+    for node in plan.nodes.values():
+        if node.component and node.component not in frozen:
+            rows[node.component] += len(plan.keys(node.name)) * computation.sequences
+    for name, count in rows.items():
+        component = graph.components[name]
         if isinstance(component, RunningStatistics) and not component.test_mode:
             component.scale(_STATS_KEPT)
+            if count == 1:
+                graph.warn_once(
+                    "one row",
+                    f"in training, '{name}' has the statistics of just one row, so its output ignores its input and "
+                    "no gradient gets through it; give a batch of several sequences, or use inference mode",
+                )
 
 
-def _checked_batch(values: ArrayLike, what: str, ndim: int, dim: int, is_batch: bool) -> np.ndarray:
-    """With the batch as its first axis, even if there is none."""
-    array = np.asarray(values)
-    if is_batch and (not array.ndim or not len(array)):
-        raise ConfigError(f"{what} must have an entry for each sequence of the batch, not shape {list(array.shape)}")
-    return np.stack([checked_array(each, what, ndim, dim) for each in (array if is_batch else [array])])
+def _checked_batch(batch: np.ndarray, what: str, ndim: int, dim: int) -> np.ndarray:
+    if not len(batch):
+        raise ConfigError(f"{what} must have an entry for each sequence of the batch, not shape {list(batch.shape)}")
+    return np.stack([checked_array(each, what, ndim, dim) for each in batch])
 
 
 def forward(
@@ -129,21 +171,28 @@ def forward(
     """See `Network.forward`. Unless it is to `differentiate`, nothing is kept for the backward pass."""
     subsampling = ComputeOptions(frame_subsampling_factor=subsampling).frame_subsampling_factor
     graph.context()  # this refuses a network without `input` and `output`
-    dims, is_batch = graph.input_dims, np.ndim(x) == 3
+    x = as_array(x, "the features")
+    dims, is_batch = graph.input_dims, x.ndim == 3
     if (ivector is None) == ("ivector" in dims):
         raise ConfigError("the network needs an i-vector" if ivector is None else "the network takes no i-vector")
-    batch = _checked_batch(x, "the features", 2, dims["input"], is_batch)
-    ivectors = None if ivector is None else _checked_batch(ivector, "the i-vector", 1, dims["ivector"], is_batch)
-    if ivectors is not None and len(ivectors) != len(batch):
-        raise ConfigError(f"there are {len(ivectors)} i-vectors for a batch of {len(batch)}")
+    batch = _checked_batch(x if is_batch else x[None], "the features", 2, dims["input"])
+    ivectors = None
+    if ivector is not None:
+        given = ivectors_of_batch(ivector, len(batch)) if is_batch else as_array(ivector, "the i-vector")[None]
+        ivectors = _checked_batch(given, "the i-vector", 1, dims["ivector"])
+    if embedding:
+        check_pooling(graph, batch.shape[1])
 
     run = Differentiation(graph, batch, ivectors, bool(training), subsampling, embedding, rng, differentiate)
     y = run.y[:, 0] if embedding else run.y
     y = y if is_batch else y[0]
 
     def backward(dy: ArrayLike) -> Gradients:
-        if np.shape(dy) != y.shape:
-            raise ConfigError(f"dy has shape {list(np.shape(dy))}, but the output has {list(y.shape)}")
+        dy = as_array(dy, "dy")
+        if dy.shape != y.shape:
+            raise ConfigError(f"dy has shape {list(dy.shape)}, but the output has {list(y.shape)}")
+        if dy.dtype.kind not in "fiub":
+            raise ConfigError(f"dy must be real numbers, not {dy.dtype}")
         weights, inputs = run.backward(np.reshape(dy, run.y.shape))
         return Gradients(weights, inputs if is_batch else {name: array[0] for name, array in inputs.items()})
 

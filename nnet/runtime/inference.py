@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nnet.components.standalone import as_array
 from nnet.devices import Expr, Matrix, exp, kernel
 from nnet.errors import ConfigError, located
 from nnet.integers import ceil_div
@@ -56,7 +57,7 @@ def _scaled_output(y: Expr, log_priors: Expr, scale: Expr, apply_exp: bool) -> E
 
 def checked_array(values: ArrayLike, what: str, ndim: int, dim: int) -> np.ndarray:
     """Finite numbers of shape [frames, dim] or [dim]. It may be the caller's own array."""
-    array = np.asarray(values)
+    array = as_array(values, what)
     if array.ndim != ndim or array.dtype.kind not in "fiub" or not len(array):
         form = "[frames, dim]" if ndim == 2 else "[dim]"
         raise ConfigError(f"{what} must be numbers of shape {form}, not {array.dtype} of shape {list(array.shape)}")
@@ -64,6 +65,14 @@ def checked_array(values: ArrayLike, what: str, ndim: int, dim: int) -> np.ndarr
         raise ConfigError(f"the dimension of {what} is {array.shape[-1]}, but the network takes {dim}")
     if not (float(array.min()) >= -_FLOAT32_MAX and float(array.max()) <= _FLOAT32_MAX):  # a NaN fails both
         raise ConfigError(f"NaN or infinity in {what}")
+    return array
+
+
+def ivectors_of_batch(ivectors: ArrayLike, sequences: int) -> np.ndarray:
+    """With an entry for each sequence."""
+    array = np.atleast_2d(as_array(ivectors, "the i-vectors"))
+    if len(array) != sequences:
+        raise ConfigError(f"there are {len(array)} i-vectors for a batch of {sequences}")
     return array
 
 

@@ -60,9 +60,10 @@ class Computation(NamedTuple):
         input_derivatives: Collection[str] = (),
         store_stats: bool = True,
         exact: bool = False,
+        at_inference: Collection[str] = (),
     ) -> Pass:
         """The inputs are only read. `PassOptions` explains the rest."""
-        options = PassOptions(training, rng, to_update or {}, input_derivatives, training and store_stats, exact)
+        options = PassOptions(training, rng, to_update or {}, input_derivatives, store_stats, exact, at_inference)
         device = self.graph.device
         with device.sole_writer():
             return Pass(ForwardPass(self.plan, self.sequences, device, inputs, options, self.graph.profile))

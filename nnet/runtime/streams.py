@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nnet.components.standalone import as_array
 from nnet.devices import Matrix
 from nnet.errors import ConfigError, located
 from nnet.integers import ceil_div
@@ -58,7 +59,7 @@ class Stream:
         return finish_all([self])[0]
 
     def _checked(self, frames: ArrayLike, ivector: ArrayLike | None) -> tuple[np.ndarray, np.ndarray | None]:
-        array = np.asarray(frames)
+        array = as_array(frames, "the features")
         if array.shape[:1] == (0,):
             array = self._waiting[:0]
         else:

@@ -153,9 +153,67 @@ def test_mistakes_are_named():
     y, backward = network.forward(x, ivector)
     with pytest.raises(nnet.ConfigError, match=r"dy has shape \[11, 5\]"):
         backward(y[0])
-    backward(y)
-    with pytest.raises(nnet.ConfigError, match="once"):
-        backward(y)
+    with pytest.raises(nnet.ConfigError, match="real numbers"):
+        backward(y * 1j)
+    with pytest.raises(nnet.ConfigError, match="nothing in the network pools"):
+        network.forward(x, ivector, embedding=True)
+
+
+def assert_same_gradients(first, second):
+    np.testing.assert_equal(first._asdict(), second._asdict())
+
+
+@pytest.mark.parametrize("name", ["tdnnf", "lstm"])
+def test_backward_can_run_again_with_the_same_dropout(name):
+    network, inputs = make(name, "cpu")
+    y, backward = network.forward(*inputs.values(), rng=np.random.default_rng(3))
+    first = backward(y)
+    stored = as_bytes(network)
+    backward(np.ones_like(y))
+    assert_same_gradients(backward(y), first)
+    assert as_bytes(network) == stored
+
+
+def test_a_later_pass_in_training_leaves_the_gradient_of_one_at_inference():
+    network, inputs = make("tdnnf")
+    y, backward = network.forward(*inputs.values(), training=False)
+    wanted = backward(y)
+    y, backward = network.forward(*inputs.values(), training=False)
+    network.forward(5 * inputs["input"], inputs["ivector"])
+    assert_same_gradients(backward(y), wanted)
+
+
+def test_a_frozen_layer_uses_and_keeps_its_statistics():
+    network, inputs = make("pooling")
+    x = inputs["input"] + 3
+    network.edit("set-learning-rate-factor name=frames.* learning-rate-factor=0")
+    stored = network.components["frames.batchnorm"].to_bytes()
+    y, backward = network.forward(x)
+    wanted, wanted_backward = network.forward(x, training=False)
+    np.testing.assert_array_equal(y, wanted)
+    assert_same_gradients(backward(y), wanted_backward(y))
+    assert network.components["frames.batchnorm"].to_bytes() == stored
+
+    network.components["frames.batchnorm"].zero_stats()  # with none to keep, it gathers some
+    network.forward(x)
+    assert network.components["frames.batchnorm"].count > 0
+
+
+def test_batch_norm_of_one_row_is_warned_of(caplog):
+    network = nnet.Network.from_config(NETWORKS["pooling"].replace("tanh-layer", "relu-batchnorm-layer"), rng=0)
+    x = np.random.default_rng(0).standard_normal((2, 11, 4))
+    network.forward(x, embedding=True)
+    network.forward(x[0], embedding=True, training=False)
+    assert not caplog.text
+    network.forward(x[0], embedding=True)
+    assert "'dense.batchnorm' has the statistics of just one row" in caplog.text
+
+
+def test_sequences_of_different_lengths_are_no_batch():
+    network, _ = make("pooling")
+    for call in (network.forward, network.compute, network.embed, network.components["frames.affine"]):
+        with pytest.raises(nnet.ConfigError, match="sequences of one length"):
+            call([np.zeros((5, 4)), np.zeros((6, 4))])
 
 
 def as_bytes(network):

@@ -246,7 +246,10 @@ class BatchNormComponent(RunningStatistics):
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
         if self.test_mode or not call.training:
-            _scale_and_shift(x, *self.scale_and_offset(), out=y)
+            scale, offset = self.scale_and_offset()
+            _scale_and_shift(x, scale, offset, out=y)
+            if call.exact:  # another pass may change the statistics before this one's backprop
+                call.memo = scale
             return
         x = x.blocks(self.block_dim)
         mean, variance, gain = (self.device.empty(1, x.cols) for _ in range(3))
@@ -257,14 +260,14 @@ class BatchNormComponent(RunningStatistics):
         _standardize(x, mean, gain, out=y.blocks(x.cols))
 
     def store_stats(self, x: Matrix, y: Matrix, call: Call) -> None:
-        if call.memo:
+        if isinstance(call.memo, _Standardization):
             self._include(call.memo.mean, call.memo.variance, y.size // self.block_dim)
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         if dx is None:
             return
         if self.test_mode or not call.training:
-            assign(dx, dy, self.scale_and_offset()[0])
+            assign(dx, dy, self.scale_and_offset()[0] if call.memo is None else call.memo)
             return
         y, dy, dx = (matrix.blocks(self.block_dim) for matrix in (y, dy, dx))
         means = self.device.empty(1, y.cols), self.device.empty(1, y.cols)
