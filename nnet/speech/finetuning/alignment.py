@@ -80,7 +80,7 @@ def suspects(scores: dict[str, float]) -> list[str]:
     """The keys whose scores lie far below most, the worst first."""
     finite = [score for score in scores.values() if np.isfinite(score)] or [0.0]
     median = np.median(finite)
-    spread = np.median(np.abs(finite - median))
+    spread = np.median(np.abs(np.array(finite) - median))
     threshold = median - max(_SUSPECT_SPREADS * spread, _SUSPECT_GAP)
     return sorted((key for key, score in scores.items() if score < threshold), key=scores.__getitem__)
 

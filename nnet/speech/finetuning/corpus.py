@@ -211,9 +211,9 @@ def _manifest_rows(path: Path, problems: Problems) -> Iterator[tuple[str, dict[s
 
 def _split_rows(text: str, delimiter: str, path: Path) -> list[tuple[str, list[str]]]:
     """Those that are not blank. Between tabs a quotation mark is plain text, and often unmatched."""
-    quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+    quote = None if delimiter == "\t" else '"'
     lines = io.StringIO(re.sub(r'" +(?=[,;|\r\n]|$)', '"', text), newline=None)  # csv refuses a space after a quote
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
     rows = []
     try:
         for row in reader:

@@ -12,6 +12,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from nnet.devices import Matrix, contiguous
 from nnet.errors import located
 from nnet.formats.fst import read_fst
@@ -53,7 +55,7 @@ def make_denominator(
         bigram = language.lexicon_bigram()
     else:
         bigram = phonetics.bigram(language.sentence(utterance.words) for utterance in utterances)
-        if kind != "transcripts":
+        if kind == "mixed":
             bigram = normalised(bigram + language.lexicon_bigram())
     fst = phonetics.denominator(bigram)
     log.info("the denominator graph has %d states and %d arcs", fst.num_states, fst.num_arcs)
@@ -86,7 +88,9 @@ class FinetuneObjective:
         device, sequences = self._original.device, target.chain.sequences
         given = {name: rows.keys for name, rows in target.inputs.items()}
         computation = self._original.computation(given, {"output": keys}, sequences)
-        run = computation.forward({name: device.matrix(rows.values) for name, rows in target.inputs.items()})
+        run = computation.forward(
+            {name: device.matrix(np.asarray(rows.values)) for name, rows in target.inputs.items()}
+        )
         output = contiguous(run.outputs["output"])
         live = device.matrix(target.chain.live_rows()[: output.rows])
         posteriors = device.empty(*output.shape)

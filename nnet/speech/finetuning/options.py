@@ -26,7 +26,7 @@ class FinetuneOptions:
     minibatch_frames: int = _option(0, "output frames in a minibatch; 0 chooses by the size of the data")
     held_back: float = _option(0.1, "the share of the data that picks the best epoch; half an hour at most", 0, 0.5)
     patience: int = _option(3, "stop after so many epochs without a gain on it; 0 never stops early")
-    denominator: str = _option("auto", f"{', '.join(DENOMINATORS)}; auto is the folder's den.fst, or else mixed")
+    denominator: str = _option("auto", f"{', '.join(DENOMINATORS)}; auto is the folder's den.fst, or else transcripts")
     keep_batchnorm_stats: bool = _option(True, "normalise by the original's statistics, and leave them as they are")
     penalty: float = _option(0.0, "the pull towards the original's posteriors, relative to the transcripts'")
     interpolation: float = _option(0.8, "the trained weights' share in the result; the rest is the original's", 0, 1)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from nnet.errors import ConfigError
-from nnet.formats.files import open_input, open_output, reporting
+from nnet.formats.files import open_input, open_output, read_text, reporting
 from nnet.formats.stream import encode
 from nnet.network import Network
 
@@ -61,6 +61,9 @@ class OutFolder:
         with open_output(self.run / name) as file:
             file.write(encode(text.getvalue()))
         return self.run / name
+
+    def read_table(self, name: str) -> list[list[str]]:
+        return list(csv.reader(io.StringIO(read_text(self.run / name)), delimiter="\t"))
 
 
 def _as_plain_cell(value: str | float) -> str | float:

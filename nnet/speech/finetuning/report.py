@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from nnet.errors import NnetError
+from nnet.integers import ceil_div
 from nnet.speech.finetuning.alignment import Aligner, suspects
 from nnet.speech.finetuning.examples import Dropped
 from nnet.speech.finetuning.material import Material, Transcribed
@@ -16,8 +17,11 @@ from nnet.speech.finetuning.problems import listed
 from nnet.speech.finetuning.recogniser import Recogniser
 from nnet.speech.finetuning.scoring import count_errors
 from nnet.speech.finetuning.word_errors import WordErrors
+from nnet.training.metrics import Metrics
 
 log = logging.getLogger("nnet")
+
+_STEPS_BEFORE_CHECK = 100
 
 
 @dataclass
@@ -57,22 +61,39 @@ def _amount(utterances: list[Transcribed]) -> str:
     return f"{len(utterances)} utterances ({sum(each.seconds for each in utterances) / 60:.1f} minutes)"
 
 
-def report_fit(out: OutFolder, material: Material, utterances: list[Transcribed]) -> list[str]:
-    """Find wrong transcripts with the new model: on audio that is new to it, the original finds them all wrong."""
-    scores = {alignment.key: alignment.score for alignment in Aligner(material).align_all(utterances)}
-    doubtful = suspects(scores)
-    worst_first = sorted(utterances, key=lambda each: scores[each.key])
-    rows = (
-        (each.key, round(scores[each.key], 3), "yes" if place < len(doubtful) else "no", each.text)
-        for place, each in enumerate(worst_first)
-    )
-    path = out.write_table("scores.tsv", ["utterance", "score", "suspect", "text"], rows)
-    if doubtful:
-        log.warning(
-            "%d of %d transcripts fit their audio far worse than most, and may be wrong: %s; see %s",
-            *(len(doubtful), len(scores), listed(doubtful), path),
+class TranscriptCheck:
+    """Finds wrong transcripts early in training, when the model has learnt the new audio, but not yet them by heart."""
+
+    def __init__(self, out: OutFolder, material: Material, utterances: list[Transcribed], steps_in_epoch: int) -> None:
+        self._out, self._material, self._utterances = out, material, utterances
+        self._epoch = ceil_div(_STEPS_BEFORE_CHECK, steps_in_epoch)
+        self._path = out.run / "scores.tsv"  # the result is kept here, as the run may be stopped and resumed
+
+    def after_epoch(self, metrics: Metrics) -> None:
+        if metrics.epoch < self._epoch:
+            self._path.unlink(missing_ok=True)  # an earlier run's
+        elif metrics.epoch == self._epoch:
+            self._write_scores()
+
+    def report(self) -> list[str]:
+        """The suspects, once training is over."""
+        if not self._path.exists():
+            self._write_scores()
+        _, *rows = self._out.read_table(self._path.name)
+        doubtful = [key for key, _, is_suspect, _ in rows if is_suspect == "yes"]
+        if doubtful:
+            share = f"{len(doubtful)} of {len(rows)} transcripts"
+            log.warning("%s fit their audio badly, and may be wrong: %s; see %s", share, listed(doubtful), self._path)
+        return doubtful
+
+    def _write_scores(self) -> None:
+        scores = {each.key: each.score for each in Aligner(self._material).align_all(self._utterances)}
+        doubtful = set(suspects(scores))
+        rows = (
+            (each.key, round(scores[each.key], 2), "yes" if each.key in doubtful else "no", each.text)
+            for each in sorted(self._utterances, key=lambda each: scores[each.key])
         )
-    return doubtful
+        self._out.write_table(self._path.name, ["utterance", "score", "suspect", "text"], rows)
 
 
 def report_errors(

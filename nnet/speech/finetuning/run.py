@@ -19,7 +19,7 @@ from nnet.speech.finetuning.objective import FinetuneObjective, make_denominator
 from nnet.speech.finetuning.options import FinetuneKeywords, FinetuneOptions
 from nnet.speech.finetuning.out_folder import OutFolder
 from nnet.speech.finetuning.problems import Problems
-from nnet.speech.finetuning.report import FinetuneReport, count_reasons, report_data, report_errors, report_fit
+from nnet.speech.finetuning.report import FinetuneReport, TranscriptCheck, count_reasons, report_data, report_errors
 from nnet.speech.finetuning.scoring import read_grammar
 from nnet.training.options import TrainOptions
 from nnet.training.ranks import Ranks, join_job
@@ -86,20 +86,23 @@ def finetune(
 
             network, original = material.folder.network, material.folder.network.copy()
             source = UtteranceSource(material, training, bigram, settings, perturb=True)
+            steps_in_epoch = len(source.epoch(0))
+            check = TranscriptCheck(out, material, selection.usable, steps_in_epoch)
 
         outcome = fit(
             network,
             source,
             FinetuneObjective(graph, original, settings.penalty),
-            _train_options(settings, len(source.epoch(0))),
+            _train_options(settings, steps_in_epoch),
             valid=UtteranceSource(material, held_back, bigram, settings, perturb=False),
             outputs=["output"],
             out=out.run,
+            callback=check.after_epoch if ranks.rank == 0 else None,
             ranks=ranks,
             settings={name: getattr(settings, name) for name in _LASTING},
         )
         dropped = {each.key: each.reason for each in selection.dropped}
-        report = FinetuneReport(outcome.best_epoch, dict(material.unknown_words()), dropped)
+        report = FinetuneReport(outcome.best_epoch or 0, dict(material.unknown_words()), dropped)
         if ranks.rank == 0:
             if report.best_epoch == 0:
                 log.warning("no epoch was better than the original on the held-back part: its weights are unchanged")
@@ -107,7 +110,7 @@ def finetune(
                 _interpolate(network, original, settings.interpolation)
             out.write_model(network, material.folder.layout.network)
             log.info("wrote the model folder %s", out.path)
-            report.suspects = report_fit(out, material, selection.usable)
+            report.suspects = check.report()
             if settings.score:
                 report.before, report.after = report_errors(out, material, held_back, phrases)
         return report

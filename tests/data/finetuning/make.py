@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 from finetuning.toy import DATA, LEXICON, RATE, build_graphs, shell, write_corpus, write_rows
-from nnet.speech.finetuning.run import finetune
 
 import nnet
+from nnet.speech.finetuning.run import finetune
 
 NETWORK = """
 input name=input dim=10
