@@ -86,9 +86,12 @@ def suspects(scores: dict[str, float]) -> list[str]:
 
 
 class Aligner:
-    def __init__(self, material: Material) -> None:
+    """With a `bigram`, a transcript is scored only against the pairs of phones that it allows."""
+
+    def __init__(self, material: Material, bigram: Array | None = None) -> None:
         self._material, self._language = material, material.language
-        self._free_search = FreeSearch(self._language.phonetics.denominator())
+        allowed = None if bigram is None else (bigram > 0).astype(float)
+        self._free_search = FreeSearch(self._language.phonetics.denominator(allowed))
 
     def align_all(self, utterances: Sequence[Transcribed]) -> Iterator[Alignment]:
         """In order."""

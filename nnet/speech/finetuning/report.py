@@ -64,8 +64,8 @@ def _amount(utterances: list[Transcribed]) -> str:
 class TranscriptCheck:
     """Finds wrong transcripts early in training, when the model has learnt the new audio, but not yet them by heart."""
 
-    def __init__(self, out: OutFolder, material: Material, utterances: list[Transcribed], steps_in_epoch: int) -> None:
-        self._out, self._material, self._utterances = out, material, utterances
+    def __init__(self, out: OutFolder, aligner: Aligner, utterances: list[Transcribed], steps_in_epoch: int) -> None:
+        self._out, self._aligner, self._utterances = out, aligner, utterances
         self._epoch = ceil_div(_STEPS_BEFORE_CHECK, steps_in_epoch)
         self._path = out.run / "scores.tsv"  # the result is kept here, as the run may be stopped and resumed
 
@@ -87,7 +87,7 @@ class TranscriptCheck:
         return doubtful
 
     def _write_scores(self) -> None:
-        scores = {each.key: each.score for each in Aligner(self._material).align_all(self._utterances)}
+        scores = {each.key: each.score for each in self._aligner.align_all(self._utterances)}
         doubtful = set(suspects(scores))
         rows = (
             (each.key, round(scores[each.key], 2), "yes" if each.key in doubtful else "no", each.text)

@@ -12,6 +12,7 @@ import numpy as np
 from nnet.devices import Device
 from nnet.errors import ConfigError, options_of
 from nnet.network import Network
+from nnet.speech.finetuning.alignment import Aligner
 from nnet.speech.finetuning.examples import hold_back, select_examples
 from nnet.speech.finetuning.material import open_material
 from nnet.speech.finetuning.minibatches import UtteranceSource
@@ -87,7 +88,8 @@ def finetune(
             network, original = material.folder.network, material.folder.network.copy()
             source = UtteranceSource(material, training, bigram, settings, perturb=True)
             steps_in_epoch = len(source.epoch(0))
-            check = TranscriptCheck(out, material, selection.usable, steps_in_epoch)
+            # Training teaches the model to reject only what the denominator allows, so only that may compete.
+            check = TranscriptCheck(out, Aligner(material, bigram), selection.usable, steps_in_epoch)
 
         outcome = fit(
             network,
