@@ -17,6 +17,7 @@ from nnet.runtime.chunks import Chunk, Chunker, ComputeOptions
 from nnet.runtime.runnable import RunnableGraph
 
 CACHED_ROWS = 2300  # of input in a batch; with more, a layer's matrices would leave a CPU's cache
+_MANY_ROWS = 4 * CACHED_ROWS
 _MAX_NUMBERS = 7 << 20  # in a batch's widest matrix, and in the outputs that wait for their turn
 _LEAST_FILL = 0.85  # of its batch's length, for a chunk that could as well run in another batch
 _IVECTOR_SLACK = 50  # frames by which online i-vectors may end early
@@ -104,20 +105,22 @@ class _Computer:
         priors = log_priors(network) if options.use_priors else None
         self._log_priors: Matrix | float = 0.0 if priors is None else self._device.matrix(priors)
 
-        # Short chunks get larger batches, as each step of a recurrence has only one row of each.
-        rows = CACHED_ROWS if self._chunker.is_free else 4 * CACHED_ROWS
-        widest = max(map(network.dim, network.nodes))
-        self._batch_rows = min(rows, _MAX_NUMBERS // widest) * self._device.batch_factor
+        # A recurrence gets larger batches, as each of its steps has only one row of each chunk.
+        is_recurrent = any(stage.recurrent for stage in network.topology.stages(["output"]))
+        most_rows = _MAX_NUMBERS // max(map(network.dim, network.nodes))
+        usual_rows, many_rows = (min(rows, most_rows) * self._device.batch_factor for rows in (CACHED_ROWS, _MANY_ROWS))
+        self._batch_rows = many_rows if is_recurrent else usual_rows
+        # Long free chunks need little company. Short ones wait for many, so that those of like size meet.
+        self._enough_rows = usual_rows // 4 if self._chunker.is_free else many_rows
 
     def run(self, utterances: Iterable[KeyedInput]) -> Iterator[tuple[str, np.ndarray]]:
-        """Utterances wait until there are enough for a batch. Long free chunks need little company."""
-        enough_rows = self._batch_rows / 4 if self._chunker.is_free else self._batch_rows
+        """Utterances wait until there are enough for a batch."""
         jobs: deque[_Waiting] = deque()
         rows = 0
         for utterance in utterances:
             jobs.append(self._job(*utterance))
             rows += len(jobs[-1].feats)
-            if rows >= enough_rows:
+            if rows >= self._enough_rows:
                 yield from self._run_jobs(jobs)
                 rows = 0
             else:  # the caller may refill its arrays to make the next utterance
