@@ -39,3 +39,5 @@ class Spliced(NamedTuple):
         for start, block in self.parts:
             target = out.columns(start, block.cols)
             matmul(target, left.T, block, scale, plus=target if add else None)
+
+    correlate = weight_gradient  # the name under which it was released
