@@ -33,14 +33,14 @@ _EXPRESSIONS = {
 }
 
 
-class _Reduction(NamedTuple):
+class _RowReduction(NamedTuple):
     start: float
     join: str  # the new total, from the old one and a term
 
 
 _REDUCTIONS = {
-    "row_sum": _Reduction(0.0, "{0} + {1}"),
-    "row_max": _Reduction(-math.inf, "{0} < {1} || {1} != {1} ? {1} : {0}"),  # a NaN wins
+    "row_sum": _RowReduction(0.0, "{0} + {1}"),
+    "row_max": _RowReduction(-math.inf, "{0} < {1} || {1} != {1} ? {1} : {0}"),  # a NaN wins
 }
 
 _PATCH_PARAMETERS = indexes("rows cols height width across")
@@ -122,7 +122,7 @@ class _CWriter:
         total = f"v{number}"
         return f"{total} = {self.reduction(number).join.format(total, term)};"
 
-    def reduction(self, number: int) -> _Reduction:
+    def reduction(self, number: int) -> _RowReduction:
         return _REDUCTIONS[self.trace.code[number].op]
 
     def across_lanes(self, number: int) -> None:
