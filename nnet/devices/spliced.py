@@ -40,4 +40,6 @@ class Spliced(NamedTuple):
             target = out.columns(start, block.cols)
             matmul(target, left.T, block, scale, plus=target if add else None)
 
-    correlate = weight_gradient  # the name under which it was released
+    def correlate(self, out: Matrix, left: Matrix, scale: float = 1.0, add: bool = False) -> None:
+        """The name under which `weight_gradient` was released."""
+        self.weight_gradient(out, left, scale, add)
