@@ -195,7 +195,7 @@ def read_acoustic_model(path: FileOrName, device: str | Device = "cpu") -> Netwo
 
 def compute_all(
     network: Network,
-    utterances: Iterable[tuple[str, ArrayLike] | tuple[str, ArrayLike, ArrayLike | None]],
+    utterances: Iterable[inference.KeyedInput],
     **options: Unpack[ComputeKeywords],
 ) -> Iterator[tuple[str, np.ndarray]]:
     """(key, output) for each (key, feats) or (key, feats, ivector), in order. The keywords are nnet-compute's flags."""

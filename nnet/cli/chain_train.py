@@ -17,7 +17,7 @@ from nnet.cli.chain_log import values_as_text, warn_of_failures
 from nnet.cli.device_flags import open_device, profiled
 from nnet.cli.flags import Flags
 from nnet.cli.step_flags import step_options
-from nnet.cli.train_egs import add_pass_options, report_max_change, run_pass
+from nnet.cli.train_egs import add_pass_options, report_pass, run_pass
 from nnet.errors import TrainingError
 from nnet.formats.files import check_writable, input_name, output_name
 from nnet.objectives.base import Score
@@ -48,10 +48,7 @@ def main(argv: list[str]) -> None:
     if not any(totals[name].weight for name in values_as_text(totals)):
         raise TrainingError(f"{args.egs}: the supervision has no weight")
     warn_of_failures(totals)
-    for name, text in sorted(_describe(totals).items()):  # Kaldi's scripts search for these words
-        log.info("Overall average objective function for '%s' %s", name, text)
-        log.info("[this line is to be parsed by a script:] log-prob-per-frame=%g", totals[name].mean)
-    report_max_change(stepper)
+    report_pass(stepper, totals, _describe(totals))
     network.write(args.model_out, binary=args.binary)
     log.info("Wrote model to %s", output_name(args.model_out))
 

@@ -46,10 +46,7 @@ def main(argv: list[str]) -> None:
         totals = run_pass(stepper, minibatches, args)
     if not any(score.weight for score in totals.values()):
         raise TrainingError(f"{args.egs}: the targets have no weight")
-    for name, text in sorted(_describe(totals).items()):  # Kaldi's scripts search for these words
-        log.info("Overall average objective function for '%s' %s", name, text)
-        log.info("[this line is to be parsed by a script:] log-prob-per-frame=%g", totals[name].mean)
-    report_max_change(stepper)
+    report_pass(stepper, totals, _describe(totals))
     has_priors = network.priors is not None and network.priors.size
     if has_priors and "output" in totals and ends_in_log_softmax(network, "output"):
         log.info("one pass keeps the old priors, as in Kaldi; a run from a conf, with --egs, re-estimates them")
@@ -104,7 +101,11 @@ def run_pass(
     return totals
 
 
-def report_max_change(stepper: Stepper) -> None:
+def report_pass(stepper: Stepper, totals: Mapping[str, Score], descriptions: Mapping[str, str]) -> None:
+    """The objectives, in the words that Kaldi's scripts search for, and how often max-change acted."""
+    for name, text in sorted(descriptions.items()):
+        log.info("Overall average objective function for '%s' %s", name, text)
+        log.info("[this line is to be parsed by a script:] log-prob-per-frame=%g", totals[name].mean)
     for name in (*stepper.network.components, WHOLE_MODEL):
         if count := stepper.limited[name]:
             limit = "The global" if name == WHOLE_MODEL else f"For {name}, per-component"

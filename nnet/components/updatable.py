@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -114,3 +114,15 @@ def trained_leaves(component: Component) -> list[UpdatableComponent]:
     """Those of its `leaves` that have trained parameters."""
     updatable = (leaf for leaf in leaves(component) if isinstance(leaf, UpdatableComponent))
     return [leaf for leaf in updatable if Property.UPDATABLE in leaf.properties]
+
+
+AnyComponent = TypeVar("AnyComponent", bound=Component)
+
+
+def empty_gradient(component: AnyComponent) -> AnyComponent:
+    """A copy to which backprop adds the plain gradient."""
+    twin = component.copy()
+    twin.scale(0.0)
+    if isinstance(twin, UpdatableComponent) and Property.UPDATABLE in twin.properties:
+        twin.set_as_gradient()
+    return twin

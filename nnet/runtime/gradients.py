@@ -10,9 +10,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnet.components import RunningStatistics, UpdatableComponent
+from nnet.components import RunningStatistics
 from nnet.components.fields import Role
 from nnet.components.standalone import as_array
+from nnet.components.updatable import empty_gradient
 from nnet.devices import Matrix
 from nnet.errors import ConfigError
 from nnet.graph.building import Seed
@@ -79,7 +80,7 @@ class Differentiation:
 
     def _run_forward(self, generator: np.random.Generator, differentiate: bool, store_stats: bool) -> None:
         trained = self._computation.graph.updatable() if differentiate else {}
-        self._gradients = {name: _empty_gradient(component) for name, component in trained.items()}
+        self._gradients = {name: empty_gradient(component) for name, component in trained.items()}
         self._pass = self._computation.forward(
             self._inputs,
             self._training,
@@ -111,13 +112,6 @@ class Differentiation:
     def _from_rows(self, rows: Matrix) -> np.ndarray:
         sequences = self._input_shape[0]
         return np.ascontiguousarray(rows.numpy().reshape(-1, sequences, rows.cols).swapaxes(0, 1))
-
-
-def _empty_gradient(component: UpdatableComponent) -> UpdatableComponent:
-    gradient = component.copy()
-    gradient.scale(0.0)
-    gradient.set_as_gradient()
-    return gradient
 
 
 def _frozen_statistics(graph: RunnableGraph) -> set[str]:

@@ -40,7 +40,7 @@ class _Piece(NamedTuple):
 class PieceComputer:
     def __init__(self, front_end: FrontEnd, network: Network, options: ComputeOptions) -> None:
         self._front_end = front_end
-        self._network = network if options.node == "output" else network.with_output(options.node)
+        self._network = network.ending_at(options.node)
         self._options = replace(options, node="output", online_ivector_period=1 if front_end.extractor else 0)
         self._chunker = Chunker(self._network, self._options)
         self._step = options.frame_subsampling_factor

@@ -11,18 +11,9 @@ from nnet.components import Component, Property, UpdatableComponent
 from nnet.components.base import picks_frames
 from nnet.components.inheritance import defining_class
 from nnet.components.protocols import is_exact_on_request
+from nnet.components.updatable import empty_gradient
 from nnet.devices.reference import ReferenceDevice
-from nnet.testing.trial import (
-    SIZES,
-    Check,
-    Trial,
-    TrialResult,
-    as_float32,
-    as_trained,
-    empty_gradient,
-    expect,
-    expect_close,
-)
+from nnet.testing.trial import SIZES, Check, Trial, TrialResult, as_float32, as_trained, expect, expect_close
 
 _STEP = 1e-6  # of a finite difference
 _HELD = 3.0  # what y and dx hold beforehand, to see whether they are added to

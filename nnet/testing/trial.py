@@ -177,13 +177,4 @@ def as_trained(component: Component) -> UpdatableComponent | None:
     return component
 
 
-def empty_gradient(component: Component) -> Component:
-    """A copy to which backprop adds the plain gradient."""
-    twin = component.copy()
-    twin.scale(0.0)
-    if trained := as_trained(twin):
-        trained.set_as_gradient()
-    return twin
-
-
 Check = Callable[[Component, np.random.Generator], None]
