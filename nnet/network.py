@@ -17,20 +17,20 @@ from nnet.components.standalone import as_array
 from nnet.devices import Device, get_device
 from nnet.devices.precision import PRECISIONS
 from nnet.errors import ConfigError, FormatError, located, options_of
-from nnet.formats.config import ConfigLine
-from nnet.formats.files import FileOrName, input_name, read_object
+from nnet.formats.io.files import FileOrName, input_name, read_object
+from nnet.formats.text.config import ConfigLine
 from nnet.graph import describe, model_file
 from nnet.graph.building import Config, Seed, config_lines, parse_graph, warn_of_orphans
 from nnet.graph.nodes import Node, OutputNode
-from nnet.runtime import inference
-from nnet.runtime.chunks import ComputeKeywords, ComputeOptions
-from nnet.runtime.plan import check_recurrences
-from nnet.runtime.precisions import available, fixed_precisions
-from nnet.runtime.runnable import RunnableGraph
+from nnet.runtime.execution.runnable import RunnableGraph
+from nnet.runtime.inference import utterances as inference
+from nnet.runtime.inference.chunks import ComputeKeywords, ComputeOptions
+from nnet.runtime.planning.plan import check_recurrences
+from nnet.runtime.precision.precisions import available, fixed_precisions
 
 if TYPE_CHECKING:
-    from nnet.runtime.gradients import BackwardFunction
-    from nnet.runtime.streams import Stream
+    from nnet.runtime.execution.gradients import BackwardFunction
+    from nnet.runtime.streaming.streams import Stream
 
 
 class Network(RunnableGraph):
@@ -94,7 +94,7 @@ class Network(RunnableGraph):
 
     def edit(self, edits: Config) -> None:
         """Apply Kaldi's edit directives. Semicolons separate them too."""
-        from nnet.graph.edits import apply_edits, parse_edits, read_edits
+        from nnet.graph.edits.directives import apply_edits, parse_edits, read_edits
 
         if isinstance(edits, str):
             edits = parse_edits(edits)
@@ -122,7 +122,7 @@ class Network(RunnableGraph):
         twin = type(self)(self.nodes.values(), self.components, self.device)
         twin._warned_of = self._warned_of
         if precision in ("int8", "bf16"):
-            from nnet.runtime.calibration import measured_precisions
+            from nnet.runtime.precision.calibration import measured_precisions
 
             twin.precisions = measured_precisions(twin, precision)
         else:
@@ -172,7 +172,7 @@ class Network(RunnableGraph):
 
         The outputs are those of `compute` with the utterance as one chunk, and the keywords are the same.
         """
-        from nnet.runtime.streams import Stream
+        from nnet.runtime.streaming.streams import Stream
 
         options = ComputeOptions(
             frame_subsampling_factor=frame_subsampling_factor,
@@ -198,7 +198,7 @@ class Network(RunnableGraph):
         As in nnet3-xvector-compute, it is the mean over chunks of `chunk_size` frames (-1 is the whole utterance),
         weighted by their lengths. A chunk under `min_chunk_size` is padded, or without `pad_input` left out.
         """
-        from nnet.runtime.embedding import embed
+        from nnet.runtime.inference.embedding import embed
 
         return embed(self.with_precision(precision).ending_at(node), feats, chunk_size, min_chunk_size, pad_input)
 
@@ -219,7 +219,7 @@ class Network(RunnableGraph):
         y is one vector for each sequence, as from `embed`. In `training`, dropout draws from `rng`, and batch-norm
         uses and stores the statistics of this batch, unless its layer is frozen.
         """
-        from nnet.runtime.gradients import forward
+        from nnet.runtime.execution.gradients import forward
 
         return forward(self.ending_at(node), x, ivector, training, frame_subsampling_factor, embedding, rng)
 

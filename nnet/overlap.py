@@ -1,4 +1,4 @@
-"""Reading or writing in one thread while another computes."""
+"""Reading or writing in one thread while another computes. The thread shares its caller's context variables."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
 from typing import ParamSpec, TypeVar
 
@@ -31,7 +33,9 @@ def read_ahead(items: Generator[T, None, None], depth: int = 2) -> Generator[T, 
         pending.append(Future())
         requests.put(pending[-1])
 
-    reader = threading.Thread(target=_serve, args=(items, requests), name="nnet-reader", daemon=True)
+    reader = threading.Thread(
+        target=copy_context().run, args=(_serve, items, requests), name="nnet-reader", daemon=True
+    )
     reader.start()
     try:
         for _ in range(depth):
@@ -67,7 +71,7 @@ def writing_behind(write: Callable[P, None]) -> Iterator[Callable[P, None]]:
         nonlocal latest
         if latest is not None:
             latest.result()
-        latest = executor.submit(write, *args, **keywords)
+        latest = executor.submit(copy_context().run, partial(write, *args, **keywords))
 
     with ThreadPoolExecutor(1, "nnet-writer") as executor:
         yield hand_over

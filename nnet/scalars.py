@@ -1,9 +1,11 @@
-"""Numbers and truth values as callers give them: Python's or numpy's. What comes back is always Python's."""
+"""Numbers and truth values from text (`to_...`), or from Python's and numpy's types (`as_...`), as plain Python."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 import numbers
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -13,6 +15,36 @@ from nnet.errors import ConfigError
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
+
+
+def to_int(text: str) -> int:
+    if not re.fullmatch(r"\s*[-+]?[0-9]+\s*", text):
+        raise ValueError("expected an integer")
+    if len(text) > 100 or not -(1 << 31) <= int(text) < 1 << 31:
+        raise ValueError("expected an integer that fits in 32 bits")
+    return int(text)
+
+
+def to_float(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        raise ValueError("expected a number") from None
+    if not math.isfinite(value) or abs(value) > 3.4028235e38:  # files hold it as a float32
+        raise ValueError("expected a finite number")
+    return value
+
+
+def to_bool(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("true", "t", "false", "f"):
+        raise ValueError("expected true or false")
+    return word[0] == "t"
+
+
+def to_flag(text: str) -> bool:
+    """Unlike a config line, a flag may also give 0 or 1."""
+    return text == "1" if text in ("0", "1") else to_bool(text)
 
 
 def plain(value: object) -> object:

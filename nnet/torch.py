@@ -8,11 +8,11 @@ import msgpack
 import numpy as np
 
 from nnet.components import Component, RunningStatistics
-from nnet.components.protocols import leaves
+from nnet.components.contract.protocols import leaves
 from nnet.errors import ConfigError, DeviceError, import_extra
 from nnet.network import Network
-from nnet.runtime.gradients import forward
-from nnet.runtime.parts import computed_components
+from nnet.runtime.execution.gradients import forward
+from nnet.runtime.execution.parts import computed_components
 
 if TYPE_CHECKING:
     import torch

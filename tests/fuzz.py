@@ -21,8 +21,8 @@ from random import Random
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from fuzzing import samples
-from fuzzing.targets import all_targets
+from support.fuzzing import samples
+from support.fuzzing.targets import all_targets
 
 import nnet
 

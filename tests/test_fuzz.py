@@ -16,7 +16,7 @@ def test_mutated_files_give_no_traceback_hang_runaway_allocation_or_nameless_err
 def test_the_fuzzer_runs_no_command_and_notices_each_kind_of_fault(tmp_path):
     script = """
 import os, sys, fuzz, nnet, numpy
-from fuzzing.targets import Target
+from support.fuzzing.targets import Target
 
 def spin(path):
     while True:

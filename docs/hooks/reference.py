@@ -16,14 +16,14 @@ from mkdocs.structure.files import File, Files
 from nnet.cli import run
 from nnet.cli.programs import PROGRAMS, WITHOUT_SCRIPT
 from nnet.components import Component, Property, UpdatableComponent, component_types
-from nnet.components.base import picks_frames
 from nnet.components.config_keys import keys_help
+from nnet.components.contract.base import picks_frames
 from nnet.components.fields import Role, config_keys_of
-from nnet.runtime.chunks import ComputeKeywords
-from nnet.speech.finetuning.options import FinetuneKeywords
-from nnet.speech.finetuning.report import FinetuneReport
+from nnet.finetuning.options import FinetuneKeywords
+from nnet.finetuning.report import FinetuneReport
+from nnet.runtime.inference.chunks import ComputeKeywords
 from nnet.training.keywords import TrainKeywords
-from nnet.training.metrics import Metrics
+from nnet.training.run.metrics import Metrics
 from nnet.xconfig.layer import LAYER_TYPES
 
 PUBLIC_MODULES = ("nnet", "nnet.speech", "nnet.components", "nnet.devices", "nnet.torch", "nnet.testing")

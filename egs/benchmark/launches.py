@@ -19,7 +19,7 @@ import nnet
 from nnet.devices.gpu.counting import CountingDevice
 from nnet.optim import fisher
 from nnet.optim.fisher import Advance
-from nnet.training.step import Minibatch, Stepper
+from nnet.training.step.stepper import Minibatch, Stepper
 
 HERE = Path(__file__).parent
 SEQUENCES, FRAMES = 32, 50  # as in `race`

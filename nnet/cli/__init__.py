@@ -13,7 +13,7 @@ from types import ModuleType
 
 import nnet
 from nnet.cli.console import flush_or_drop_output, logging_as, print_any_text
-from nnet.cli.origins import naming_origins
+from nnet.cli.parsing.origins import naming_origins
 from nnet.cli.programs import NAMESAKES, PROGRAMS, module_of
 from nnet.errors import ConfigError, NnetError, suggest
 
@@ -82,7 +82,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     elif program == "--version":
         print(f"nnet {nnet.__version__}")
     else:
-        from nnet.formats.quoting import shown
+        from nnet.formats.text.quoting import shown
 
         raise ConfigError(f"unknown program {shown(program)}{suggest(program, PROGRAMS) or '; see nnet --help'}")
     return 0

@@ -6,17 +6,17 @@ from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
-from nnet.cli import audio_flags
+from nnet.cli.parsing import audio_flags
 from nnet.cli.utterances import Outcomes
 from nnet.errors import ConfigError
-from nnet.formats.tables import TableWriter
-from nnet.speech.audio import Recording
-from nnet.speech.extractor import IvectorExtractor, IvectorOptions, require_sizes
-from nnet.speech.features import Features
-from nnet.speech.folder import ModelFolder, read_folder, with_speakers
-from nnet.speech.front_end import FrontEnd
-from nnet.speech.layouts import read_extractor_conf
-from nnet.speech.recordings import find_recordings, read_utt2spk
+from nnet.formats.tables.table import TableWriter
+from nnet.speech.audio.reading import Recording
+from nnet.speech.audio.recordings import find_recordings, read_utt2spk
+from nnet.speech.features.mel import Features
+from nnet.speech.folders.folder import ModelFolder, read_folder, with_speakers
+from nnet.speech.folders.front_end import FrontEnd
+from nnet.speech.folders.layouts import read_extractor_conf
+from nnet.speech.ivectors.extractor import IvectorExtractor, IvectorOptions, require_sizes
 
 InputSource = ModelFolder | FrontEnd
 

@@ -7,12 +7,12 @@ from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
-from nnet.cli import audio_flags
-from nnet.cli.flags import Flags, one_of, to_input
+from nnet.cli.parsing import audio_flags
+from nnet.cli.parsing.flags import Flags, one_of, to_input
 from nnet.errors import ConfigError
-from nnet.formats.files import open_output, read_text
-from nnet.speech.feature_options import FEATURE_TYPES, FeatureOptions
-from nnet.speech.folder_options import FileOptions
+from nnet.formats.io.files import open_output, read_text
+from nnet.speech.features.options import FEATURE_TYPES, FeatureOptions
+from nnet.speech.folders.options import FileOptions
 
 _CONF_HEADING = "# The features that nnet-train made for this network.\n"
 
@@ -37,7 +37,7 @@ def tables_from_audio(args: Namespace, stack: ExitStack) -> FeatureOptions | Non
         import tempfile  # a run from features needs none of this
 
         from nnet.cli.audio_tables import input_source, write_tables
-        from nnet.speech.front_end import FrontEnd
+        from nnet.speech.folders.front_end import FrontEnd
 
         _check_flags(args)
         source = input_source(args, folder)
@@ -45,7 +45,7 @@ def tables_from_audio(args: Namespace, stack: ExitStack) -> FeatureOptions | Non
         if isinstance(source, FrontEnd) and not source.extractor:
             features = source.features.options
     if folder:
-        from nnet.speech.layouts import find_layout
+        from nnet.speech.folders.layouts import find_layout
 
         layout = find_layout(Path(folder), FileOptions())
         args.model = str(layout.network)

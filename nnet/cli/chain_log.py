@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from nnet.objectives.base import FAILURES, Score
 from nnet.objectives.chain.objective import FAILED_VALUE, L2
-from nnet.training.step import BACKSTITCH
+from nnet.training.step.stepper import BACKSTITCH
 
 
 def values_as_text(scores: Mapping[str, Score]) -> dict[str, str]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from nnet.cli.flags import Flags, boolean, to_input
-from nnet.cli.init import require_within_limits
+from nnet.cli.parsing.flags import Flags, boolean, to_input
+from nnet.cli.programs.init import require_within_limits
 from nnet.components import RunningStatistics
 from nnet.errors import located
-from nnet.formats.config import read_config
-from nnet.formats.files import input_name
+from nnet.formats.io.files import input_name
+from nnet.formats.text.config import read_config
 from nnet.network import Network
 
 
@@ -44,7 +44,7 @@ def apply_scale(network: Network, args: Namespace) -> None:
 
 def apply_edits(network: Network, args: Namespace) -> None:
     if args.edits_config:
-        from nnet.graph.edits import read_edits
+        from nnet.graph.edits.directives import read_edits
 
         network.edit(read_edits(args.edits_config))
     if args.edits:
@@ -53,7 +53,7 @@ def apply_edits(network: Network, args: Namespace) -> None:
 
 def apply_test_mode(network: Network, args: Namespace) -> None:
     if args.prepare_for_test:
-        from nnet.graph.collapse import collapse, set_test_mode
+        from nnet.graph.edits.collapse import collapse, set_test_mode
 
         set_test_mode(network)
         collapse(network)

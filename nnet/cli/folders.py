@@ -6,18 +6,18 @@ from argparse import Namespace
 from dataclasses import fields
 from typing import Any
 
-from nnet.cli import audio_flags
-from nnet.cli.device_flags import open_device, profiled
-from nnet.cli.flags import Flags
+from nnet.cli.parsing import audio_flags
+from nnet.cli.parsing.device_flags import open_device, profiled
+from nnet.cli.parsing.flags import Flags
 from nnet.cli.utterances import Outcomes
 from nnet.errors import ConfigError, located
-from nnet.formats.tables import TableWriter
-from nnet.graph.collapse import collapsed
+from nnet.formats.tables.table import TableWriter
+from nnet.graph.edits.collapse import collapsed
 from nnet.overlap import writing_behind
-from nnet.speech.folder import ModelFolder, read_folder
-from nnet.speech.recordings import read_utt2spk
-from nnet.speech.vad import VadOptions
-from nnet.speech.xvectors import XvectorOptions
+from nnet.speech.audio.recordings import read_utt2spk
+from nnet.speech.features.vad import VadOptions
+from nnet.speech.folders.folder import ModelFolder, read_folder
+from nnet.speech.folders.xvectors import XvectorOptions
 
 _CHUNK_OPTIONS = ("chunk_size", "min_chunk_size", "pad_input")  # which nnet-xvector-compute has for features too
 

@@ -10,12 +10,12 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from nnet.cli.flags import split
+from nnet.cli.parsing.flags import split
 from nnet.errors import ConfigError
-from nnet.formats.files import input_name, is_input_command
-from nnet.formats.kinds import names_audio
-from nnet.formats.specifiers import parse_rspecifier
-from nnet.formats.tables import read_table
+from nnet.formats.io.files import input_name, is_input_command
+from nnet.formats.io.kinds import names_audio
+from nnet.formats.tables.specifiers import parse_rspecifier
+from nnet.formats.tables.table import read_table
 from nnet.progress import track
 
 T = TypeVar("T")

@@ -5,15 +5,15 @@ The files here are the contract. Those in `families` are built on it, and load o
 
 from typing import TYPE_CHECKING
 
-from nnet.components.across_time import ReadsOffsets
-from nnet.components.base import Component, component_types, find_type
-from nnet.components.call import Call
 from nnet.components.config_keys import config_key
+from nnet.components.contract.across_time import ReadsOffsets
+from nnet.components.contract.base import Component, component_types, find_type
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import Property
+from nnet.components.contract.protocols import ExportsItself, RunningStatistics
+from nnet.components.contract.updatable import UpdatableComponent
 from nnet.components.fields import BOOL, FLOAT, INT, INTS, MATRIX, VECTOR, field, parameter
-from nnet.components.flags import Property
 from nnet.components.options import Options
-from nnet.components.protocols import ExportsItself, RunningStatistics
-from nnet.components.updatable import UpdatableComponent
 
 __all__ = [
     "BOOL",

@@ -8,7 +8,7 @@ from typing import TypeVar
 from nnet.components.fields import Field, Role
 from nnet.components.tally import Tally
 from nnet.devices import Expr, Matrix, assign, equal, kernel, maximum, sqrt, where
-from nnet.devices.recording import Number, on_host
+from nnet.devices.replay.recording import Number, on_host
 
 Value = TypeVar("Value", float, Tally, Matrix)
 

@@ -14,7 +14,7 @@ from nnet.components.options import REQUIRED, Options
 from nnet.components.tally import Tally
 from nnet.devices import Device, Matrix
 from nnet.errors import ConfigError, FormatError
-from nnet.formats.stream import Reader, Writer
+from nnet.formats.io.stream import Reader, Writer
 
 
 def _unchanged(value: object, device: Device) -> object:

@@ -12,8 +12,9 @@ import numpy as np
 
 from nnet import limits
 from nnet.errors import ConfigError, located
-from nnet.formats import files
-from nnet.formats.config import ConfigLine, to_bool, to_float, to_int, to_ints
+from nnet.formats.io import files
+from nnet.formats.text.config import ConfigLine, to_ints
+from nnet.scalars import to_bool, to_float, to_int
 
 REQUIRED: Any = object()  # in place of a default
 _MOST_LISTED = 100_000

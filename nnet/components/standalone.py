@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnet.components.call import Call
-from nnet.components.flags import Property
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import Property
 from nnet.components.options import Seed
 from nnet.devices import Device, Matrix
 from nnet.errors import ConfigError

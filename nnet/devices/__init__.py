@@ -1,7 +1,8 @@
 """Devices, their matrices, and the kernel language. See docs/architecture.md."""
 
-from nnet.devices.arc_operations import recur, sum_arcs
-from nnet.devices.arcs import Arcs, Items
+from nnet.devices.arcs.graphs import Arcs, Items
+from nnet.devices.arcs.operations import recur, sum_arcs
+from nnet.devices.arcs.semirings import LOG_PROBABILITIES, PROBABILITIES
 from nnet.devices.choice import get_device
 from nnet.devices.device import Device, Matrix, Repeat
 from nnet.devices.kernels.expression import (
@@ -28,7 +29,6 @@ from nnet.devices.kernels.expression import (
 from nnet.devices.kernels.kernel import added, kernel
 from nnet.devices.operations import assign, contiguous, copy, dot, fill, gather_columns, gather_rows, matmul, transposed
 from nnet.devices.selection import Selection
-from nnet.devices.semirings import LOG_PROBABILITIES, PROBABILITIES
 from nnet.devices.spliced import Spliced
 
 __all__ = [

@@ -15,6 +15,12 @@ from nnet.devices.errors import BusyError
 from nnet.errors import DeviceError, suggest
 
 _CLASSES = {"cpu": "CpuDevice", "cuda": "CudaDevice", "opencl": "OpenClDevice", "reference": "ReferenceDevice"}
+_MODULES = {
+    "cpu": "nnet.devices.cpu",
+    "cuda": "nnet.devices.gpu.cuda.device",
+    "opencl": "nnet.devices.gpu.opencl.device",
+    "reference": "nnet.devices.reference",
+}
 _opened: dict[str, Device] = {}
 _lock = threading.Lock()
 
@@ -48,7 +54,7 @@ def _parse(name: str) -> tuple[str, str]:
 
 def _module(kind: str) -> ModuleType:
     """Loaded only now, so that a job on the CPU imports nothing of the others."""
-    return importlib.import_module(f"nnet.devices.{kind}")
+    return importlib.import_module(_MODULES[kind])
 
 
 def _pickled_by_name(device: Device) -> tuple[Callable[[str], Device], tuple[str]]:
@@ -64,7 +70,7 @@ def count_devices(kind: str) -> int:
 
 def freest_gpu() -> Device:
     """Of the CUDA devices that open, the one with most free memory. BusyError means that one may open later."""
-    from nnet.devices.gpu.cuda_drivers import free_memory
+    from nnet.devices.gpu.cuda.drivers import free_memory
 
     numbers = list(range(count_devices("cuda")))
     if len(numbers) > 1:

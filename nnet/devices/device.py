@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnet import limits
-from nnet.devices.arcs import Arcs
-from nnet.devices.guard import Guard
+from nnet.devices.arcs.graphs import Arcs
 from nnet.devices.kernels.expression import as_expr
 from nnet.devices.kernels.trace import MATRIX, Trace
-from nnet.devices.pool import Pool
+from nnet.devices.resources.guard import Guard
+from nnet.devices.resources.pool import Pool
 from nnet.devices.selection import Selection
 from nnet.errors import ConfigError, DeviceError
 

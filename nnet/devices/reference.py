@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nnet.devices.arcs.semirings import LOG_PROBABILITIES
 from nnet.devices.device import ArcSums, Device, Matrix, Product
 from nnet.devices.kernels.trace import Instruction, Trace
 from nnet.devices.precision import PRECISIONS, is_worth_rounding, rounded_factors
 from nnet.devices.selection import Selection
-from nnet.devices.semirings import LOG_PROBABILITIES
 
 # MurmurHash3's finaliser. Each round is h = (h ^ (h >> shift)) * factor.
 HASH_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nnet.components import Call, Component, ExportsItself
-from nnet.components.across_time import ReadsOffsets, ReadsWindow
+from nnet.components.contract.across_time import ReadsOffsets, ReadsWindow
 from nnet.devices import Matrix, Spliced
 from nnet.errors import ConfigError, NnetError
 from nnet.export.builder import DOUBLE, FLOAT, Builder, Tensor

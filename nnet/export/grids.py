@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet import limits
-from nnet.components.across_time import ReadsOffsets, ReadsWindow
+from nnet.components.contract.across_time import ReadsOffsets, ReadsWindow
 from nnet.errors import ConfigError
 from nnet.graph import descriptor as d
 from nnet.graph.computable import Computable
 from nnet.graph.topology import Topology, stages_of
 from nnet.indexes import Keys, find, frames, time_of, x_of
 from nnet.network import Network
-from nnet.runtime.plan import Plan
+from nnet.runtime.planning.plan import Plan
 
 _UTTERANCE = 100  # frames; a pooling that reaches this far ahead is taken to cover the utterance
 

@@ -10,8 +10,8 @@ from nnet.export.grids import Grids, gives_embedding
 from nnet.export.scan import Scan
 from nnet.export.streaming import StreamTimeline
 from nnet.export.timeline import Timeline
-from nnet.formats.files import FileOrName, open_output
-from nnet.graph.collapse import collapsed
+from nnet.formats.io.files import FileOrName, open_output
+from nnet.graph.edits.collapse import collapsed
 from nnet.network import Network
 
 _MOST_BYTES = 2_000_000_000  # that one protobuf message can hold

@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from nnet.components.across_time import ReadsOffsets
-from nnet.components.protocols import LinearMap
+from nnet.components.contract.across_time import ReadsOffsets
+from nnet.components.contract.protocols import LinearMap
 from nnet.devices import Spliced
 from nnet.errors import ConfigError
 from nnet.export.builder import Builder, Proto, Tensor

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nnet.errors import FormatError
 from nnet.formats.egs import NnetIo, read_indexes, read_io, write_indexes, write_io
 from nnet.formats.fst import Fst, read_embedded_fst, write_embedded_fst
-from nnet.formats.stream import Reader, Writer
+from nnet.formats.io.stream import Reader, Writer
 from nnet.limits import MAX_DIM
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nnet.errors import FormatError
+from nnet.formats.io.stream import SIZED_INT, Array, Reader, Writer
 from nnet.formats.sparse import SparseMatrix, read_general_matrix, write_sparse
-from nnet.formats.stream import SIZED_INT, Array, Reader, Writer
 from nnet.limits import MAX_TEXT
 
 # In binary, an index is one byte, its step in t from the index before; or else _ESCAPE and three sized integers.

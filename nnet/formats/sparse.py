@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nnet.errors import FormatError
-from nnet.formats.quoting import shown
-from nnet.formats.stream import Array, Reader, Writer, decode, is_number
+from nnet.formats.io.stream import Array, Reader, Writer, decode, is_number
+from nnet.formats.text.quoting import shown
 from nnet.limits import MAX_DIM, MAX_ELEMENTS
 
 _INT_SIZE, _PAIR_SIZE = 5, 10  # bytes in a binary integer, and in a pair of one and a float

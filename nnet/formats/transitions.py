@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nnet.formats.stream import Array, Reader, Writer
+from nnet.formats.io.stream import Array, Reader, Writer
 from nnet.limits import MAX_DIM
 
 NO_PDF = -1

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from nnet.formats.files import read_object, write_object
-from nnet.formats.stream import Reader, Writer
+from nnet.formats.io.files import read_object, write_object
+from nnet.formats.io.stream import Reader, Writer
 from nnet.formats.transitions import NO_PDF
 
 _PDF_CLASS = -1  # the key that asks about the pdf class; the others are places in the context

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnet.components import Component
 from nnet.devices import Device
-from nnet.formats.config import ConfigLine, parse_config, read_config
+from nnet.formats.text.config import ConfigLine, parse_config, read_config
 from nnet.graph.graph import Graph
 from nnet.graph.nodes import Node, parse_nodes, to_name
 

@@ -10,7 +10,7 @@ import html
 import textwrap
 from collections import defaultdict
 
-from nnet.components.across_time import ReadsOffsets
+from nnet.components.contract.across_time import ReadsOffsets
 from nnet.graph.descriptor import Forward, Offset, Part, Source
 from nnet.graph.nodes import ComponentNode, DimRangeNode, InputNode, Node, OutputNode
 from nnet.graph.topology import Topology

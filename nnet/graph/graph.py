@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet.components import Component, Property, UpdatableComponent
+from nnet.components.contract.protocols import RunningStatistics
 from nnet.components.fields import Role
-from nnet.components.protocols import RunningStatistics
 from nnet.components.standalone import require_alike
 from nnet.devices import Device, Matrix, get_device
 from nnet.errors import ConfigError, located, suggest

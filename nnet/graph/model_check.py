@@ -9,14 +9,14 @@ from numpy.typing import ArrayLike
 
 from nnet import limits
 from nnet.components import Component
+from nnet.components.contract.protocols import Container
 from nnet.components.fields import FLOAT, Field, Role
-from nnet.components.protocols import Container
 from nnet.components.tally import Tally
 from nnet.devices import Matrix
 from nnet.errors import ConfigError, located
-from nnet.formats.config import ConfigLine
-from nnet.formats.quoting import shown
-from nnet.formats.stream import encode
+from nnet.formats.io.stream import encode
+from nnet.formats.text.config import ConfigLine
+from nnet.formats.text.quoting import shown
 from nnet.graph.graph import Graph
 from nnet.graph.nodes import parse_nodes
 

@@ -10,9 +10,9 @@ import numpy as np
 from nnet.components import Component
 from nnet.devices import Device, get_device
 from nnet.errors import ConfigError, FormatError, located
-from nnet.formats.config import ConfigLine
-from nnet.formats.files import FileOrName, write_object
-from nnet.formats.stream import Reader, Writer
+from nnet.formats.io.files import FileOrName, write_object
+from nnet.formats.io.stream import Reader, Writer
+from nnet.formats.text.config import ConfigLine
 from nnet.graph.graph import AnyGraph, Graph
 from nnet.graph.model_check import are_valid_priors, check_network
 from nnet.graph.nodes import parse_nodes

@@ -8,9 +8,10 @@ from typing import Self, TypeAlias
 
 from nnet import limits
 from nnet.errors import located, suggest
-from nnet.formats.config import ConfigLine, to_int
+from nnet.formats.text.config import ConfigLine
 from nnet.graph.descriptor import Descriptor, Rename
 from nnet.graph.descriptor_parser import NAME, parse_descriptor
+from nnet.scalars import to_int
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import numpy as np
 
 from nnet import limits
 from nnet.components import Component, Property
-from nnet.components.across_time import ReadsOffsets
-from nnet.components.base import picks_frames
+from nnet.components.contract.across_time import ReadsOffsets
+from nnet.components.contract.base import picks_frames
 from nnet.errors import ConfigError, located, suggest
 from nnet.graph import descriptor as d
 from nnet.graph.nodes import ComponentNode, DimRangeNode, InputNode, Node, OutputNode

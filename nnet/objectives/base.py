@@ -51,7 +51,7 @@ def add_scores(first: Mapping[str, Score], second: Mapping[str, Score]) -> dict[
     return {name: first.get(name, Score()) + second.get(name, Score()) for name in {**first, **second}}
 
 
-class Verdict(NamedTuple):
+class ObjectiveResult(NamedTuple):
     """`terms` are reported by name: an output's own has the output's name, and the first is the headline.
 
     `derivatives` are those of the whole objective, by output. The caller may overwrite them.
@@ -68,14 +68,14 @@ class Objective(Protocol[Target]):
 
     def __call__(
         self, outputs: Mapping[str, Matrix], supervision: Mapping[str, Supervision[Target]], differentiate: bool = True
-    ) -> Verdict:
+    ) -> ObjectiveResult:
         """Without `differentiate`, it gives just terms.
 
         It only reads the outputs, as backprop may need them. Their memory is used again, so it must copy any it keeps.
         """
 
 
-def checked_verdict(verdict: Verdict, outputs: Mapping[str, Matrix]) -> Verdict:
+def checked_verdict(verdict: ObjectiveResult, outputs: Mapping[str, Matrix]) -> ObjectiveResult:
     """An objective may leave out a derivative, which is then zero."""
     terms, derivatives = verdict
     if not terms:
@@ -89,4 +89,4 @@ def checked_verdict(verdict: Verdict, outputs: Mapping[str, Matrix]) -> Verdict:
             raise ConfigError(f"the objective gave a derivative for '{name}', which is none of its outputs{hint}")
         if not isinstance(dy, Matrix) or dy.shape != outputs[name].shape:
             raise ConfigError(f"the objective's derivative for '{name}' must be like {outputs[name]}, not {dy!r:.60}")
-    return Verdict(terms, derivatives)
+    return ObjectiveResult(terms, derivatives)

@@ -12,14 +12,14 @@ from typing import Protocol, Self, TypeAlias, runtime_checkable
 
 import numpy as np
 
+from nnet.components.contract.protocols import leaves
 from nnet.components.families.activation import LogSoftmaxComponent
-from nnet.components.protocols import leaves
 from nnet.devices import Device, Expr, Matrix, assign, column, equal, kernel, total, where
 from nnet.errors import ConfigError, located, suggest
 from nnet.graph.graph import Graph
 from nnet.graph.nodes import ComponentNode
 from nnet.indexes import Keys
-from nnet.objectives.base import Supervision, Term, Verdict
+from nnet.objectives.base import ObjectiveResult, Supervision, Term
 from nnet.objectives.function import FunctionCriterion, ObjectiveFunction
 from nnet.objectives.targets import TargetRows, fitted
 
@@ -149,7 +149,7 @@ class Framewise:
         outputs: Mapping[str, Matrix],
         supervision: Mapping[str, Supervision[TargetRows]],
         differentiate: bool = True,
-    ) -> Verdict:
+    ) -> ObjectiveResult:
         terms, derivatives = {}, {}
         for name in self.frames(supervision):
             y, weight = outputs[name], self.weights.get(name, 1.0)
@@ -163,7 +163,7 @@ class Framewise:
                     assign(dy, dy, weight)
         if len(self.weights) > 1:
             terms = {WEIGHTED_SUM: self._weighted_sum(terms), **terms}
-        return Verdict(terms, derivatives)
+        return ObjectiveResult(terms, derivatives)
 
     def _weighted_sum(self, terms: Mapping[str, Term]) -> Term:
         """It is reported for each target of the first output."""

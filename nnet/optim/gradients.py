@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple, TypeAlias
 
 from nnet.devices import Expr, Matrix, Spliced, added, assign, column_sum, copy, kernel, transposed
-from nnet.devices.recording import Number
+from nnet.devices.replay.recording import Number
 from nnet.optim.natural_gradient import add_natural_gradient
 from nnet.optim.preconditioner import Preconditioner
 

@@ -7,7 +7,7 @@ rows or the gradient, and takes whichever is less work.
 from __future__ import annotations
 
 from nnet.devices import Device, Expr, Matrix, Spliced, added, assign, column_sum, kernel, matmul
-from nnet.devices.recording import Number
+from nnet.devices.replay.recording import Number
 from nnet.optim.preconditioner import Correction, Preconditioner
 
 _COPY_COST = 16  # multiply-adds that take as long as copying a number

@@ -31,8 +31,8 @@ from nnet.devices import (
     where,
 )
 from nnet.devices.precision import rounding_to
-from nnet.devices.recording import claim, on_host
-from nnet.devices.replay import Replays
+from nnet.devices.replay.recording import claim, on_host
+from nnet.devices.replay.routines import Replays
 from nnet.errors import ConfigError, FormatError
 from nnet.optim import fisher
 from nnet.optim.transfer import fetch

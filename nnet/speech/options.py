@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from nnet.errors import ConfigError, located, suggest
-from nnet.formats.settings import converter_for, read_settings
+from nnet.formats.text.settings import converter_for, read_settings
 from nnet.scalars import convert_fields
 
 T = TypeVar("T")

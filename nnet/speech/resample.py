@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.integers import ceil_div
-from nnet.speech.feature_options import checked_rate
-from nnet.speech.rows import overlapping_rows
+from nnet.speech.features.options import checked_rate
+from nnet.speech.features.rows import overlapping_rows
 
 _ZEROS = 6  # of the sinc, on each side
 _BLOCK = 1 << 17  # products that are formed at once, few enough to stay in the cache

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.components import Component
+from nnet.components.contract.protocols import HasTestMode
 from nnet.components.options import Keywords
-from nnet.components.protocols import HasTestMode
 from nnet.devices import Device, get_device
 from nnet.testing import function_checks, state_checks
 from nnet.testing.trial import CheckError, Trial, as_trained

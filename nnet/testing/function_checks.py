@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 
 from nnet.components import Component, Property, UpdatableComponent
-from nnet.components.base import picks_frames
-from nnet.components.inheritance import defining_class
-from nnet.components.protocols import is_exact_on_request
-from nnet.components.updatable import empty_gradient
+from nnet.components.contract.base import picks_frames
+from nnet.components.contract.inheritance import defining_class
+from nnet.components.contract.protocols import is_exact_on_request
+from nnet.components.contract.updatable import empty_gradient
 from nnet.devices.reference import ReferenceDevice
 from nnet.testing.trial import SIZES, Check, Trial, TrialResult, as_float32, as_trained, expect, expect_close
 

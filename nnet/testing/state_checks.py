@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from nnet.components import Component, Property
+from nnet.components.contract.protocols import Container
 from nnet.components.fields import Role
-from nnet.components.protocols import Container
 from nnet.components.tally import Tally
 from nnet.testing.trial import Check, Trial, as_trained, expect, expect_close
 

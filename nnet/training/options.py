@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, fields
 from typing import TypeVar
 
 from nnet.errors import ConfigError, suggest
-from nnet.formats.tables import TARGET_KINDS
+from nnet.formats.tables.table import TARGET_KINDS
 from nnet.limits import MAX_CONTEXT
 from nnet.optim import DropoutSchedule
-from nnet.training.step_options import StepOptions
+from nnet.training.step.options import StepOptions
 
 Value = TypeVar("Value")
 

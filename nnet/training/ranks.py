@@ -16,8 +16,8 @@ import numpy as np
 
 from nnet.components import Component, UpdatableComponent
 from nnet.errors import ConfigError, NnetError, import_extra
-from nnet.training import snapshots
-from nnet.training.snapshots import STATISTICS, Numbers
+from nnet.training.run import snapshots
+from nnet.training.run.snapshots import STATISTICS, Numbers
 
 T = TypeVar("T")
 

@@ -13,18 +13,18 @@ from nnet.graph.model_file import from_bytes, to_bytes
 from nnet.network import Network
 from nnet.objectives.base import Objective
 from nnet.objectives.framewise import Framewise, ObjectiveChoice
-from nnet.training import checkpoint
-from nnet.training.dataset import Data
-from nnet.training.egs import EgsFormat, OrdinaryEgs
-from nnet.training.egs_source import EgsNames
-from nnet.training.folder import RunFolder, check_labels_file, differences, write_label_names
-from nnet.training.inputs import Outputs, Tables, from_egs, from_tables, objective_of, output_weights
+from nnet.training.data.dataset import Data
+from nnet.training.data.egs import EgsFormat, OrdinaryEgs
+from nnet.training.data.egs_source import EgsNames
+from nnet.training.data.inputs import Outputs, Tables, from_egs, from_tables, objective_of, output_weights
+from nnet.training.data.source import MinibatchSource
 from nnet.training.keywords import ChainKeywords, TrainKeywords
-from nnet.training.loop import Callback, Job, Outcome, Trainer
-from nnet.training.metrics import Metrics
 from nnet.training.options import TABLES, TrainOptions
 from nnet.training.ranks import Ranks, join_job
-from nnet.training.source import MinibatchSource
+from nnet.training.run import checkpoint
+from nnet.training.run.folder import RunFolder, check_labels_file, differences, write_label_names
+from nnet.training.run.loop import Callback, Job, Outcome, Trainer
+from nnet.training.run.metrics import Metrics
 
 __all__ = ["Metrics", "Outcome", "fit", "train"]
 
@@ -129,7 +129,7 @@ def _egs_format(
     if weights or choice is not None:
         raise ConfigError("with den-fst, the objective is the chain one, and the egs choose the outputs")
     from nnet.objectives.chain import ChainOptions  # slow to import, and few runs need it
-    from nnet.training.chain_egs import ChainEgs
+    from nnet.training.data.chain_egs import ChainEgs
 
     return ChainEgs(network, den_fst, options_of(ChainOptions, chain), model_name)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from nnet.errors import ConfigError, located, suggest
-from nnet.formats.config import ConfigLine
-from nnet.formats.quoting import name_lookalikes
+from nnet.formats.text.config import ConfigLine
+from nnet.formats.text.quoting import name_lookalikes
 from nnet.xconfig import context, convolution, dense, fixed, gru, lstm, single  # noqa: F401 (they register layers)
 from nnet.xconfig.any_component import COMPONENT_LAYER, component_layer_type
 from nnet.xconfig.layer import LAYER_TYPES, Layer, LayerType

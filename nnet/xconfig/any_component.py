@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnet.components import Component
-from nnet.formats.config import ConfigLine
+from nnet.formats.text.config import ConfigLine
 from nnet.xconfig.layer import INPUT, Layer, LayerType
 from nnet.xconfig.parts import LayerStep, Signal
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from nnet import limits
-from nnet.formats.config import to_ints
+from nnet.formats.text.config import to_ints
 from nnet.xconfig.dense import activation
 from nnet.xconfig.layer import Defaults, Layer, layer_type, unset
 from nnet.xconfig.parts import LayerStep, Settings, Signal, keep, resize, total

@@ -7,7 +7,7 @@ import os
 
 import numpy as np
 
-from nnet.formats.files import is_input_command, split_offset
+from nnet.formats.io.files import is_input_command, split_offset
 from nnet.limits import MAX_INLINE
 from nnet.xconfig.layer import Layer, layer_type
 from nnet.xconfig.parts import LayerStep, Signal, append, batchnorm, keep, offset, resize, scaled, total

@@ -11,8 +11,9 @@ import numpy as np
 
 from nnet import limits
 from nnet.errors import ConfigError, suggest
-from nnet.formats.config import ConfigLine, to_bool, to_float, to_int
+from nnet.formats.text.config import ConfigLine
 from nnet.graph.descriptor_parser import NAME
+from nnet.scalars import to_bool, to_float, to_int
 from nnet.xconfig.parts import LayerStep, Settings, Signal
 
 T = TypeVar("T")

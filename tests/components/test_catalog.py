@@ -16,7 +16,7 @@ from nnet.components import component_types
 from nnet.components.catalog import MODULES
 from nnet.components.fields import config_keys_of
 from nnet.components.options import REQUIRED
-from nnet.formats.config import ConfigLine
+from nnet.formats.text.config import ConfigLine
 
 ROOT = Path(__file__).parents[2]
 TYPES = {name: kind for name, kind in component_types().items() if kind.__module__.startswith("nnet.")}

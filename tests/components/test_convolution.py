@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from nnet.components import Call, component_types
-from nnet.components.across_time import Taps
+from nnet.components.contract.across_time import Taps
 from nnet.devices import get_device
 
 

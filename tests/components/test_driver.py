@@ -6,10 +6,10 @@ import pytest
 from conftest import ROOT
 
 from nnet.components import FLOAT, VECTOR, Property, UpdatableComponent, component_types, field, parameter
-from nnet.components import base as registry
 from nnet.components.catalog import MODULES
+from nnet.components.contract import base as registry
+from nnet.components.contract.protocols import is_exact_on_request
 from nnet.components.families import clipping, lstm
-from nnet.components.protocols import is_exact_on_request
 from nnet.devices import added, assign, column_sum, exp, kernel
 from nnet.testing import check_component
 

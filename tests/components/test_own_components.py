@@ -21,16 +21,16 @@ from nnet.components import (
     Component,
     Property,
     UpdatableComponent,
-    base,
     field,
     parameter,
 )
-from nnet.components.protocols import is_exact_on_request
+from nnet.components.contract import base
+from nnet.components.contract.protocols import is_exact_on_request
 from nnet.devices import column_sum, kernel
 from nnet.testing import check_component
 
 with patch.dict(base._types):  # so that other tests do not see them
-    from components import own_components, released_components
+    from support import own_components, released_components
 
     RECIPES = {name: runpy.run_path(ROOT / f"egs/custom_component/{name}.py") for name in ("swish", "smooth")}
     OWN = {name: kind for name, kind in base._types.items() if not kind.__module__.startswith("nnet.")}

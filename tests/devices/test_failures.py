@@ -8,15 +8,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from conftest import ROOT
-from devices import stand_in_cupy
+from support.devices import stand_in_cupy
 
 from nnet.devices import assign, kernel
-from nnet.devices.cache import CodeCache
 from nnet.devices.cpu import CpuDevice
-from nnet.devices.cuda import CudaDevice
 from nnet.devices.errors import OutOfMemoryError
-from nnet.devices.gpu.opencl_drivers import opencl_hardware, pyopencl
-from nnet.devices.opencl import OpenClDevice
+from nnet.devices.gpu.cuda.device import CudaDevice
+from nnet.devices.gpu.opencl.device import OpenClDevice
+from nnet.devices.gpu.opencl.drivers import opencl_hardware, pyopencl
+from nnet.devices.resources.cache import CodeCache
 from nnet.errors import DeviceError
 
 

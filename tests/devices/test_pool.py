@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnet.devices.cpu.memory import HostPool
-from nnet.devices.pool import Pool
+from nnet.devices.resources.pool import Pool
 
 
 def forward(pool, length):

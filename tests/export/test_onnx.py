@@ -7,10 +7,10 @@ import onnxruntime
 import pytest
 from conftest import ROOT
 from numpy.testing import assert_allclose
-from programs import kaldi_jobs as jobs
+from support import kaldi_jobs as jobs
 
 import nnet
-from nnet.components import base as registry
+from nnet.components.contract import base as registry
 
 REFUSED = {"Distribute": "index x"}
 

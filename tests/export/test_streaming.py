@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from numpy.testing import assert_allclose
-from programs import kaldi_jobs as jobs
+from support import kaldi_jobs as jobs
 
 import nnet
 

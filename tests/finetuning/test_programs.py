@@ -11,22 +11,22 @@ import numpy as np
 import pytest
 import soundfile
 from conftest import ROOT
-from finetuning.toy import DATA, LEXICON, RATE, SILENCE, build_graphs, shell, write_corpus, write_rows
+from support.toy_language import DATA, LEXICON, RATE, SILENCE, build_graphs, shell, write_corpus, write_rows
 
 import nnet
+from nnet.corpora.problems import Problems
+from nnet.finetuning.examples import LONGEST, select_examples
+from nnet.finetuning.minibatches import UtteranceSource
+from nnet.finetuning.options import FinetuneKeywords, FinetuneOptions
+from nnet.finetuning.report import bad_news
+from nnet.finetuning.run import finetune
 from nnet.formats.fst import read_fst
 from nnet.objectives.chain import DenominatorGraph
-from nnet.speech.finetuning import alignment
-from nnet.speech.finetuning.alignment import align
-from nnet.speech.finetuning.examples import LONGEST, select_examples
-from nnet.speech.finetuning.material import open_material
-from nnet.speech.finetuning.minibatches import UtteranceSource
-from nnet.speech.finetuning.options import FinetuneKeywords, FinetuneOptions
-from nnet.speech.finetuning.problems import Problems
-from nnet.speech.finetuning.report import bad_news
-from nnet.speech.finetuning.run import finetune
-from nnet.speech.finetuning.scoring import score
-from nnet.speech.finetuning.word_errors import WordErrors
+from nnet.words.alignment import aligner as alignment
+from nnet.words.alignment.aligner import align
+from nnet.words.matched_corpus import open_material
+from nnet.words.recognition.scoring import score
+from nnet.words.recognition.word_errors import WordErrors
 
 MODEL = DATA / "model"
 NEW_VOICE = 1.25

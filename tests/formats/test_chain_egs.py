@@ -11,8 +11,8 @@ import pytest
 
 from nnet.errors import FormatError
 from nnet.formats.chain_egs import ChainExample, read_chain_example
-from nnet.formats.stream import Reader
-from nnet.formats.tables import RandomAccessTable, TableWriter, read_table
+from nnet.formats.io.stream import Reader
+from nnet.formats.tables.table import RandomAccessTable, TableWriter, read_table
 
 pytestmark = pytest.mark.filterwarnings("error")
 

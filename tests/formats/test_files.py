@@ -13,7 +13,7 @@ import pytest
 
 import nnet
 from nnet.errors import FormatError
-from nnet.formats.files import (
+from nnet.formats.io.files import (
     check_writable,
     open_input,
     open_output,
@@ -39,7 +39,7 @@ def write(name, data=b"new"):
 
 
 def write_in_child(name, body, **options):
-    code = f"import os\nfrom nnet.formats.files import open_output\nwith open_output({name!r}) as f: {body}"
+    code = f"import os\nfrom nnet.formats.io.files import open_output\nwith open_output({name!r}) as f: {body}"
     return subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)}, **options)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nnet
-from nnet.formats.stream import Reader
+from nnet.formats.io.stream import Reader
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from nnet.errors import FormatError
 from nnet.formats.fst import Fst, read_embedded_fst, read_fst, read_fst_symbols, write_embedded_fst, write_fst
-from nnet.formats.openfst import FstHeader, read_symbol_file, write_fst_header
-from nnet.formats.stream import Reader, Writer
-from nnet.formats.tables import TableWriter, read_table
+from nnet.formats.fst.header import FstHeader, read_symbol_file, write_fst_header
+from nnet.formats.io.stream import Reader, Writer
+from nnet.formats.tables.table import TableWriter, read_table
 from nnet.formats.transitions import TransitionModel
 
 pytestmark = pytest.mark.filterwarnings("error")

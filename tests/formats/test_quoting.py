@@ -3,9 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnet.errors import ConfigError, FormatError
-from nnet.formats.config import ConfigLine, to_float, to_ints
-from nnet.formats.files import read_text
-from nnet.formats.quoting import name_lookalikes
+from nnet.formats.io.files import read_text
+from nnet.formats.text.config import ConfigLine, to_ints
+from nnet.formats.text.quoting import name_lookalikes
+from nnet.scalars import to_float
 
 
 @pytest.mark.parametrize(

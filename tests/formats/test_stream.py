@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from nnet.errors import ConfigError, FormatError
-from nnet.formats.config import ConfigLine, parse_config, read_config, to_bool, to_float, to_int, to_ints
-from nnet.formats.kinds import describe
-from nnet.formats.stream import Reader, Writer
+from nnet.formats.io.kinds import describe
+from nnet.formats.io.stream import Reader, Writer
+from nnet.formats.text.config import ConfigLine, parse_config, read_config, to_ints
 from nnet.formats.transitions import TransitionModel
+from nnet.scalars import to_bool, to_float, to_int
 
 DATA = Path(__file__).parents[1] / "data" / "formats"
 INTS = st.integers(-(2**31), 2**31 - 1)

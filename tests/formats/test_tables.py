@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnet.errors import ConfigError, FormatError, NnetError
-from nnet.formats.compressed import decompress
 from nnet.formats.egs import NnetIo, read_example, write_example
+from nnet.formats.io.compressed import decompress
+from nnet.formats.io.stream import Reader, Writer
 from nnet.formats.sparse import SparseMatrix
-from nnet.formats.stream import Reader, Writer
-from nnet.formats.tables import RandomAccessTable, TableWriter, read_table
+from nnet.formats.tables.table import RandomAccessTable, TableWriter, read_table
 from nnet.formats.transitions import TransitionModel
 
 pytestmark = pytest.mark.filterwarnings("error")  # a leaked file or a numpy warning is a failure

@@ -10,15 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from programs import kaldi_jobs as jobs
+from support import kaldi_jobs as jobs
 
 import nnet
 from nnet.components import AffineComponent, component_types
-from nnet.components.protocols import leaves
+from nnet.components.contract.protocols import leaves
 from nnet.components.tally import Tally
 from nnet.devices import Matrix
-from nnet.graph.collapse import collapsed
-from nnet.graph.edits import DIRECTIVES
+from nnet.graph.edits.collapse import collapsed
+from nnet.graph.edits.directives import DIRECTIVES
 
 CONFIG = """
 input-node name=input dim=40

@@ -2,12 +2,12 @@
 
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
-from training import toy
+from support import toy_training as toy
 
 import nnet
 from nnet.components import Component, FixedScaleComponent
 from nnet.devices import kernel, tanh
-from nnet.graph.collapse import collapsed
+from nnet.graph.edits.collapse import collapsed
 
 X = np.random.default_rng(0).standard_normal((5, 3))
 

@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 
 import pytest
 from conftest import ROOT
-from manual.pages import PAGES
+from support.manual.pages import PAGES
 
 import nnet
 from nnet import limits

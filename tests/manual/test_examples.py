@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT
-from manual.pages import PAGES, blocks
-from manual.stand_ins import write_stand_ins
+from support.manual.pages import PAGES, blocks
+from support.manual.stand_ins import write_stand_ins
 
 KALDI = os.environ.get("KALDI_BIN", "").split(":")[0]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from conftest import ROOT
-from speech.speech_cases import assert_tables_agree, unpack_stored
+from support.speech_cases import assert_tables_agree, unpack_stored
 
 from nnet.devices import matmul
 from nnet.devices.cpu import CpuDevice

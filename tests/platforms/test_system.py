@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 import nnet
 from nnet import system
-from nnet.devices.cache import CodeCache
+from nnet.devices.resources.cache import CodeCache
 from nnet.errors import FormatError
-from nnet.formats.files import open_input, open_output, read_matrix, split_offset, write_object
-from nnet.formats.source import ByteSource
-from nnet.formats.specifiers import parse_rspecifier, parse_wspecifier
-from nnet.speech.audio import Recording, read_audio
+from nnet.formats.io.files import open_input, open_output, read_matrix, split_offset, write_object
+from nnet.formats.io.source import ByteSource
+from nnet.formats.tables.specifiers import parse_rspecifier, parse_wspecifier
+from nnet.speech.audio.reading import Recording, read_audio
 
 AWKWARD = b"\r\n\n\x1a\0\xff"  # what a stream in text mode would change, or stop at
 AWKWARD_MATRIX = np.frombuffer(b"\r\n\n\x3f\x1a\x1a\n\x3f", np.float32).reshape(1, 2)

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nnet
 from nnet import ConfigError, Network
 from nnet.indexes import frames
-from nnet.runtime import inference
+from nnet.runtime.inference import utterances as inference
 
 ACOUSTIC = """
 input name=ivector dim=2

@@ -3,7 +3,7 @@
 import numpy as np
 
 import nnet
-from nnet.runtime import runnable
+from nnet.runtime.execution import runnable
 
 CONFIG = "input name=input dim=3\naffine-layer name=inner dim=4\noutput-layer name=output dim=2"
 ZEROS = "component name=inner type=AffineComponent input-dim=3 output-dim=4 param-stddev=0 bias-stddev=0"

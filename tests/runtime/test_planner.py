@@ -7,7 +7,7 @@ import pytest
 
 from nnet import ConfigError, Network
 from nnet.indexes import BLANK, pack, time_of
-from nnet.runtime.plan import Plan
+from nnet.runtime.planning.plan import Plan
 
 COMPONENTS = """
     input-node name=input dim=1

@@ -4,13 +4,13 @@ import logging
 
 import numpy as np
 import pytest
-from devices.other_processors import OtherProcessor
 from numpy.testing import assert_allclose, assert_array_equal
+from support.devices.other_processors import OtherProcessor
 
 import nnet
 from nnet import ConfigError, Network
-from nnet.formats.tables import TableWriter, read_table
-from nnet.runtime import calibration
+from nnet.formats.tables.table import TableWriter, read_table
+from nnet.runtime.precision import calibration
 
 TDNN = """
     input name=input dim=16

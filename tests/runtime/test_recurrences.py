@@ -14,8 +14,9 @@ from nnet import Network
 from nnet.components import TanhComponent
 from nnet.graph.computable import Computable
 from nnet.indexes import frames
-from nnet.runtime import depths, executor
-from nnet.runtime.steps import NodePlan
+from nnet.runtime.execution import forward as executor
+from nnet.runtime.planning import depths
+from nnet.runtime.planning.steps import NodePlan
 
 PROJECTED = "cell-dim=6 recurrent-projection-dim=2 non-recurrent-projection-dim=2"
 LAYERS = {

@@ -13,8 +13,9 @@ from numpy.testing import assert_allclose
 from nnet import ConfigError, Network
 from nnet.components import TanhComponent
 from nnet.indexes import frames
-from nnet.runtime import executor, plan
-from nnet.runtime.streams import finish_all, push_all
+from nnet.runtime.execution import forward as executor
+from nnet.runtime.planning import plan
+from nnet.runtime.streaming.streams import finish_all, push_all
 
 INPUT = "input name=input dim=4\n"
 OUTPUT = "output-layer name=output dim=3 include-log-softmax=false param-stddev=0.5\n"
@@ -350,7 +351,7 @@ def test_a_stream_that_was_interrupted_does_not_go_on_with_rows_missing(monkeypa
     network = network_of("tdnnf")
     stream, (feats, ivector) = network.stream(3), utterance(network, 60)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("nnet.runtime.streams._deliver", lambda *_: 1 / 0)
+        patch.setattr("nnet.runtime.streaming.streams._deliver", lambda *_: 1 / 0)
         stream.push(feats, ivector)
     with pytest.raises(ConfigError, match="interrupted"):
         stream.finish()

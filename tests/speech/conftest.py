@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from speech.speech_cases import run_kaldi, unpack_stored, write_files
+from support.speech_cases import run_kaldi, unpack_stored, write_files
 
 
 @pytest.fixture(scope="session")

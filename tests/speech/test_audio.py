@@ -9,7 +9,7 @@ import pytest
 import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
-from speech.speech_cases import assert_tables_agree, relative_error, speech
+from support.speech_cases import assert_tables_agree, relative_error, speech
 
 import nnet
 from nnet.speech import Features, MfccOptions, Recording, find_recordings, read_audio
@@ -54,7 +54,7 @@ def test_every_format_is_on_the_16_bit_scale(name, subtype, margin):
 def test_an_mp3_has_no_seams_between_blocks(monkeypatch):
     soundfile.write("a.mp3", SIGNAL, 8000)
     whole = read_audio("a.mp3").samples
-    monkeypatch.setattr("nnet.speech.audio._BLOCK", 1000)
+    monkeypatch.setattr("nnet.speech.audio.reading._BLOCK", 1000)
     np.testing.assert_allclose(read_audio("a.mp3").samples, whole, atol=0.1)
 
 

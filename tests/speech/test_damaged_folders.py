@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import nnet
-from nnet.formats.files import read_matrix, write_object
+from nnet.finetuning.out_folder import OutFolder
+from nnet.formats.io.files import read_matrix, write_object
 from nnet.speech import MfccOptions, find_recordings, read_folder
-from nnet.speech.finetuning.out_folder import OutFolder
 
 pytestmark = [pytest.mark.usefixtures("work"), pytest.mark.filterwarnings("error::RuntimeWarning")]
 

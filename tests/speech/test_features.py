@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from speech.speech_cases import FEATURES, assert_tables_agree, relative_error, speech
+from support.speech_cases import FEATURES, assert_tables_agree, relative_error, speech
 
 import nnet
 from nnet.speech import Audio, FbankOptions, Features, MfccOptions
-from nnet.speech.cmvn import subtract_sliding_mean
-from nnet.speech.features import FeatureStream
+from nnet.speech.features.cmvn import subtract_sliding_mean
+from nnet.speech.features.mel import FeatureStream
 from nnet.speech.resample import Resampler, resample
 
 SIGNAL = speech(0.2, 8000, 1).astype(np.float32)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from speech.speech_cases import IVECTORS, assert_tables_agree
+from support.speech_cases import IVECTORS, assert_tables_agree
 
 import nnet
 from nnet.speech import read_folder
-from nnet.speech.ivectors import IvectorStream, Speaker, Statistics, extract_ivectors
+from nnet.speech.ivectors.online import IvectorStream, Speaker, Statistics, extract_ivectors
 
 TABLES = "ark:spk2utt", "ark:feats.ark"
 

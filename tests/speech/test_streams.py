@@ -11,13 +11,13 @@ import pytest
 from conftest import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from speech.speech_cases import relative_error, speech
+from support.speech_cases import relative_error, speech
 
 import nnet
 from nnet.speech import Speaker, finish_all, push_all, read_folder
-from nnet.speech.extractor import IvectorExtractor
-from nnet.speech.folder_options import IvectorOptions
-from nnet.speech.ivectors import extract_ivectors
+from nnet.speech.folders.options import IvectorOptions
+from nnet.speech.ivectors.extractor import IvectorExtractor
+from nnet.speech.ivectors.online import extract_ivectors
 
 SIGNAL = speech(1.5, 11025, 0)
 cuts = st.lists(st.integers(0, len(SIGNAL)), max_size=8).map(sorted)

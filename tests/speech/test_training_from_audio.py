@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from speech.speech_cases import SECONDS, relative_error
+from support.speech_cases import SECONDS, relative_error
 
 import nnet
 from nnet.speech import FbankOptions, Features, read_folder
-from nnet.speech.xvectors import speech_frames
+from nnet.speech.folders.xvectors import speech_frames
 
 LAYERS = "input name=input dim=10\noutput-layer name=output input=Append(-1,0,1) dim=4\n"
 OPTIONS = "--targets=ark:labels.txt\n--num-epochs=1\n--learning-rate=1e-4\n"

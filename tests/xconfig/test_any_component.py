@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 import nnet
-from nnet.components import Component, base, component_types
+from nnet.components import Component, component_types
+from nnet.components.contract import base
 from nnet.devices import kernel
 from nnet.errors import ConfigError
-from nnet.formats.config import parse_config
+from nnet.formats.text.config import parse_config
 from nnet.xconfig import expand
 from nnet.xconfig.layer import LAYER_TYPES, layer
 from nnet.xconfig.parts import keep

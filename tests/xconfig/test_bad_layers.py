@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from nnet.errors import ConfigError
-from nnet.formats.config import parse_config
+from nnet.formats.text.config import parse_config
 from nnet.xconfig import expand, is_xconfig
 
 DATA = Path(__file__).parents[1] / "data" / "xconfig"

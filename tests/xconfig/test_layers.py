@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nnet.formats.config import parse_config, read_config
+from nnet.formats.text.config import parse_config, read_config
 from nnet.graph.descriptor_parser import parse_descriptor
 from nnet.xconfig import expand, is_xconfig
 from nnet.xconfig.layer import LAYER_TYPES

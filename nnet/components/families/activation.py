@@ -8,11 +8,11 @@ from typing import Self
 import numpy as np
 
 from nnet.components.arithmetic import blended, count_rows
-from nnet.components.base import Component
-from nnet.components.call import Call
+from nnet.components.contract.base import Component
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import IN_PLACE, Property
+from nnet.components.contract.inheritance import is_older
 from nnet.components.fields import FLOAT, INT, TALLY, average, field, statistic
-from nnet.components.flags import IN_PLACE, Property
-from nnet.components.inheritance import is_older
 from nnet.components.options import Keywords
 from nnet.components.summary import settings, summarize_vector
 from nnet.components.tally import Tally
@@ -35,7 +35,7 @@ from nnet.devices import (
 )
 from nnet.devices.kernels.derivative import backpropagate
 from nnet.devices.kernels.expression import as_expr
-from nnet.devices.recording import Number, on_host
+from nnet.devices.replay.recording import Number, on_host
 
 Formula = Callable[..., Expr]
 

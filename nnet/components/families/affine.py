@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from nnet.components.across_time import ReadsOffsets
-from nnet.components.call import Call
 from nnet.components.config_keys import config_key
+from nnet.components.contract.across_time import ReadsOffsets
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import Property
+from nnet.components.contract.protocols import LinearMap
+from nnet.components.contract.updatable import UpdatableComponent
 from nnet.components.fields import BOOL, DOUBLE, FLOAT, INT, INTS, MATRIX, UNSAVED, VECTOR, field, legacy, parameter
-from nnet.components.flags import Property
 from nnet.components.options import Keywords, Options
-from nnet.components.protocols import LinearMap
 from nnet.components.summary import parameter_stats, settings, weight_stats
-from nnet.components.updatable import UpdatableComponent
 from nnet.devices import Matrix, Spliced
 from nnet.optim.gradients import Fisher, OuterProduct
 

@@ -7,12 +7,12 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from nnet import limits
-from nnet.components.across_time import ReadsOffsets
 from nnet.components.arithmetic import count_rows
-from nnet.components.call import Call
+from nnet.components.contract.across_time import ReadsOffsets
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import Property
 from nnet.components.families.activation import SoftmaxComponent
 from nnet.components.fields import BOOL, DOUBLE_MATRIX, DOUBLE_VECTOR, FLOAT, INT, field, statistic
-from nnet.components.flags import Property
 from nnet.components.options import Keywords, Options
 from nnet.components.summary import settings
 from nnet.devices import Expr, Matrix, added, assign, column_sum, kernel, log, maximum, row_sum, total

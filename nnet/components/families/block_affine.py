@@ -6,13 +6,13 @@ from typing import Self
 
 import numpy as np
 
-from nnet.components.call import Call
 from nnet.components.config_keys import config_key
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import Property
+from nnet.components.contract.updatable import UpdatableComponent
 from nnet.components.fields import BOOL, INT, VECTOR, field, legacy, parameter
-from nnet.components.flags import Property
 from nnet.components.options import Keywords, Options
 from nnet.components.summary import parameter_stats, settings
-from nnet.components.updatable import UpdatableComponent
 from nnet.devices import Expr, Matrix, Spliced, assign, column_sum, kernel, matmul
 from nnet.optim.gradients import Fisher, OuterProduct, RowSum, Summed
 

@@ -9,17 +9,17 @@ from typing import Self
 import numpy as np
 
 from nnet.components.arithmetic import count_rows
-from nnet.components.base import Component
-from nnet.components.call import Call
+from nnet.components.contract.base import Component
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import IN_PLACE, Property
 from nnet.components.families.activation import REPAIR_PROBABILITY
 from nnet.components.fields import BOOL, DOUBLE, FLOAT, INT, TALLY, VECTOR, Kind, field, legacy, statistic
-from nnet.components.flags import IN_PLACE, Property
 from nnet.components.options import Keywords
 from nnet.components.summary import settings
 from nnet.components.tally import Tally
 from nnet.devices import Expr, Matrix, added, assign, clip, column_sum, kernel, row_sum, sqrt, where
-from nnet.devices.recording import on_host
-from nnet.formats.stream import Reader, Writer
+from nnet.devices.replay.recording import on_host
+from nnet.formats.io.stream import Reader, Writer
 from nnet.indexes import Indexes
 
 _NO_LIMIT = 1e10

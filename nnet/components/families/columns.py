@@ -7,14 +7,14 @@ from typing import Self
 
 import numpy as np
 
-from nnet.components.base import Component
-from nnet.components.call import Call
 from nnet.components.config_keys import config_key
+from nnet.components.contract.base import Component
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import Property
 from nnet.components.fields import FLOAT, INT, INTS, VECTOR, field
-from nnet.components.flags import Property
 from nnet.components.options import Keywords, Options
 from nnet.devices import Expr, Matrix, Selection, assign, equal, gather_columns, kernel, row_sum, sqrt, where
-from nnet.formats.stream import Reader
+from nnet.formats.io.stream import Reader
 
 
 @kernel

@@ -6,18 +6,18 @@ from typing import Self
 
 import numpy as np
 
-from nnet.components.base import Component
-from nnet.components.call import Call
 from nnet.components.config_keys import config_key
+from nnet.components.contract.base import Component
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import Property
+from nnet.components.contract.protocols import Container, is_exact_on_request
+from nnet.components.contract.updatable import UpdatableComponent, trained_leaves
 from nnet.components.fields import INT, Kind, Role, field
-from nnet.components.flags import Property
 from nnet.components.options import Keywords, Options
-from nnet.components.protocols import Container, is_exact_on_request
-from nnet.components.updatable import UpdatableComponent, trained_leaves
 from nnet.devices import Device, Matrix
 from nnet.errors import located
-from nnet.formats.config import ConfigLine
-from nnet.formats.stream import Reader, Writer
+from nnet.formats.io.stream import Reader, Writer
+from nnet.formats.text.config import ConfigLine
 
 _NESTED = "a CompositeComponent cannot hold another"
 

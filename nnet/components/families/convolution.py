@@ -10,19 +10,19 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from nnet import limits
-from nnet.components.across_time import ReadsOffsets
-from nnet.components.call import Call
 from nnet.components.config_keys import config_key
+from nnet.components.contract.across_time import ReadsOffsets
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import Property
+from nnet.components.contract.protocols import ExportsItself, OnnxGraph
+from nnet.components.contract.updatable import UpdatableComponent
 from nnet.components.families.block_affine import joint_gradient
 from nnet.components.families.height_windows import HeightWindows
 from nnet.components.fields import BOOL, FLOAT, INT, INT_PAIRS, INTS, VECTOR, field, marker, parameter
-from nnet.components.flags import Property
 from nnet.components.options import Keywords, Options
-from nnet.components.protocols import ExportsItself, OnnxGraph
 from nnet.components.summary import parameter_stats, settings
-from nnet.components.updatable import UpdatableComponent
 from nnet.devices import Matrix, Repeat, assign, matmul
-from nnet.formats.config import to_ints
+from nnet.formats.text.config import to_ints
 from nnet.integers import ceil_div
 from nnet.optim.gradients import Fisher, Summed
 

@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from nnet.components.call import Call
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import Property
 from nnet.components.families.columns import Reduction
-from nnet.components.flags import Property
 from nnet.devices import Matrix, Selection, gather_rows
 from nnet.indexes import Indexes, Keys, locate, pack, time_of, widen, x_of
 

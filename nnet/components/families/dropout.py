@@ -9,15 +9,15 @@ from typing import Self
 import numpy as np
 
 from nnet import limits
-from nnet.components.base import Component
-from nnet.components.call import Call
+from nnet.components.contract.base import Component
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import IN_PLACE, Property
+from nnet.components.contract.protocols import HasDropout
 from nnet.components.fields import BOOL, FLAG, FLOAT, INT, field
-from nnet.components.flags import IN_PLACE, Property
 from nnet.components.options import Keywords
-from nnet.components.protocols import HasDropout
 from nnet.components.summary import settings
 from nnet.devices import Expr, Matrix, Selection, assign, fill, gather_columns, gather_rows, kernel, uniform, where
-from nnet.devices.recording import Number, from_host, on_host
+from nnet.devices.replay.recording import Number, from_host, on_host
 from nnet.indexes import Indexes, Keys, time_of, widen
 
 ApplyMask = Callable[[Matrix, Matrix], None]  # from a source to a destination

@@ -7,15 +7,15 @@ from typing import Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from nnet.components.arithmetic import blended, count_rows
-from nnet.components.call import Call
 from nnet.components.config_keys import config_key
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import Property
+from nnet.components.contract.updatable import UpdatableComponent
 from nnet.components.families.columns import product_backward
 from nnet.components.fields import FLOAT, INT, TALLY, VECTOR, average, field, parameter, statistic
-from nnet.components.flags import Property
 from nnet.components.options import Keywords, Options
 from nnet.components.summary import parameter_stats, settings, summarize_vector
 from nnet.components.tally import Tally
-from nnet.components.updatable import UpdatableComponent
 from nnet.devices import Expr, Matrix, Spliced, added, assign, column_sum, kernel, matmul, tanh, total
 from nnet.optim.gradients import Fisher, OuterProduct, RowSum
 

@@ -7,17 +7,17 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from nnet.components.base import Component
-from nnet.components.call import Call
 from nnet.components.config_keys import config_key
+from nnet.components.contract.base import Component
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import IN_PLACE, Property
+from nnet.components.contract.protocols import RunningStatistics
 from nnet.components.fields import BOOL, DOUBLE, FLOAT, INT, VECTOR, average, field, legacy, statistic
-from nnet.components.flags import IN_PLACE, Property
 from nnet.components.options import Keywords, Options
-from nnet.components.protocols import RunningStatistics
 from nnet.components.standalone import require_alike
 from nnet.components.summary import settings, summarize_vector
 from nnet.devices import Expr, Matrix, assign, column_sum, kernel, log, maximum, row_sum, sqrt, where
-from nnet.devices.recording import on_host
+from nnet.devices.replay.recording import on_host
 
 _FLOOR = 2.0**-66  # of a row's mean square
 _CONTIGUOUS = Property.INPUT_CONTIGUOUS | Property.OUTPUT_CONTIGUOUS

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nnet import limits
-from nnet.components.base import Component
-from nnet.components.call import Call
 from nnet.components.config_keys import config_key
+from nnet.components.contract.base import Component
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import Property
+from nnet.components.contract.updatable import UpdatableComponent
 from nnet.components.fields import BOOL, INT, VECTOR, field, parameter, repeated
-from nnet.components.flags import Property
 from nnet.components.options import Keywords, Options
 from nnet.components.summary import parameter_stats, settings
-from nnet.components.updatable import UpdatableComponent
 from nnet.devices import (
     Expr,
     Matrix,

@@ -6,14 +6,14 @@ from typing import Self
 
 import numpy as np
 
-from nnet.components.base import Component
-from nnet.components.call import Call
 from nnet.components.config_keys import config_key
+from nnet.components.contract.base import Component
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import IN_PLACE, Property
+from nnet.components.contract.updatable import UpdatableComponent
 from nnet.components.fields import BOOL, FLOAT, INT, VECTOR, field, legacy, parameter, repeated
-from nnet.components.flags import IN_PLACE, Property
 from nnet.components.options import Keywords, Options
 from nnet.components.summary import parameter_stats, settings
-from nnet.components.updatable import UpdatableComponent
 from nnet.devices import Expr, Matrix, assign, kernel, where
 from nnet.optim.gradients import Fisher, RowSum
 

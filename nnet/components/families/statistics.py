@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 
 from nnet import limits
-from nnet.components.across_time import ReadsWindow, Windows
-from nnet.components.call import Call
+from nnet.components.contract.across_time import ReadsWindow, Windows
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import Property
 from nnet.components.fields import BOOL, FLOAT, INT, field
-from nnet.components.flags import Property
 from nnet.components.options import Keywords
 from nnet.devices import Expr, Matrix, fill, kernel, log, maximum, sqrt, where
 from nnet.indexes import Keys, Mask, time_of

@@ -11,23 +11,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from nnet import system
-from nnet.devices.cpu import arc_code, gather_code, products
-from nnet.devices.cpu.fusion import Access
+from nnet.devices.cpu import products
+from nnet.devices.cpu.codegen import arc_code, gather_code
+from nnet.devices.cpu.codegen.kernel_code import kernel_source
 from nnet.devices.cpu.host import Host
-from nnet.devices.cpu.job_list import JobList
-from nnet.devices.cpu.kernel_code import kernel_source
 from nnet.devices.cpu.memory import HostPool
-from nnet.devices.cpu.tasks import SHARED_WORK, Scratch, TaskQueue, address
-from nnet.devices.cpu.team import Team, default_threads, task
+from nnet.devices.cpu.scheduling.fusion import Access
+from nnet.devices.cpu.scheduling.job_list import JobList
+from nnet.devices.cpu.scheduling.tasks import SHARED_WORK, Scratch, TaskQueue, address
+from nnet.devices.cpu.scheduling.team import Team, default_threads, task
 from nnet.devices.device import ArcSums, Command, Device, Matrix, Product
-from nnet.devices.guard import Guard
 from nnet.devices.kernels.trace import SCALAR, Trace
 from nnet.devices.reference import host_view, shared_view
+from nnet.devices.resources.guard import Guard
 from nnet.devices.selection import Selection
 from nnet.integers import ceil_div
 
 if TYPE_CHECKING:
-    from nnet.devices.cpu.compiler import Compiler
+    from nnet.devices.cpu.codegen.compiler import Compiler
 
 
 class _Launcher(NamedTuple):
@@ -48,7 +49,7 @@ def _layout(matrix: Matrix) -> tuple[int, int]:
 
 
 def describe() -> list[str]:
-    from nnet.devices.cpu.compiler import this_host
+    from nnet.devices.cpu.codegen.compiler import this_host
 
     host, threads = this_host(), default_threads()
     noun = "threads" if threads > 1 else "thread"
@@ -73,7 +74,7 @@ class CpuDevice(Device):
 
     @cached_property
     def compiler(self) -> Compiler:
-        from nnet.devices.cpu.compiler import Compiler  # LLVM loads only when something is computed
+        from nnet.devices.cpu.codegen.compiler import Compiler  # LLVM loads only when something is computed
 
         return Compiler()
 

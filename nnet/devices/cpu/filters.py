@@ -9,12 +9,12 @@ import struct
 from functools import partial
 from typing import NamedTuple
 
-from nnet.devices.cpu import filter_code, product_code, transposed_code
-from nnet.devices.cpu.filter_algorithms import ALGORITHMS, count_pairs
-from nnet.devices.cpu.filter_code import ADD_NOTHING, ADD_RESULT, Blocking
-from nnet.devices.cpu.product_code import PRODUCTS_PER_ELEMENT
-from nnet.devices.cpu.tasks import MIN_BLOCK, SHARED_WORK, Machine, Packed, TaskQueue, address
-from nnet.devices.cpu.team import job, task
+from nnet.devices.cpu.codegen import filter_code, product_code, transposed_code
+from nnet.devices.cpu.codegen.filter_algorithms import ALGORITHMS, count_pairs
+from nnet.devices.cpu.codegen.filter_code import ADD_NOTHING, ADD_RESULT, Blocking
+from nnet.devices.cpu.codegen.product_code import PRODUCTS_PER_ELEMENT
+from nnet.devices.cpu.scheduling.tasks import MIN_BLOCK, SHARED_WORK, Machine, Packed, TaskQueue, address
+from nnet.devices.cpu.scheduling.team import job, task
 from nnet.devices.device import Matrix, Product
 from nnet.integers import ceil_div, round_up
 

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.devices.errors import OutOfMemoryError
-from nnet.devices.pool import Pool
+from nnet.devices.resources.pool import Pool
 from nnet.integers import round_up
 from nnet.system import private_pages
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import struct
 from functools import partial
 
-from nnet.devices.cpu import filters, product_code, transposed_code
-from nnet.devices.cpu.product_code import PRODUCTS_PER_ELEMENT
-from nnet.devices.cpu.tasks import MIN_BLOCK, SHARED_WORK, Machine, Packed, TaskQueue, address
-from nnet.devices.cpu.team import job, task
+from nnet.devices.cpu import filters
+from nnet.devices.cpu.codegen import product_code, transposed_code
+from nnet.devices.cpu.codegen.product_code import PRODUCTS_PER_ELEMENT
+from nnet.devices.cpu.scheduling.tasks import MIN_BLOCK, SHARED_WORK, Machine, Packed, TaskQueue, address
+from nnet.devices.cpu.scheduling.team import job, task
 from nnet.devices.device import Matrix, Product
 from nnet.devices.operations import assign, transposed
 from nnet.integers import ceil_div

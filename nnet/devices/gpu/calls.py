@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
 
-from nnet.devices.gpu.program import Program
+import numpy as np
+
+from nnet.devices.device import Matrix
+from nnet.devices.gpu.codegen.program import Program
+from nnet.devices.gpu.geometry import Geometry
 from nnet.errors import DeviceError
 
 FLOAT_BYTES = 4
@@ -52,3 +56,25 @@ class BlasFactor(NamedTuple):
 def launch_all(calls: list[DeviceCall]) -> None:
     for launch, groups, arguments, _ in calls:
         launch(groups, arguments)
+
+
+class Target(Protocol):
+    """What the lowering needs of a device."""
+
+    geometry: Geometry
+    blas: Launcher | None
+
+    def routine(self, write_program: Callable[..., Program], *settings: object, lanes: int) -> Routine: ...
+
+    def scratch(self, size: int) -> Matrix: ...
+
+    def upload_tables(self, tables: Iterable[np.ndarray]) -> Matrix: ...
+
+
+def call_to(routine: Routine, groups: int, arguments: list[Any]) -> DeviceCall:
+    return DeviceCall(routine.launch, groups, arguments, routine.program)
+
+
+def layout(matrix: Matrix) -> tuple[Any, int, int]:
+    """The arguments for a program's `matrix` parameters. A stride of 0 broadcasts a single row."""
+    return matrix.buffer.storage, matrix.offset, matrix.stride if matrix.rows > 1 else 0

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from nnet.devices.gpu.calls import Launcher
+from nnet.devices.gpu.codegen.program import Program
 from nnet.devices.gpu.device import GpuDevice
 from nnet.devices.gpu.geometry import gpu_geometry
-from nnet.devices.gpu.program import Program
-from nnet.devices.guard import is_memory_error
+from nnet.devices.resources.guard import is_memory_error
 
 
 class CountingDevice(GpuDevice):

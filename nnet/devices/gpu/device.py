@@ -13,16 +13,16 @@ import numpy as np
 from nnet import system
 from nnet.devices.device import ArcSums, Command, Device, Matrix, Product
 from nnet.devices.errors import OutOfMemoryError
-from nnet.devices.gpu import replay
-from nnet.devices.gpu.batching import BUFFER_SLOTS, batch_program
 from nnet.devices.gpu.calls import FLOAT_BYTES, DeviceCall, GroupTooLargeError, Launcher, Replay, Routine, launch_all
+from nnet.devices.gpu.codegen.program import Program
 from nnet.devices.gpu.geometry import Geometry, power_of_two_within
 from nnet.devices.gpu.lowering import Lowering
-from nnet.devices.gpu.program import Program
-from nnet.devices.guard import Guard
+from nnet.devices.gpu.replay import compiled as replay
+from nnet.devices.gpu.replay.batching import BUFFER_SLOTS, batch_program
 from nnet.devices.kernels.expression import Expr
 from nnet.devices.kernels.kernel import kernel
 from nnet.devices.kernels.trace import Trace
+from nnet.devices.resources.guard import Guard
 from nnet.devices.selection import Selection
 from nnet.errors import DeviceError
 from nnet.integers import ceil_div

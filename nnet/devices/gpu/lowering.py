@@ -3,44 +3,27 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterable
-from itertools import accumulate, combinations
-from typing import Any, Protocol, cast
-
-import numpy as np
+from itertools import combinations
+from typing import Any, cast
 
 from nnet.devices.commands import Launch, matrices_of
 from nnet.devices.device import ArcSums, Command, Device, Matrix, Product
-from nnet.devices.gpu.arc_code import arc_program
-from nnet.devices.gpu.calls import BlasFactor, DeviceCall, Launcher, Routine
-from nnet.devices.gpu.geometry import Geometry, Patches
-from nnet.devices.gpu.kernel_code import (
+from nnet.devices.gpu.arcs import arc_calls
+from nnet.devices.gpu.calls import BlasFactor, DeviceCall, Launcher, Target, call_to, layout
+from nnet.devices.gpu.codegen.kernel_code import (
     gather_program,
     kernel_program,
     needs_whole_rows,
     sum_and_kernel_program,
     sum_program,
 )
-from nnet.devices.gpu.product_code import product_program
+from nnet.devices.gpu.codegen.product_code import product_program
+from nnet.devices.gpu.geometry import Patches
 from nnet.devices.gpu.products import blas_batches, prefilled, suits_blas, without_overlap
-from nnet.devices.gpu.program import Program
 from nnet.devices.kernels.trace import Trace
-from nnet.devices.passes.overlap import overlap
+from nnet.devices.replay.passes.overlap import overlap
 from nnet.devices.selection import Selection
 from nnet.integers import ceil_div
-
-
-class Target(Protocol):
-    """What the lowering needs of a device."""
-
-    geometry: Geometry
-    blas: Launcher | None
-
-    def routine(self, write_program: Callable[..., Program], *settings: object, lanes: int) -> Routine: ...
-
-    def scratch(self, size: int) -> Matrix: ...
-
-    def upload_tables(self, tables: Iterable[np.ndarray]) -> Matrix: ...
 
 
 class Lowering:
@@ -87,7 +70,7 @@ class Lowering:
         placed = [parts.get(number, operand) for number, operand in enumerate(operands)]
         arguments = _kernel_arguments(Launch(trace, placed, rows, cols), patches)
         routine = self._target.routine(kernel_program, trace, lanes=self._geometry.lanes)
-        self._add_stage(_call(routine, patches.down * patches.across, arguments))
+        self._add_stage(call_to(routine, patches.down * patches.across, arguments))
 
         endings = [self._finish_sum(operands[result.operand], parts[result.operand], result.added) for result in sums]
         if any(overlap(operands[first.operand], operands[second.operand]) for first, second in combinations(sums, 2)):
@@ -98,8 +81,8 @@ class Lowering:
 
     def _finish_sum(self, out: Matrix, parts: Matrix, add: bool) -> DeviceCall:
         routine = self._target.routine(sum_program, lanes=self._geometry.lanes)
-        arguments = [parts.cols, parts.rows, int(add), *_layout(out), *_layout(parts)]
-        return _call(routine, ceil_div(out.cols, routine.lanes), arguments)
+        arguments = [parts.cols, parts.rows, int(add), *layout(out), *layout(parts)]
+        return call_to(routine, ceil_div(out.cols, routine.lanes), arguments)
 
     def launch_pair(self, first: Launch, second: Launch) -> None:
         """Two that `can_pair`: the second shares the launch that finishes the sum of the first."""
@@ -108,7 +91,7 @@ class Lowering:
         routine = self._target.routine(sum_and_kernel_program, second.trace, lanes=self._geometry.lanes)
         patches = Patches(height=1, width=routine.lanes, down=1, across=ceil_div(second.cols, routine.lanes))
         arguments = _kernel_arguments(second, patches) + ending.arguments[1:]
-        self.stages.append([_call(routine, patches.across, arguments)])
+        self.stages.append([call_to(routine, patches.across, arguments)])
 
     def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
         target = self._target
@@ -116,23 +99,14 @@ class Lowering:
             selection.uploaded[target] = target.upload_tables([selection.starts, selection.indices])
         patches = self._geometry.patches(out.rows, out.cols)
         arguments = _patch_arguments(out.rows, out.cols, patches)
-        arguments += *_layout(out), *_layout(source)
+        arguments += *layout(out), *layout(source)
         arguments += selection.uploaded[target].buffer.storage, len(selection.starts), int(add), _single(scale)
         routine = target.routine(gather_program, axis, lanes=self._geometry.lanes)
-        self._add_stage(_call(routine, patches.down * patches.across, arguments))
+        self._add_stage(call_to(routine, patches.down * patches.across, arguments))
 
     def sum_arcs(self, sums: ArcSums) -> None:
-        out, left, right, arcs, totals = sums
-        target = self._target
-        if target not in arcs.uploaded:
-            arcs.uploaded[target] = target.upload_tables(arcs.tables)
-        arguments = [out.rows, sums.sequences, arcs.targets, arcs.graphs, arcs.uploaded[target].buffer.storage]
-        arguments += accumulate((table.size for table in arcs.tables[:-1]), initial=0)  # where each table starts
-        for matrix in (out, left, right, totals or out):
-            arguments += _layout(matrix)
-        is_recursion = totals is not None
-        routine = target.routine(arc_program, arcs.semiring, is_recursion, lanes=self._geometry.tile.threads)
-        self._add_stage(_call(routine, sums.sequences if is_recursion else sums.sequences * out.rows, arguments))
+        for call in arc_calls(self._target, sums):
+            self._add_stage(call)
 
     def multiply(self, product: Product) -> None:
         blas = self._target.blas
@@ -167,10 +141,10 @@ class Lowering:
         results, products_each = (repeat.turns, 1) if repeat.c else (1, repeat.turns)
         arguments: list[Any] = [c.rows, c.cols, depth, down, across, products_each]
         arguments += int(not product.transpose_a), int(product.transpose_b)
-        arguments += *_layout(a), repeat.a, *_layout(b), repeat.b, *_layout(c), repeat.c
-        arguments += *_layout(addend or c), repeat.c if addend is c else 0
+        arguments += *layout(a), repeat.a, *layout(b), repeat.b, *layout(c), repeat.c
+        arguments += *layout(addend or c), repeat.c if addend is c else 0
         arguments += _single(product.alpha), _single(product.beta if addend else 0)
-        self._add_stage(_call(routine, results * down * across, arguments))
+        self._add_stage(call_to(routine, results * down * across, arguments))
 
 
 def can_pair(first: Launch, second: Launch) -> bool:
@@ -189,17 +163,8 @@ def can_pair(first: Launch, second: Launch) -> bool:
 def _kernel_arguments(launch: Launch, patches: Patches) -> list[Any]:
     arguments = _patch_arguments(launch.rows, launch.cols, patches)
     for operand in launch.operands:
-        arguments += _layout(operand) if isinstance(operand, Matrix) else [_single(operand)]
+        arguments += layout(operand) if isinstance(operand, Matrix) else [_single(operand)]
     return arguments
-
-
-def _call(routine: Routine, groups: int, arguments: list[Any]) -> DeviceCall:
-    return DeviceCall(routine.launch, groups, arguments, routine.program)
-
-
-def _layout(matrix: Matrix) -> tuple[Any, int, int]:
-    """The arguments for a program's `matrix` parameters. A stride of 0 broadcasts a single row."""
-    return matrix.buffer.storage, matrix.offset, matrix.stride if matrix.rows > 1 else 0
 
 
 def _patch_arguments(rows: int, cols: int, patches: Patches) -> list[Any]:

@@ -8,7 +8,7 @@ from nnet.devices.commands import Launch
 from nnet.devices.device import Product, Repeat
 from nnet.devices.kernels.expression import Expr
 from nnet.devices.kernels.trace import MATRIX, SCALAR, Trace
-from nnet.devices.passes.overlap import overlap
+from nnet.devices.replay.passes.overlap import overlap
 from nnet.integers import ceil_div
 
 _SMALL_PRODUCT = 1 << 25  # multiply-adds: a few microseconds of work

@@ -14,7 +14,7 @@ import numpy as np
 from nnet.devices import Expr, Matrix, assign, clip, contiguous, kernel, total, where
 from nnet.errors import ConfigError
 from nnet.indexes import Keys
-from nnet.objectives.base import FAILURES, Supervision, Term, Verdict
+from nnet.objectives.base import FAILURES, ObjectiveResult, Supervision, Term
 from nnet.objectives.chain.denominator import OUTPUT_LIMIT, Denominator, DenominatorGraph
 from nnet.objectives.chain.options import ChainOptions
 from nnet.objectives.chain.supervision import ChainSupervision
@@ -94,10 +94,10 @@ class ChainObjective:
         outputs: Mapping[str, Matrix],
         supervision: Mapping[str, Supervision[ChainSupervision]],
         differentiate: bool = True,
-    ) -> Verdict:
+    ) -> ObjectiveResult:
         for name, (_, _, target) in supervision.items():
             self._check(name, outputs, target)
-        verdict = Verdict({}, {})
+        verdict = ObjectiveResult({}, {})
         for name, (_, _, target) in supervision.items():
             self._judge(name, outputs, target, differentiate, verdict)
         return verdict
@@ -111,7 +111,12 @@ class ChainObjective:
             raise ConfigError(f"'{name}' has {target.pdfs} pdfs, but the denominator graph has {self.graph.pdfs}")
 
     def _judge(
-        self, name: str, outputs: Mapping[str, Matrix], target: ChainSupervision, differentiate: bool, verdict: Verdict
+        self,
+        name: str,
+        outputs: Mapping[str, Matrix],
+        target: ChainSupervision,
+        differentiate: bool,
+        verdict: ObjectiveResult,
     ) -> None:
         """Add one output's terms and derivatives to the verdict."""
         options, output, numerator = self.options, contiguous(outputs[name]), target.numerator

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from nnet.devices.cpu.emitter import Emitter, Operand
+from nnet.devices.cpu.codegen.emitter import Emitter, Operand
 from nnet.devices.cpu.low_precision.schemes import Scheme
 
 GROUP = 4  # vectors of a row that are rounded together

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nnet.devices.cpu.emitter import Emitter
+from nnet.devices.cpu.codegen.emitter import Emitter
 from nnet.devices.cpu.low_precision.arithmetic import ROW_HEADER, Arithmetic, Row, StepLoop
 from nnet.devices.cpu.low_precision.schemes import Scheme
 

@@ -7,15 +7,15 @@ import struct
 from collections.abc import Callable
 from functools import partial
 
-from nnet.devices.cpu import transposed_code
+from nnet.devices.cpu.codegen import transposed_code
+from nnet.devices.cpu.codegen.product_code import CACHE_LINE, Tile
 from nnet.devices.cpu.low_precision import product_code
 from nnet.devices.cpu.low_precision.arithmetic import GROUP, PANEL_FOOTER, ROW_HEADER
 from nnet.devices.cpu.low_precision.gradient_code import gradient_source
 from nnet.devices.cpu.low_precision.schemes import Scheme, choose_tile, scheme_for
 from nnet.devices.cpu.low_precision.trial import gives_right_result
-from nnet.devices.cpu.product_code import CACHE_LINE, Tile
-from nnet.devices.cpu.tasks import MIN_BLOCK, SHARED_WORK, Machine, Packed, TaskQueue, address
-from nnet.devices.cpu.team import job, task
+from nnet.devices.cpu.scheduling.tasks import MIN_BLOCK, SHARED_WORK, Machine, Packed, TaskQueue, address
+from nnet.devices.cpu.scheduling.team import job, task
 from nnet.devices.device import Product
 from nnet.devices.operations import assign
 from nnet.devices.precision import is_worth_rounding

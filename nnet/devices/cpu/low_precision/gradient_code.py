@@ -6,16 +6,16 @@ b, and the tiles multiply those words.
 
 from __future__ import annotations
 
-from nnet.devices.cpu.emitter import Variable
-from nnet.devices.cpu.host import Host
-from nnet.devices.cpu.low_precision.bf16 import Bf16
-from nnet.devices.cpu.low_precision.schemes import Scheme
-from nnet.devices.cpu.product_code import CACHE_LINE, Tile
-from nnet.devices.cpu.transposed_code import (
+from nnet.devices.cpu.codegen.emitter import Variable
+from nnet.devices.cpu.codegen.product_code import CACHE_LINE, Tile
+from nnet.devices.cpu.codegen.transposed_code import (
     A_STRIDE,
     Column,
     TransposedWriter,
 )
+from nnet.devices.cpu.host import Host
+from nnet.devices.cpu.low_precision.bf16 import Bf16
+from nnet.devices.cpu.low_precision.schemes import Scheme
 
 _LINES_PER_PREFETCH = 2  # which are four rows, as in float32
 

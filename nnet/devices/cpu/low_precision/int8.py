@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from functools import partial, reduce
 
-from nnet.devices.cpu.emitter import Emitter
+from nnet.devices.cpu.codegen.emitter import Emitter
 from nnet.devices.cpu.low_precision.arithmetic import ROW_HEADER, Row, StepLoop
 from nnet.devices.cpu.low_precision.integers import ROUNDER, IntegerArithmetic
 from nnet.devices.cpu.low_precision.schemes import Scheme

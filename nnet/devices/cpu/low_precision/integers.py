@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial, reduce
 
-from nnet.devices.cpu.emitter import Emitter
+from nnet.devices.cpu.codegen.emitter import Emitter
 from nnet.devices.cpu.low_precision.arithmetic import Arithmetic
 from nnet.devices.cpu.low_precision.schemes import Scheme
 

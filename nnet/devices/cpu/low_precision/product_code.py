@@ -11,14 +11,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from nnet.devices.cpu.emitter import Emitter, Variable
+from nnet.devices.cpu.codegen.emitter import Emitter, Variable
+from nnet.devices.cpu.codegen.product_code import CACHE_LINE, RepeatedMatrix, Tile
 from nnet.devices.cpu.host import Host
 from nnet.devices.cpu.low_precision.arithmetic import PANEL_FOOTER, ROW_HEADER, Arithmetic, Row
 from nnet.devices.cpu.low_precision.bf16 import Bf16
 from nnet.devices.cpu.low_precision.int8 import Int8
 from nnet.devices.cpu.low_precision.int16 import Int16
 from nnet.devices.cpu.low_precision.schemes import Scheme
-from nnet.devices.cpu.product_code import CACHE_LINE, RepeatedMatrix, Tile
 
 # cols, depth, taps, the words of a tap; the address of b, its stride, and its step from tap to tap; the panels
 PACK_ARGUMENTS = "8q"

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__ as numpy_features  # type: ignore[import-not-found]
 
+from nnet.devices.cpu.codegen.product_code import Tile
 from nnet.devices.cpu.host import Host
-from nnet.devices.cpu.product_code import Tile
 from nnet.integers import round_up
 
 

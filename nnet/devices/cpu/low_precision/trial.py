@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nnet.devices.cpu.tasks import Machine, Scratch, TaskQueue
+from nnet.devices.cpu.scheduling.tasks import Machine, Scratch, TaskQueue
 from nnet.devices.device import Matrix, Product, Repeat
 from nnet.devices.reference import host_view
 

@@ -1,0 +1,1 @@
+"""From a command line, and the files that it names, to options."""

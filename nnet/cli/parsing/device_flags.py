@@ -1,0 +1,94 @@
+"""The flags that choose a device, and measure it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nnet.cli.parsing.flags import CUDA_FLAGS, Flags, at_least, one_of
+from nnet.devices import Device, get_device
+from nnet.devices.choice import count_devices, freest_gpu
+from nnet.devices.errors import BusyError
+from nnet.devices.precision import PRECISIONS
+from nnet.errors import DeviceError, located
+from nnet.network import Network
+from nnet.progress import write_line
+from nnet.runtime.execution.profile import Profile
+
+_USE_GPU = one_of("no", "yes", "wait", "optional", "false", "true")
+_USE_GPU_HELP = "without --device: yes takes the freest CUDA GPU, wait waits for one, and optional may use the cpu"
+_PAUSES = {"yes": 20, "true": 20, "optional": 2, "wait": 5}  # seconds before trying busy GPUs again, as in Kaldi
+
+log = logging.getLogger("nnet")
+
+
+def add_device_options(flags: Flags) -> None:
+    with flags.group("device"):
+        flags.option("device", "", "cpu (the default), cuda[:N] or opencl[:N]; see `nnet devices`", metavar="NAME")
+        flags.option("use-gpu", "no", _USE_GPU_HELP, _USE_GPU)
+        flags.option("num-threads", None, "threads of the cpu device (default: every core)", at_least(1), "N")
+        flags.option("profile", False, "print the time and GFLOPS of each component; this slows the job")
+    flags.ignore(*CUDA_FLAGS)
+
+
+def add_precision_option(flags: Flags) -> None:
+    help = "of the matrix products: float32, or faster and less exact: bf16, int8, or on CUDA tf32"
+    flags.option("precision", "float32", help, one_of(*PRECISIONS), "NAME")
+
+
+def open_device(args: Namespace, local_rank: int | None = None) -> Device:
+    """The MPI ranks on one machine have a `local_rank`, and share out its GPUs, unless --device gives a number."""
+    device = _device_of_rank(args.device, local_rank) if args.device else _kaldi_choice(args.use_gpu, local_rank)
+    if args.num_threads:
+        from nnet.devices.cpu.device import CpuDevice
+
+        if isinstance(device, CpuDevice):
+            device.threads = min(args.num_threads, os.cpu_count() or 1)  # they spin, so more would only wait
+    return device
+
+
+@contextmanager
+def profiled(network: Network, args: Namespace) -> Iterator[None]:
+    network.profile = Profile(network) if args.profile else None
+    yield
+    if network.profile:
+        write_line(network.profile.report())
+
+
+def _device_of_rank(name: str, local_rank: int | None) -> Device:
+    if local_rank and name in ("cuda", "opencl"):
+        name = f"{name}:{local_rank % count_devices(name)}"
+    return get_device(name)
+
+
+def _kaldi_choice(use_gpu: str, local_rank: int | None) -> Device:
+    if use_gpu in ("no", "false"):
+        return get_device("cpu")
+    try:
+        with located(f"--use-gpu={use_gpu}"):
+            return _wait_for_gpu(use_gpu, local_rank)
+    except DeviceError as error:
+        if use_gpu != "optional":
+            raise
+        log.warning("using the cpu, for %s", error)
+        return get_device("cpu")
+
+
+def _wait_for_gpu(use_gpu: str, local_rank: int | None) -> Device:
+    """If the GPUs are busy, `wait` tries until one is free, and the others try once more."""
+    pause = _PAUSES[use_gpu]
+    has_paused = False
+    while True:
+        try:
+            return freest_gpu() if local_rank is None else _device_of_rank("cuda", local_rank)
+        except BusyError as error:
+            if not has_paused:
+                log.warning("%s; trying again %s %d s", error, "every" if use_gpu == "wait" else "in", pause)
+            elif use_gpu != "wait":
+                raise
+        time.sleep(pause)
+        has_paused = True

@@ -1,0 +1,160 @@
+"""All that the rest of nnet may ask of a component beyond its flags. Ask with `isinstance`.
+
+`across_time` has two more: `ReadsOffsets` and `ReadsWindow`.
+"""
+
+from __future__ import annotations
+
+from typing import ClassVar, Protocol, Self, runtime_checkable
+
+from numpy.typing import ArrayLike
+
+from nnet.components.contract.base import Component, defines
+from nnet.components.contract.call import Call
+from nnet.components.contract.flags import Property
+from nnet.components.contract.inheritance import defining_class, still_describes
+from nnet.devices import Matrix, Spliced
+
+_RUN_IN_A_PASS = "propagate", "store_stats", "backprop", "add_gradient"
+
+
+@runtime_checkable
+class HasTestMode(Protocol):
+    """In test mode it does in training what it does at inference. A field of this name declares it."""
+
+    test_mode: bool
+
+
+@runtime_checkable
+class HasDropout(Protocol):
+    """Edits and the dropout schedule set its proportion. A field of this name declares it."""
+
+    dropout_proportion: float
+
+
+@runtime_checkable
+class HeedsExact(Protocol):
+    """It has an `inexact_derivative`, yet gives the true one if `call.exact`. Ask with `is_exact_on_request`."""
+
+    @property
+    def heeds_exact(self) -> bool: ...
+
+
+def is_exact_on_request(component: Component) -> bool:
+    """Whether its backprop is the true derivative when `call.exact` is set."""
+    if not component.inexact_derivative:
+        return True
+    described = "propagate", "backprop", "inexact_derivative"
+    is_current = still_describes(type(component), "heeds_exact", *described)
+    return is_current and isinstance(component, HeedsExact) and component.heeds_exact
+
+
+class RunningStatistics(Component, registered=False):
+    """Its stored statistics decide its output at inference and in test mode, as batch-norm's do.
+
+    So the trainer lets them decay at each step, and computes them afresh at the end.
+    """
+
+    test_mode: bool
+
+
+class LinearMap(Component, registered=False):
+    """It multiplies by `linear_params`, and adds `bias_params` unless that is empty.
+
+    If it `is_plain`, it does nothing else, and its x and dx may be `Spliced`. The executor then copies no Append
+    together, and in a recurrence it multiplies the columns that come from outside for all frames at once.
+    """
+
+    linear_params: Matrix
+    bias_params: Matrix
+    orthonormal_constraint: float = 0.0  # the trainer keeps W / this semi-orthogonal; if negative, at any scale
+    is_plain: ClassVar[bool] = True  # not in a subclass that redefines propagate or backprop
+    _replayable = True
+
+    def __init_subclass__(cls, registered: bool = True) -> None:
+        super().__init_subclass__(registered)
+        cls.is_plain = cls.is_plain and still_describes(cls, "is_plain", "propagate", "backprop")
+
+    @property
+    def bias(self) -> Matrix | None:
+        return self.bias_params if self.bias_params.size else None
+
+    @property
+    def input_dim(self) -> int:
+        return self.linear_params.cols
+
+    @property
+    def output_dim(self) -> int:
+        return self.linear_params.rows
+
+    def check(self) -> None:
+        super().check()
+        if Property.PROPAGATE_ADDS not in self.properties:  # as it does without a bias
+            biases = self.bias_params.cols
+            self.require(biases == self.output_dim, f"{biases} biases do not fit {self.output_dim} outputs")
+
+    def propagate(self, x: Matrix | Spliced, y: Matrix, call: Call) -> None:
+        self._spliced(x, y.rows, call).project(y, self.linear_params, plus=self.bias or y)
+
+    def backprop(
+        self,
+        x: Matrix | Spliced,
+        y: Matrix,
+        dy: Matrix,
+        dx: Matrix | Spliced | None,
+        to_update: Self | None,
+        call: Call,
+    ) -> None:
+        if dx is not None:
+            self._spliced(dx, dy.rows, call).add_product(dy, self.linear_params)
+        if to_update is not None:
+            to_update._update(x, dy, call)
+
+    def _spliced(self, x: Matrix | Spliced, rows: int, call: Call) -> Spliced:
+        """The blocks of x or dx that stand side by side against the weights."""
+        return Spliced.of(x)
+
+    def _update(self, x: Matrix | Spliced, dy: Matrix, call: Call) -> None:
+        """Take the gradient, if it is trained."""
+
+
+class Container(Component, registered=False):
+    """It is made of other components, which hold its parameters and statistics."""
+
+    children: list[Component]
+
+
+class OnnxGraph(Protocol):
+    def __call__(self, op: str, *inputs: ArrayLike, **attributes: object) -> str:
+        """Add an operator, and give the name of its output. An input is such a name, a number or an array."""
+
+
+class ExportsItself(Component, registered=False):
+    """It writes its own ONNX operators, where running its propagate on symbols would fail or be slow."""
+
+    export_is_current: ClassVar[bool] = False  # not in a subclass that changes propagate and leaves export
+
+    def __init_subclass__(cls, registered: bool = True) -> None:
+        super().__init_subclass__(registered)
+        cls.export_is_current = still_describes(cls, "export", "propagate", "function")
+
+    def export(self, graph: OnnxGraph, inputs: list[str]) -> str:
+        """From its input as a tensor [rows, input-dim], or one for each offset, to its output in row order."""
+        raise NotImplementedError
+
+
+def leaves(component: Component) -> list[Component]:
+    """The component itself, or the children of a container."""
+    return component.children if isinstance(component, Container) else [component]
+
+
+def is_replayable(component: Component) -> bool:
+    """Whether its commands may be given again without its Python, for as long as none of its attributes is set."""
+    if isinstance(component, Container) and not all(map(is_replayable, component.children)):
+        return False
+    if component._is_function and not vars(component).keys() >= set(component._function.argument_names):
+        return False  # an argument is a property, or belongs to the class, and could change unseen
+    # A promise holds only for the methods of the class that makes it.
+    cls = type(component)
+    definers = {defining_class(cls, method) for method in _RUN_IN_A_PASS if defines(cls, method)}
+    return cls._replayable and all("_replayable" in vars(definer) for definer in definers)

@@ -1,0 +1,1 @@
+"""Recordings with their transcripts, in the layouts that people hold them in."""

@@ -1,0 +1,1 @@
+"""The LLVM IR of each command of the `cpu` device."""

@@ -1,0 +1,1 @@
+"""How commands become fused jobs, and how threads share them."""

@@ -1,0 +1,1 @@
+"""The `cuda` devices. Only this package imports cupy."""

@@ -1,0 +1,1 @@
+"""The `opencl` devices. Only this package imports pyopencl."""

@@ -1,0 +1,1 @@
+"""Recorded commands on a GPU: ordered, batched, and ready to launch again."""

@@ -1,0 +1,169 @@
+"""A pass that brings together independent commands of one program, so that they can share a launch.
+
+The command with the longest chain of others waiting for it goes first, and takes along whichever of its kind are
+ready. So each layer's side work, such as its statistics and its natural gradient, waits for that of the other layers.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet.devices.device import Buffer, Command, Device, Matrix
+from nnet.devices.replay.passes.overlap import overlap
+
+_MAX_ACCESSES = 256  # that are told apart in one buffer; it keeps the pass linear
+_GROWTH = 1.1  # of the temporaries' peak
+_SLACK = 1 << 20  # elements by which it may always grow
+_SMALL = 1 << 16  # elements
+
+
+class Batch(NamedTuple):
+    """Commands of which none touches what another writes. They may run in any order, or at once."""
+
+    commands: list[Command]
+
+    def reads(self) -> list[Matrix]:
+        return [matrix for command in self.commands for matrix in command.reads()]
+
+    def writes(self) -> list[Matrix]:
+        return [matrix for command in self.commands for matrix in command.writes()]
+
+    def mapped(self, replace: Callable[[Matrix], Matrix]) -> Batch:
+        return Batch([command.mapped(replace) for command in self.commands])
+
+    def issue(self, device: Device) -> None:
+        for command in self.commands:
+            command.issue(device)
+
+
+def prerequisites(commands: list[Command]) -> list[set[int]]:
+    """For each command, the earlier ones that it must follow."""
+    read: dict[Buffer, list[tuple[int, Matrix]]] = defaultdict(list)
+    written: dict[Buffer, list[tuple[int, Matrix]]] = defaultdict(list)
+    found = []
+    for number, command in enumerate(commands):
+        earlier: set[int] = set()
+        for matrix in command.reads():
+            earlier.update(other for other, view in written[matrix.buffer] if overlap(matrix, view))
+            read[matrix.buffer].append((number, matrix))
+        for matrix in command.writes():
+            buffer = matrix.buffer
+            accesses = read[buffer] + written[buffer]
+            if len(accesses) > _MAX_ACCESSES:  # it counts as a write to the whole buffer, which supersedes them all
+                matrix = Matrix(buffer, 0, 1, sys.maxsize, sys.maxsize)
+                del read[buffer], written[buffer]
+            earlier.update(other for other, view in accesses if overlap(matrix, view))
+            written[buffer].append((number, matrix))
+        found.append(earlier - {number})
+    return found
+
+
+def _add_barriers(before: list[set[int]], barriers: list[int]) -> None:
+    """Each follows all since the last one, and precedes all up to the next."""
+    for last, barrier in pairwise([0, *barriers]):
+        before[barrier].update(range(last, barrier))
+    for barrier, following in pairwise([*barriers, len(before)]):
+        for number in range(barrier + 1, following):
+            before[number].add(barrier)
+
+
+class _Memory:
+    """An estimate of the temporaries' memory. A temporary is a buffer that is written before it is read."""
+
+    def __init__(self, commands: list[Command]) -> None:
+        self._uses_left: dict[Buffer, int] = defaultdict(int)
+        self._temporaries: list[list[Buffer]] = []  # of each command
+        self._sizes: dict[Buffer, int] = defaultdict(int)
+        first_use: dict[Buffer, int] = {}
+        last_use: dict[Buffer, int] = {}
+        lasting: set[Buffer] = set()
+        for number, command in enumerate(commands):
+            lasting.update(matrix.buffer for matrix in command.reads() if matrix.buffer not in first_use)
+            matrices = [*command.reads(), *command.writes()]
+            for matrix in matrices:
+                self._sizes[matrix.buffer] = max(self._sizes[matrix.buffer], matrix.end)
+            buffers = {matrix.buffer for matrix in matrices} - lasting
+            self._temporaries.append(list(buffers))
+            for buffer in buffers:
+                first_use.setdefault(buffer, number)
+                last_use[buffer] = number
+                self._uses_left[buffer] += 1
+        self._profile = np.zeros(len(commands), np.int64)  # at each command, in the given order
+        for buffer, first in first_use.items():
+            self._profile[first : last_use[buffer] + 1] += self._sizes[buffer]
+        self._peak = int(self._profile.max(initial=0))
+        self._budget = int(_GROWTH * self._peak) + _SLACK
+        self._begun: set[Buffer] = set()
+        self._live = 0
+
+    def _need(self, number: int) -> int:
+        return sum(self._sizes[buffer] for buffer in self._temporaries[number] if buffer not in self._begun)
+
+    def has_room(self, number: int) -> bool:
+        need = self._need(number)
+        return not need or self._live + need <= self._budget
+
+    def reserve_early(self, number: int, now: int) -> bool:
+        """Whether a command may run at place `now`, ahead of its own. Only small ones may add to the peak."""
+        need = self._need(number)
+        if need and number > now:
+            limit = self._budget if need <= _SMALL else self._peak
+            if self._profile[now:number].max() + need > limit:
+                return False
+            self._profile[now:number] += need
+        return True
+
+    def begin(self, number: int) -> None:
+        self._live += self._need(number)
+        self._begun.update(self._temporaries[number])
+
+    def end(self, number: int) -> None:
+        for buffer in self._temporaries[number]:
+            self._uses_left[buffer] -= 1
+            if not self._uses_left[buffer]:
+                self._live -= self._sizes[buffer]
+
+
+def batched(commands: list[Command], kinds: list[Hashable | None], barriers: list[int]) -> list[Command]:
+    """The commands in a new order, and in batches of one kind. One of no kind stays alone. None passes a barrier."""
+    before = prerequisites(commands)
+    _add_barriers(before, barriers)
+    after: list[list[int]] = [[] for _ in commands]
+    chain = [0] * len(commands)  # the length of the longest that waits for each
+    for number in reversed(range(len(commands))):
+        for earlier in before[number]:
+            after[earlier].append(number)
+            chain[earlier] = max(chain[earlier], chain[number] + 1)
+
+    memory = _Memory(commands)
+    ready = {number for number, earlier in enumerate(before) if not earlier}
+    reached = 0  # the furthest place in the given order from which a command has led
+    arranged: list[Command] = []
+    while ready:
+        overdue = [number for number in ready if kinds[number] is None and number < reached]  # waiting gains nothing
+        leader = min(overdue) if overdue else max(ready, key=lambda number: (chain[number], -number))
+        if not memory.has_room(leader):
+            leader = min(ready)  # the given order frees what has been kept waiting
+        reached = max(reached, leader)
+        members = [leader]
+        memory.begin(leader)
+        for number in sorted(ready - {leader}):
+            is_alike = kinds[leader] is not None and kinds[number] == kinds[leader]
+            if is_alike and memory.has_room(number) and memory.reserve_early(number, reached):
+                members.append(number)
+                memory.begin(number)
+        for number in members:
+            ready.remove(number)
+            memory.end(number)
+            for later in after[number]:
+                before[later].remove(number)
+                if not before[later]:
+                    ready.add(later)
+        arranged.append(Batch([commands[number] for number in members]) if len(members) > 1 else commands[leader])
+    return arranged

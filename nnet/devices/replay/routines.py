@@ -1,0 +1,222 @@
+"""Record once, and replay. The caller writes its routine once, as sections with its own work between them:
+
+    with replays.run(key) as run:
+        outputs = run.section(forward, {"input": array})
+        run.section(backward, derivatives_of(outputs))
+
+The first times that a key is seen, the functions simply run. Then they run and are recorded, and from then on their
+commands are replayed without them. The results are the same, bit for bit.
+"""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from nnet.devices.device import Command, Device, Matrix
+from nnet.devices.operations import assign, copy
+from nnet.devices.replay.passes.copies import forward_copies
+from nnet.devices.replay.passes.dead_stores import drop_dead_stores
+from nnet.devices.replay.passes.merging import merge_kernels
+from nnet.devices.replay.recording import VARIABLES, CommandList, Handover, HostFunction, is_recording
+from nnet.devices.replay.workspace import Placement, Workspace, place
+
+Section: TypeAlias = Callable[[dict[str, Matrix]], dict[str, Matrix]]
+Inputs: TypeAlias = Mapping[str, Matrix | np.ndarray]
+Watched: TypeAlias = Callable[[], list[object]]
+
+_RECORDINGS_KEPT = 16
+_KEYS_KEPT = 256
+_SMALL_WORKSPACE = 1 << 21  # numbers
+_SMALL_SHARE = 0.25
+
+
+class Run:
+    """One pass through a routine. This kind just calls its functions."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def section(self, function: Section, inputs: Inputs) -> dict[str, Matrix]:
+        """`function(inputs)`, which may overwrite them. Its outputs last until the next section, or the run's end."""
+        return function({name: x if isinstance(x, Matrix) else self.device.matrix(x) for name, x in inputs.items()})
+
+
+class _RecordedRun(Run):
+    def __init__(self, recording: CommandList) -> None:
+        super().__init__(recording.device)
+        self._recording = recording
+
+    def section(self, function: Section, inputs: Inputs) -> dict[str, Matrix]:
+        copies = {name: copy(x) if isinstance(x, Matrix) else self.device.matrix(x) for name, x in inputs.items()}
+        return self._recording.section(function, copies)
+
+
+class _CompiledSection(NamedTuple):
+    inputs: dict[str, Matrix]
+    host_functions: list[HostFunction]
+    replay: Callable[[], None]
+    outputs: dict[str, Matrix]
+
+
+class _ReplayedRun(Run):
+    def __init__(self, device: Device, sections: list[_CompiledSection]) -> None:
+        super().__init__(device)
+        self._sections = iter(sections)
+
+    def section(self, function: Section, inputs: Inputs) -> dict[str, Matrix]:
+        section = next(self._sections)
+        for name, x in _set_apart(inputs, section.inputs).items():
+            if isinstance(x, Matrix):
+                assign(section.inputs[name], x)
+            else:
+                section.inputs[name].set(x)
+        variables = [value for host_function in section.host_functions for value in host_function()]
+        if variables:
+            section.inputs[VARIABLES].set(variables)
+        section.replay()
+        return dict(section.outputs)
+
+
+def _set_apart(inputs: Inputs, places: dict[str, Matrix]) -> Inputs:
+    """An input may be an output of the last section, in memory that is about to be filled. Such a one is copied."""
+    buffers = {place.buffer for place in places.values()}
+    return {name: copy(x) if isinstance(x, Matrix) and x.buffer in buffers else x for name, x in inputs.items()}
+
+
+class _Replayable:
+    """A recording, which is optimised when it is first replayed, and compiled whenever it has new memory."""
+
+    def __init__(self, recording: CommandList) -> None:
+        self._device, self._commands = recording.device, recording.commands
+        self._host_functions, self.flops = recording.host_functions, recording.flops
+        self.sections: list[_CompiledSection] | None = None
+
+    @cached_property
+    def placement(self) -> Placement:
+        commands = drop_dead_stores(forward_copies(self._commands))
+        commands = drop_dead_stores(merge_kernels(commands))
+        self._commands = self._device.arrange(commands)
+        return place(self._commands)
+
+    def compile(self, workspace: Workspace) -> list[_CompiledSection]:
+        placement = self.placement
+        bound = _sections_of(workspace.bind(self._commands, placement))
+        return [
+            _CompiledSection(before.given, host_functions, self._device.compile(commands), after.taken)
+            for (before, commands, after), host_functions in zip(bound, self._host_functions, strict=True)
+        ]
+
+
+def _sections_of(commands: list[Command]) -> Iterator[tuple[Handover, list[Command], Handover]]:
+    handovers = [(position, command) for position, command in enumerate(commands) if isinstance(command, Handover)]
+    for (start, before), (stop, after) in pairwise(handovers):
+        yield before, commands[start + 1 : stop], after
+
+
+@dataclass
+class _History:
+    """Of one key."""
+
+    plain_runs_left: int
+    failures: int = 0  # recordings that were not faithful, or had to make room
+    replayable: _Replayable | None = None
+
+
+class Replays:
+    """The recordings of one routine, by key. `patience` is how often a key runs before it is worth recording."""
+
+    def __init__(self, device: Device, patience: int = 1) -> None:
+        self._device = device
+        self._patience = patience
+        self._objects: list[object] = []
+        self._histories: dict[Hashable, _History] = {}  # the latest used is last
+        self._workspace = Workspace(device)
+        self._largest_size = 0  # of the runs that it has served
+        self._in_use = threading.Lock()
+        self.replays = 0  # so far
+
+    @contextmanager
+    def run(self, key: Hashable | None, watched: Watched = list, size: int = 0) -> Iterator[Run]:
+        """The key says all that the commands depend on, except for the objects that `watched` lists, such as the
+        attributes of components. When any of those is replaced, all recordings are dropped.
+
+        A key of None is never recorded. Nor is a run that begins during another. `size` is any measure of the run's
+        memory, such as the numbers in its input.
+        """
+        if is_recording() or not self._in_use.acquire(blocking=False):
+            yield Run(self._device)
+            return
+        try:
+            history = None if key is None else self._history(key, watched)
+            if history and history.replayable:
+                self._largest_size = max(self._largest_size, size)
+                yield self._replayed(history.replayable)
+                return
+            if self._workspace.size > _SMALL_WORKSPACE and size >= _SMALL_SHARE * self._largest_size:
+                self.release()  # or the functions would need as much memory again
+            if history is None or history.plain_runs_left:
+                yield Run(self._device)
+                if history:
+                    history.plain_runs_left -= 1
+            else:
+                recording = CommandList(self._device)
+                yield _RecordedRun(recording)
+                self._keep(recording, history, watched)
+        finally:
+            self._in_use.release()
+
+    def release(self) -> None:
+        """Give the workspace back to the device's pool. The recordings stay."""
+        for history in self._histories.values():
+            if history.replayable:
+                history.replayable.sections = None
+        self._workspace.release()
+
+    def _is_unchanged(self, watched: Watched) -> bool:
+        before, self._objects = self._objects, watched()
+        return len(before) == len(self._objects) and all(map(operator.is_, before, self._objects))
+
+    def _history(self, key: Hashable, watched: Watched) -> _History:
+        if not self._is_unchanged(watched):
+            self._histories.clear()
+        history = self._histories[key] = self._histories.pop(key, _History(self._patience))
+        if len(self._histories) > _KEYS_KEPT:
+            del self._histories[next(iter(self._histories))]
+        return history
+
+    def _replayed(self, replayable: _Replayable) -> Run:
+        if replayable.sections is None:
+            if not self._workspace.fits(replayable.placement):
+                self.release()
+            replayable.sections = replayable.compile(self._workspace)
+        self._device.flops += replayable.flops
+        self.replays += 1
+        return _ReplayedRun(self._device, replayable.sections)
+
+    def _keep(self, recording: CommandList, history: _History, watched: Watched) -> None:
+        """After each failure or eviction, a key waits twice as long, so that little time goes on recording in vain."""
+        recording.finish()
+        if not self._is_unchanged(watched):
+            self._histories.clear()
+        elif recording.is_faithful:
+            history.replayable = _Replayable(recording)
+            recorded = [each for each in self._histories.values() if each.replayable]
+            if len(recorded) > _RECORDINGS_KEPT:
+                _back_off(recorded[0])
+        else:
+            _back_off(history)
+
+
+def _back_off(history: _History) -> None:
+    history.replayable = None
+    history.plain_runs_left = 2**history.failures - 1
+    history.failures += 1

@@ -1,0 +1,1 @@
+"""Bytes in and out: files and pipes, and Kaldi's token stream on top of them."""

@@ -1,0 +1,91 @@
+"""Whether a path may be written: a job never replaces a file that it reads, and two jobs never share a folder.
+
+Each program, and each public function that both reads and writes, runs inside `job()`. `open_input` notes what the job
+reads. `open_output` asks here as it starts, and again before its draft takes the file's place, so the order in which
+a job opens its files does not matter.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nnet.errors import ConfigError
+
+FileId = tuple[int, int]  # the device and inode, which are the same by any name or link
+
+LOCK_NAME = ".nnet.lock"
+
+
+@dataclass
+class _Job:
+    inputs: dict[FileId, str] = field(default_factory=dict)  # with the name by which each was read
+    replaceable: set[str] = field(default_factory=set)  # real paths
+
+
+_current: ContextVar[_Job | None] = ContextVar("job", default=None)
+
+
+@contextmanager
+def job() -> Iterator[None]:
+    """A block, or as a decorator a function, whose inputs are kept safe. Inside another job, it is part of that one."""
+    token = _current.set(_current.get() or _Job())
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def note_input(path: str | os.PathLike[str]) -> None:
+    """Record that the job reads a file. `open_input` does this; call it for a file that a library opens."""
+    if (current := _current.get()) and (file := _file_id(path)):
+        current.inputs.setdefault(file, os.fspath(path))
+
+
+def allow_replacing(path: str | os.PathLike[str]) -> None:
+    """Let the job write a file that it reads: a model that is edited in place, or the run's own checkpoint."""
+    if current := _current.get():
+        current.replaceable.add(os.path.realpath(path))
+
+
+def refuse_if_input(path: str | os.PathLike[str]) -> None:
+    current, file = _current.get(), _file_id(path)
+    if current is None or file is None:
+        return
+    if file in current.inputs and os.path.realpath(path) not in current.replaceable:
+        read_as = current.inputs[file]
+        alias = "" if read_as == os.fspath(path) else f" ({read_as})"
+        raise ConfigError(f"{path}: this output is also an input{alias}, which would be lost; choose another name")
+
+
+def forget_input(path: str | os.PathLike[str]) -> None:
+    """Call before a file is replaced or deleted, because the system may give its inode to a new file."""
+    if (current := _current.get()) and (file := _file_id(path)):
+        current.inputs.pop(file, None)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold a folder, which must exist, for this job alone. The system ends the lock if the process dies."""
+    import filelock
+
+    try:
+        held = filelock.FileLock(folder / LOCK_NAME).acquire(blocking=False)
+    except filelock.Timeout:
+        raise ConfigError(f"{folder}: another run is using this folder; wait for it, or choose another") from None
+    with held:
+        yield
+
+
+def _file_id(path: str | os.PathLike[str]) -> FileId | None:
+    """None unless it is a regular file."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None

@@ -1,0 +1,1 @@
+"""Kaldi's tables: archives and script files. `table` is the place to start."""

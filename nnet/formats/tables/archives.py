@@ -1,0 +1,57 @@
+"""Walking through an archive: a key, a space and a value, over and over."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from nnet.errors import FormatError
+from nnet.formats.io.kinds import HEAD_SIZE, describe, is_archive, table_error
+from nnet.formats.io.source import BOM
+from nnet.formats.io.stream import Reader
+from nnet.formats.tables.values import is_word
+from nnet.formats.text.quoting import name_lookalikes
+
+T = TypeVar("T")
+
+
+def walk(reader: Reader, visit: Callable[[Reader], T], permissive: bool) -> Iterator[tuple[str, T]]:
+    """Each key, with what `visit` makes of its value. If `permissive`, damage ends the archive with a warning."""
+    head = reader.available(HEAD_SIZE)
+    if head.startswith((b"\0B", b"<TransitionModel>")):  # a whole object, which may take more than `head` to name
+        raise reader.kind_error("an archive")
+    is_first = True
+    while True:
+        try:
+            entry = _next_entry(reader, visit)
+        except FormatError as error:
+            if is_first and (kind := describe(head)) and not is_archive(kind):
+                raise table_error(reader.name, kind, "an archive") from None
+            if not permissive:
+                raise
+            logging.getLogger("nnet").warning("%s (ignoring the rest of the archive)", error)
+            return
+        if entry is None:
+            return
+        is_first = False
+        yield entry
+
+
+def _next_entry(reader: Reader, visit: Callable[[Reader], T]) -> tuple[str, T] | None:
+    reader.skip_space()
+    reader.skip_prefix(BOM)  # at the start, or where files were joined
+    if reader.at_end():
+        return None
+    if not is_word(reader.peek_token()):
+        raise reader.unexpected("a key")
+    key = reader.token("a key")
+    try:
+        return key, visit(reader)
+    except FormatError as error:
+        cause = str(error).removeprefix(f"{reader.name}: ")
+        raise FormatError(f"{reader.name}: key '{name_lookalikes(key)}': {cause}") from None
+
+
+def no_entries(name: str) -> FormatError:
+    return FormatError(f"{name}: the table is empty: it has no entries")

@@ -1,0 +1,1 @@
+"""Text that people type: config lines, `--name=value` settings, and quoting it back in messages."""

@@ -1,0 +1,1 @@
+"""Changes to a network: Kaldi's edit directives, and the rewrites behind them."""

@@ -1,0 +1,186 @@
+"""A whole network as a function of numpy arrays, with its exact gradient."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnet.components import RunningStatistics
+from nnet.components.contract.updatable import empty_gradient
+from nnet.components.standalone import as_array
+from nnet.devices import Matrix
+from nnet.errors import ConfigError
+from nnet.graph.building import Seed
+from nnet.indexes import frames
+from nnet.runtime.execution.checks import check_ivector_use
+from nnet.runtime.execution.parts import STATISTICS_KEPT, frozen_layers, has_statistics
+from nnet.runtime.execution.runnable import Computation, RunnableGraph
+from nnet.runtime.inference.chunks import ComputeOptions
+from nnet.runtime.inference.embedding import check_pooling
+from nnet.runtime.inference.utterances import checked_array, ivectors_of_batch
+
+
+class Gradients(NamedTuple):
+    """`weights` is nested as `Network.weights()` is, with the trained arrays only. `inputs` is by input node."""
+
+    weights: dict[str, dict[str, np.ndarray]]
+    inputs: dict[str, np.ndarray]
+
+
+BackwardFunction: TypeAlias = Callable[[ArrayLike], Gradients]
+
+
+class Differentiation:
+    """One forward pass on a batch, whose `y` is [batch, time, dim], and its backward pass."""
+
+    def __init__(
+        self,
+        graph: RunnableGraph,
+        x: np.ndarray,
+        ivectors: np.ndarray | None,
+        training: bool,
+        subsampling: int,
+        embedding: bool,
+        rng: Seed,
+        differentiate: bool,
+    ) -> None:
+        self._device = graph.device
+        self._input_shape = x.shape
+        sequences, length, _ = x.shape
+        left, right = graph.context()
+        if embedding:
+            output_times, input_times = range(1), range(length)
+        else:
+            output_times = range(0, length, subsampling)
+            input_times = range(-left, output_times[-1] + right + 1)
+        self._source_frames = np.clip(input_times, 0, length - 1)  # the ends are repeated, for context
+
+        keys = {"input": frames(input_times.start, input_times.stop)}
+        inputs = {"input": self._to_rows(x[:, self._source_frames])}
+        if ivectors is not None:
+            keys["ivector"] = frames(0, 1)
+            inputs["ivector"] = self._device.matrix(ivectors)
+        computation = graph.computation(keys, {"output": frames(0, output_times.stop, output_times.step)}, sequences)
+
+        self._computation, self._inputs, self._training = computation, inputs, training
+        self._frozen = _frozen_statistics(graph) if training else set()
+        generator = np.random.default_rng(rng)
+        self._generator_at_start = copy.deepcopy(generator)
+        self._run_forward(generator, differentiate, store_stats=True)
+        self.y = self._from_rows(self._pass.outputs["output"])
+        if training:
+            _decay_statistics(computation, self._frozen)
+
+    def _run_forward(self, generator: np.random.Generator, differentiate: bool, store_stats: bool) -> None:
+        trained = self._computation.graph.updatable() if differentiate else {}
+        self._gradients = {name: empty_gradient(component) for name, component in trained.items()}
+        self._pass = self._computation.forward(
+            self._inputs,
+            self._training,
+            generator,
+            to_update=self._gradients,
+            input_derivatives=list(self._inputs) if differentiate else [],
+            store_stats=store_stats,
+            exact=True,
+            at_inference=self._frozen,
+        )
+
+    def backward(self, dy: np.ndarray) -> Gradients:
+        if not self._pass.outputs:  # an earlier call has used up the tape, so repeat the pass, with the same dropout
+            self._run_forward(copy.deepcopy(self._generator_at_start), differentiate=True, store_stats=False)
+        d_inputs = self._pass.backward({"output": self._to_rows(dy)})
+        inputs = {name: derivative.numpy() for name, derivative in d_inputs.items()}
+        dx = np.zeros(self._input_shape, self._device.dtype)
+        np.add.at(dx.swapaxes(0, 1), self._source_frames, self._from_rows(d_inputs["input"]).swapaxes(0, 1))
+        inputs["input"] = dx
+        weights = {
+            name: {field: matrix.numpy() for field, matrix in gradient.parameters().items()}
+            for name, gradient in self._gradients.items()
+        }
+        return Gradients(weights, inputs)
+
+    def _to_rows(self, batch: np.ndarray) -> Matrix:
+        return self._device.matrix(batch.swapaxes(0, 1).reshape(-1, batch.shape[2]))
+
+    def _from_rows(self, rows: Matrix) -> np.ndarray:
+        sequences = self._input_shape[0]
+        return np.ascontiguousarray(rows.numpy().reshape(-1, sequences, rows.cols).swapaxes(0, 1))
+
+
+def _frozen_statistics(graph: RunnableGraph) -> set[str]:
+    """The batch-norms of frozen layers, which use and keep the statistics that they have, as in a run."""
+    frozen = [name for name, component in graph.updatable().items() if component.learning_rate_factor == 0]
+    if not frozen:
+        return set()
+    components = {name: graph.components[name] for name in frozen_layers(graph, ["output"], frozen)}
+    return {name for name, each in components.items() if isinstance(each, RunningStatistics) and has_statistics(each)}
+
+
+def _decay_statistics(computation: Computation, frozen: Collection[str]) -> None:
+    """Of the components that have just stored some."""
+    graph, plan = computation.graph, computation.plan
+    rows: Counter[str] = Counter()
+    for node in plan.nodes.values():
+        if node.component and node.component not in frozen:
+            rows[node.component] += len(plan.keys(node.name)) * computation.sequences
+    for name, count in rows.items():
+        component = graph.components[name]
+        if isinstance(component, RunningStatistics) and not component.test_mode:
+            component.scale(STATISTICS_KEPT)
+            if count == 1:
+                graph.warn_once(
+                    "one row",
+                    f"in training, '{name}' has the statistics of just one row, so its output ignores its input and "
+                    "no gradient gets through it; give a batch of several sequences, or use inference mode",
+                )
+
+
+def _checked_batch(batch: np.ndarray, what: str, ndim: int, dim: int) -> np.ndarray:
+    if not len(batch):
+        raise ConfigError(f"{what} must have an entry for each sequence of the batch, not shape {list(batch.shape)}")
+    return np.stack([checked_array(each, what, ndim, dim) for each in batch])
+
+
+def forward(
+    graph: RunnableGraph,
+    x: ArrayLike,
+    ivector: ArrayLike | None,
+    training: bool,
+    subsampling: int,
+    embedding: bool,
+    rng: Seed,
+    differentiate: bool = True,
+) -> tuple[np.ndarray, BackwardFunction]:
+    """See `Network.forward`. Unless it is to `differentiate`, nothing is kept for the backward pass."""
+    subsampling = ComputeOptions(frame_subsampling_factor=subsampling).frame_subsampling_factor
+    graph.context()  # this refuses a network without `input` and `output`
+    x = as_array(x, "the features")
+    dims, is_batch = graph.input_dims, x.ndim == 3
+    check_ivector_use(dims, is_given=ivector is not None)
+    batch = _checked_batch(x if is_batch else x[None], "the features", 2, dims["input"])
+    ivectors = None
+    if ivector is not None:
+        given = ivectors_of_batch(ivector, len(batch)) if is_batch else as_array(ivector, "the i-vector")[None]
+        ivectors = _checked_batch(given, "the i-vector", 1, dims["ivector"])
+    if embedding:
+        check_pooling(graph, batch.shape[1])
+
+    run = Differentiation(graph, batch, ivectors, bool(training), subsampling, embedding, rng, differentiate)
+    y = run.y[:, 0] if embedding else run.y
+    y = y if is_batch else y[0]
+
+    def backward(dy: ArrayLike) -> Gradients:
+        dy = as_array(dy, "dy")
+        if dy.shape != y.shape:
+            raise ConfigError(f"dy has shape {list(dy.shape)}, but the output has {list(y.shape)}")
+        if dy.dtype.kind not in "fiub":
+            raise ConfigError(f"dy must be real numbers, not {dy.dtype}")
+        weights, inputs = run.backward(np.reshape(dy, run.y.shape))
+        return Gradients(weights, inputs if is_batch else {name: array[0] for name, array in inputs.items()})
+
+    return y, backward

@@ -1,0 +1,1 @@
+"""Running a network on whole utterances. `utterances` is the place to start."""

@@ -1,0 +1,195 @@
+"""Cutting utterances into chunks as nnet3-compute does, and finding where another cut gives the same answer."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, TypedDict
+
+from nnet import limits
+from nnet.components.contract.across_time import ReadsOffsets
+from nnet.errors import ConfigError
+from nnet.graph import descriptor as d
+from nnet.graph.topology import Topology
+from nnet.indexes import Keys, frames
+from nnet.integers import ceil_div, round_up, round_up_coarsely
+from nnet.runtime.execution.runnable import RunnableGraph
+from nnet.runtime.planning.plan import Plan
+from nnet.scalars import convert_fields
+
+_FREE_FRAMES = 2048  # in a chunk whose size cannot change the answer
+_CONTEXTS_PER_CHUNK = 8  # or this many times the context, if that is more
+_SIZES_PER_CHECK = 256  # see `Chunker.can_be_padded`
+_LOWEST_VALUES = {
+    "frame_subsampling_factor": 1,
+    "online_ivector_period": 0,
+    "extra_left_context": 0,
+    "extra_right_context": 0,
+    "extra_left_context_initial": -1,
+    "extra_right_context_final": -1,
+}
+
+
+class ComputeKeywords(TypedDict, total=False):
+    """`ComputeOptions` as keywords, for type checkers."""
+
+    frames_per_chunk: int
+    frame_subsampling_factor: int
+    extra_left_context: int
+    extra_right_context: int
+    extra_left_context_initial: int
+    extra_right_context_final: int
+    online_ivector_period: int
+    acoustic_scale: float
+    apply_exp: bool
+    use_priors: bool
+    node: str
+
+
+@dataclass(frozen=True)
+class ComputeOptions:
+    """The flags of nnet3-compute, with its defaults. docs/programs.md explains them."""
+
+    frames_per_chunk: int = 50
+    frame_subsampling_factor: int = 1
+    extra_left_context: int = 0
+    extra_right_context: int = 0
+    extra_left_context_initial: int = -1
+    extra_right_context_final: int = -1
+    online_ivector_period: int = 0
+    acoustic_scale: float = 1.0
+    apply_exp: bool = False
+    use_priors: bool = False
+    node: str = "output"
+
+    def __post_init__(self) -> None:
+        convert_fields(self)
+        if not isinstance(self.node, str):
+            raise ConfigError(f"node must be the name of a node, not {self.node!r}")
+        if self.frames_per_chunk < 1:
+            raise ConfigError(f"frames-per-chunk must be at least 1, not {self.frames_per_chunk}")
+        for name, lowest in _LOWEST_VALUES.items():
+            if not lowest <= (value := getattr(self, name)) <= limits.MAX_CONTEXT:
+                flag = name.replace("_", "-")
+                raise ConfigError(f"{flag} must be at least {lowest} and at most {limits.MAX_CONTEXT}, not {value}")
+
+
+class Chunk(NamedTuple):
+    """`size` outputs from number `first`, which see `left` and `right` more frames of input."""
+
+    first: int
+    size: int
+    left: int
+    right: int
+
+
+class Chunker:
+    """Sizes count outputs, of which there is one every `step` frames.
+
+    If it `is_free`, no cut can change the answer, so the flags are ignored and chunks are as long as is quickest.
+    """
+
+    def __init__(self, network: RunnableGraph, options: ComputeOptions) -> None:
+        self._network = network
+        self._options = options
+        self._left, self._right = network.context()
+        self.step = options.frame_subsampling_factor
+        self.is_free = not options.online_ivector_period and _ignores_chunks(network.topology)
+
+        period = math.lcm(self.step, network.modulus())
+        length = (
+            max(_FREE_FRAMES, _CONTEXTS_PER_CHUNK * (self._left + self._right))
+            if self.is_free
+            else options.frames_per_chunk
+        )
+        self._full_size = round_up(length, period) // self.step
+        self._outputs_per_period = period // self.step
+        self._checked_chunks: dict[Chunk, bool] = {}  # the answers of `_ignores_later_input`
+
+    def chunks(self, length: int) -> list[Chunk]:
+        """Those of an utterance of this many frames."""
+        outputs = ceil_div(length, self.step)
+        chunks = []
+        for first in range(0, outputs, self._full_size):
+            size = min(self._full_size, outputs - first)
+            left, right = self._extra_context(is_first=first == 0, is_last=first + size == outputs)
+            chunks.append(Chunk(first, size, self._left + left, self._right + right))
+        return chunks
+
+    def _extra_context(self, is_first: bool, is_last: bool) -> tuple[int, int]:
+        if self.is_free:
+            return 0, 0
+        options = self._options
+        left, right = options.extra_left_context, options.extra_right_context
+        if is_first and options.extra_left_context_initial >= 0:
+            left = options.extra_left_context_initial
+        if is_last and options.extra_right_context_final >= 0:
+            right = options.extra_right_context_final
+        return left, right
+
+    def keys(self, chunk: Chunk) -> tuple[dict[str, Keys], dict[str, Keys]]:
+        """Those of the inputs and the output. Time starts at 0 in every chunk."""
+        last = (chunk.size - 1) * self.step
+        inputs = {"input": frames(-chunk.left, last + chunk.right + 1)}
+        if "ivector" in self._network.input_dims:
+            inputs["ivector"] = frames(0, 1)
+        return inputs, {"output": frames(0, last + 1, self.step)}
+
+    def frames(self, chunk: Chunk) -> int:
+        """How many it takes as input."""
+        return chunk.left + (chunk.size - 1) * self.step + 1 + chunk.right
+
+    def full_chunk(self, rows: int) -> Chunk:
+        """For a network that `is_free`: one of about so many frames, unless its context needs more."""
+        return Chunk(
+            0, ceil_div(max(rows, _CONTEXTS_PER_CHUNK * (self._left + self._right)), self.step), self._left, self._right
+        )
+
+    def padded_size(self, size: int) -> int:
+        """A little more, so that a few plans serve all lengths."""
+        return min(round_up_coarsely(size), self._full_size)
+
+    def can_be_padded(self, chunk: Chunk) -> bool:
+        """Whether it would give the same outputs as the start of a longer chunk, and so may share a batch with one.
+
+        That holds for a forward LSTM, and not for a backward one. To find out takes a plan, which is too dear for
+        every size. So two sizes that end at the same point of the network's period stand for this one: the shortest,
+        and one near the next multiple of _SIZES_PER_CHECK. With a period of 1, sizes 1 and 257 stand for 1 to 255.
+        """
+        if self.is_free or chunk.size == self._full_size:
+            return True
+        period = self._outputs_per_period
+        shortest = (chunk.size - 1) % period + 1
+        next_multiple = min(round_up(chunk.size + 1, _SIZES_PER_CHECK), self._full_size)
+        longest = next_multiple // period * period + shortest
+        return all(self._ignores_later_input(Chunk(0, size, chunk.left, chunk.right)) for size in (shortest, longest))
+
+    def _ignores_later_input(self, chunk: Chunk) -> bool:
+        """Offer the chunk's outputs more input than it has, and see whether they read any of that."""
+        if chunk not in self._checked_chunks:
+            inputs, outputs = self.keys(chunk)
+            longer = chunk._replace(size=chunk.size + min(self._full_size, 2 * _SIZES_PER_CHECK))
+            more_inputs, _ = self.keys(longer)
+            used = Plan(self._network.topology, more_inputs, outputs).used_keys("input")
+            self._checked_chunks[chunk] = not len(used) or used[-1] <= inputs["input"][-1]
+        return self._checked_chunks[chunk]
+
+
+def _ignores_chunks(topology: Topology) -> bool:
+    """Whether every frame is computed alike, from inputs that are all required."""
+    for stage in topology.stages(["output"]):
+        name = stage.names[0]
+        if stage.recurrent:
+            return False
+        if not all(_is_same_at_every_frame(part) for root in topology.parts(name) for part in root.walk()):
+            return False
+        component = topology.across_frames.get(name) if topology.reads[name] else None
+        if component and (not isinstance(component, ReadsOffsets) or component.has_optional_input):
+            return False
+    return True
+
+
+def _is_same_at_every_frame(part: d.Part) -> bool:
+    if isinstance(part, d.ReplaceIndex):  # frame 0 differs from chunk to chunk, except for the utterance's i-vector
+        return part.variable == "x" or d.Descriptor(part).nodes == ["ivector"]
+    return isinstance(part, d.Source | d.Offset | d.Sum | d.Const)

@@ -1,0 +1,92 @@
+"""One vector for an utterance, as nnet3-xvector-compute finds it."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnet import limits
+from nnet.components.contract.across_time import ReadsOffsets
+from nnet.components.standalone import as_array
+from nnet.errors import ConfigError
+from nnet.graph.topology import Topology
+from nnet.indexes import frames
+from nnet.runtime.execution.runnable import Computation, RunnableGraph
+from nnet.runtime.inference.utterances import checked_array
+from nnet.scalars import as_bool, as_int
+
+_NO_POOLING = "nothing in the network pools over time"
+
+
+def embed(
+    network: RunnableGraph, feats: ArrayLike, chunk_size: int = -1, min_chunk_size: int = 100, pad_input: bool = True
+) -> np.ndarray:
+    """The mean over chunks, weighted by length, of the output at frame 0. A `chunk_size` of -1 is the whole."""
+    chunk_size = as_int(chunk_size, "chunk-size")
+    min_chunk_size = as_int(min_chunk_size, "min-chunk-size")
+    if chunk_size == 0 or chunk_size < -1 or not 0 < min_chunk_size <= limits.MAX_CONTEXT:
+        raise ConfigError(f"chunk-size must be positive or -1, and min-chunk-size from 1 to {limits.MAX_CONTEXT}")
+    if "input" not in network.input_dims:
+        raise ConfigError("the network has no input node 'input'")
+    feats = as_array(feats, "the features")
+    check_pooling(network, max([min_chunk_size, *feats.shape[:1]]))
+    feats = checked_array(feats, "the features", 2, network.dim("input"))
+
+    size = len(feats) if chunk_size < 0 else chunk_size
+    chunks = [feats[start : start + size] for start in range(0, len(feats), size)]
+    if not as_bool(pad_input, "pad-input"):
+        chunks = [chunk for chunk in chunks if len(chunk) >= min_chunk_size]
+    if not chunks:
+        raise ConfigError(f"{min(size, len(feats))} frames are fewer than min-chunk-size={min_chunk_size}")
+    outputs = [_embed_chunk(network, _padded(chunk, min_chunk_size)) for chunk in chunks]
+    if len(feats) < min_chunk_size:
+        network.warn_once(
+            "padding",
+            f"an utterance of {len(feats)} frames is padded to min-chunk-size={min_chunk_size} by repeating its ends, "
+            "which skews its embedding; so is any other that is too short",
+        )
+    return np.average(outputs, axis=0, weights=[len(chunk) for chunk in chunks]).astype(network.device.dtype)
+
+
+def pools_over_time(topology: Topology) -> bool:
+    """Whether `output` comes after a component that reads more of time than a few fixed offsets."""
+    names = (name for stage in topology.stages(topology.nodes.keys() & {"output"}) for name in stage.names)
+    return any(
+        name in topology.across_frames
+        and topology.reads[name]
+        and not isinstance(topology.across_frames[name], ReadsOffsets)
+        for name in names
+    )
+
+
+def check_pooling(network: RunnableGraph, length: int) -> None:
+    """Refuse an acoustic model. If it has an output at frame 0 all the same, Kaldi gives that, so only warn.
+
+    A backward recurrence passes: its frame 0 has seen the whole utterance.
+    """
+    if pools_over_time(network.topology):
+        return
+    try:
+        frames_read = len(first_frame(network, length).plan.used_keys("input"))
+    except ConfigError as error:
+        raise ConfigError(
+            f"{_NO_POOLING}, so it gives no embedding ({error}); nnet-compute runs an acoustic model"
+        ) from None
+    if frames_read < length:
+        network.warn_once("pooling", f"{_NO_POOLING}: an embedding comes from only {frames_read} of {length} frames")
+
+
+def _padded(chunk: np.ndarray, length: int) -> np.ndarray:
+    missing = length - len(chunk)
+    if missing <= 0:
+        return chunk
+    return np.pad(chunk, ((missing // 2, missing - missing // 2), (0, 0)), "edge")
+
+
+def first_frame(network: RunnableGraph, length: int) -> Computation:
+    return network.computation({"input": frames(0, length)}, {"output": frames(0, 1)})
+
+
+def _embed_chunk(network: RunnableGraph, chunk: np.ndarray) -> np.ndarray:
+    inputs = {"input": network.device.matrix(chunk)}
+    return first_frame(network, len(chunk)).forward(inputs).outputs["output"].numpy()[0]

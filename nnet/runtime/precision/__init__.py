@@ -1,0 +1,1 @@
+"""Which layers are computed in a lower precision."""

@@ -1,0 +1,1 @@
+"""Running a network on frames as they arrive."""

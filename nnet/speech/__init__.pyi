@@ -1,0 +1,13 @@
+from .audio.reading import Audio as Audio
+from .audio.reading import Recording as Recording
+from .audio.reading import read_audio as read_audio
+from .audio.recordings import find_recordings as find_recordings
+from .features.mel import Features as Features
+from .features.options import FbankOptions as FbankOptions
+from .features.options import MfccOptions as MfccOptions
+from .folders.folder import ModelFolder as ModelFolder
+from .folders.folder import read_folder as read_folder
+from .folders.streams import AudioStream as AudioStream
+from .folders.streams import finish_all as finish_all
+from .folders.streams import push_all as push_all
+from .ivectors.online import Speaker as Speaker

@@ -1,0 +1,1 @@
+"""Kaldi's features of sound, and their normalisation."""

@@ -1,0 +1,173 @@
+"""MFCC and filterbank features, as Kaldi computes them, of a whole recording or of a stream."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from nnet.errors import ConfigError
+from nnet.speech.audio.reading import AudioLike, Sound, as_utterance
+from nnet.speech.features import filters
+from nnet.speech.features.options import FbankOptions, FeatureOptions, MfccOptions
+from nnet.speech.features.rows import append_rows, overlapping_rows
+from nnet.speech.resample import Resampler
+
+_EPSILON = float(np.finfo(np.float32).eps)  # the floor under every logarithm
+_BLOCK = 1 << 16  # numbers in the frames that are transformed together, few enough to stay in the cache
+
+
+class Features:
+    """Turns sound into rows of features. It holds no state, so streams and threads can share it."""
+
+    def __init__(self, options: FeatureOptions) -> None:
+        self.options = options
+        self._window = filters.window(options)
+        self._uses_power = not isinstance(options, FbankOptions) or options.use_power
+        self._uses_log = not isinstance(options, FbankOptions) or options.use_log_fbank
+        self._transform = filters.cepstral_transform(options) if isinstance(options, MfccOptions) else None
+        self._filters = filters.mel_filters(options)
+        if self._uses_power:  # a row for the real part and one for the imaginary, so that the product adds them
+            self._filters = np.repeat(self._filters, 2, axis=0)
+
+    def compute(self, audio: AudioLike, sample_rate: int | None = None) -> np.ndarray:
+        """[frames, dim] for a file, a `Recording`, an `Audio`, or samples on the 16-bit scale."""
+        utterance = as_utterance(audio, sample_rate, self.options.rate)
+        with utterance.open() as sound:
+            return self.of_sound(sound, utterance.key)
+
+    def of_sound(self, sound: Sound, key: str) -> np.ndarray:
+        rows = np.zeros((0, self.options.dim), np.float32)
+        for block, _ in self.blocks(sound, key):
+            append_rows(rows, block)
+        return rows
+
+    def blocks(self, sound: Sound, key: str) -> Iterator[tuple[np.ndarray, bool]]:
+        """The rows, some seconds at a time, and whether they are the last. A short recording is one block."""
+        stream = FeatureStream(self, sound.rate, key)
+        samples = next(sound.blocks, np.zeros(0, np.float32))
+        for following in sound.blocks:
+            yield stream.push(samples), False
+            samples = following
+        yield stream.push(samples, last=True), True
+
+    def of_frames(self, frames: np.ndarray) -> np.ndarray:
+        """The features of [frames, window size] samples, which are overwritten."""
+        options = self.options
+        if options.remove_dc_offset:
+            frames -= frames.sum(axis=1, keepdims=True) / options.window_size
+        padded = self._windowed(frames)
+        spectrum = np.fft.rfft(padded)
+        if self._uses_power:
+            parts = spectrum.view(np.float32)
+            rows = np.square(parts, out=parts) @ self._filters
+        else:
+            rows = abs(spectrum) @ self._filters
+        if self._uses_log:
+            rows = np.log(np.maximum(rows, _EPSILON))
+        if self._transform is not None:
+            rows = rows @ self._transform
+        if options.use_energy:
+            measured = frames if options.raw_energy else padded
+            energy = np.log(np.maximum(np.vecdot(measured, measured), max(_EPSILON, options.energy_floor)))
+            rows = np.column_stack([energy, rows if self._transform is None else rows[:, 1:]])
+        if options.htk_compat and (options.use_energy or self._transform is not None):
+            rows = np.roll(rows, -1, axis=1)
+        return rows
+
+    def _windowed(self, frames: np.ndarray) -> np.ndarray:
+        """After pre-emphasis and the window, and padded to the size of the FFT."""
+        coefficient = np.float32(self.options.preemphasis_coefficient)
+        # All frames are treated as one signal, which is faster. Then each one's first sample is put right.
+        signal, emphasized = frames.ravel(), np.empty_like(frames)
+        rest = emphasized.ravel()[1:]
+        np.multiply(signal[:-1], coefficient, out=rest)
+        np.subtract(signal[1:], rest, out=rest)
+        emphasized[:, 0] = frames[:, 0] - coefficient * frames[:, 0]
+        padded = np.zeros((len(frames), self.options.fft_size), np.float32)
+        np.multiply(emphasized, self._window, out=padded[:, : frames.shape[1]])
+        return padded
+
+
+class FeatureStream:
+    """The features of one utterance, whose samples come in pieces of any length. The key seeds the dither."""
+
+    def __init__(self, features: Features, sample_rate: int, key: str = "") -> None:
+        options = self._options = features.options
+        self._features = features
+        self._resampler = _resampler(sample_rate, options)
+        self._framer = _Framer(options)
+        self._noise = None
+        if options.dither:
+            self._noise = np.random.default_rng(zlib.crc32(key.encode(errors="surrogateescape")))
+
+    def push(self, samples: np.ndarray, last: bool = False) -> np.ndarray:
+        """The rows that these samples complete; all the rest, if they are the `last`."""
+        if self._resampler:
+            samples = self._resampler.push(samples, last)
+        frames = self._framer.push(samples, last)
+        rows = np.empty((len(frames), self._options.dim), np.float32)
+        step = max(_BLOCK // self._options.fft_size, 1)
+        for start in range(0, len(frames), step):
+            rows[start : start + step] = self._features.of_frames(self._dithered(frames[start : start + step]))
+        return rows
+
+    def _dithered(self, frames: np.ndarray) -> np.ndarray:
+        """Always a copy. As in Kaldi, frames that overlap get independent noise."""
+        if self._noise is None:
+            return frames.copy()
+        noisy = self._noise.standard_normal(frames.shape, np.float32)
+        noisy *= self._options.dither
+        noisy += frames
+        return noisy
+
+
+def _resampler(rate: int, options: FeatureOptions) -> Resampler | None:
+    if rate == options.rate:
+        return None
+    if not (options.allow_upsample if rate < options.rate else options.allow_downsample):
+        flag = "--allow-upsample" if rate < options.rate else "--allow-downsample"
+        raise ConfigError(
+            f"the sample rate is {rate} Hz, but --sample-frequency is {options.rate}; {flag} resamples it"
+        )
+    return Resampler(rate, options.rate)
+
+
+class _Framer:
+    """Cuts a signal into overlapping frames.
+
+    Without `snip_edges`, frame f is centred on sample (f + 1/2) * shift, and the signal is mirrored at its ends.
+    """
+
+    def __init__(self, options: FeatureOptions) -> None:
+        self._size, self._shift, self._snips = options.window_size, options.shift, options.snip_edges
+        self._first_start = 0 if self._snips else self._shift // 2 - self._size // 2
+        self._samples = np.zeros(0, np.float32)
+        self._dropped = 0  # samples before those that are kept
+        self._given = 0  # frames
+
+    def push(self, samples: np.ndarray, last: bool) -> np.ndarray:
+        """A view of the new frames: [frames, size]."""
+        samples = np.concatenate([self._samples, samples], dtype=np.float32)
+        count = self._num_frames(self._dropped + len(samples), last) - self._given
+        if count <= 0:
+            self._samples = samples
+            return np.zeros((0, self._size), np.float32)
+        start = self._first_start + self._given * self._shift - self._dropped
+        stop = start + (count - 1) * self._shift + self._size
+        signal = samples
+        if start < 0 or stop > len(samples):
+            signal = np.pad(samples, (max(-start, 0), max(stop - len(samples), 0)), "symmetric")
+        frames = overlapping_rows(signal[max(start, 0) :], self._size, self._shift)[:count]
+        # The mirror image of the end can reach back before the next frame's start, by less than a frame.
+        spent = min(max(start + count * self._shift - self._size, 0), len(samples))
+        self._samples = samples[spent:].copy()
+        self._dropped += spent
+        self._given += count
+        return frames
+
+    def _num_frames(self, num_samples: int, last: bool) -> int:
+        if last and not self._snips:
+            return (num_samples + self._shift // 2) // self._shift
+        return (num_samples - self._first_start - self._size) // self._shift + 1

@@ -1,0 +1,263 @@
+"""A model folder: a network, with the front end that its own files describe."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnet.devices import Device
+from nnet.errors import ConfigError, FormatError, located, options_of, suggest
+from nnet.network import Network, read
+from nnet.runtime.inference.chunks import ComputeOptions
+from nnet.speech.audio.reading import AudioLike, Utterance, as_utterance
+from nnet.speech.audio.recordings import find_recordings
+from nnet.speech.features.cmvn import OnlineCmvn
+from nnet.speech.features.mel import Features
+from nnet.speech.features.options import FEATURE_TYPES
+from nnet.speech.features.vad import VadOptions
+from nnet.speech.folders.front_end import FrontEnd, Inputs
+from nnet.speech.folders.layouts import Layout, find_layout
+from nnet.speech.folders.options import FileOptions, IvectorOptions
+from nnet.speech.folders.pieces import OnFailure, PieceComputer, too_short
+from nnet.speech.folders.streams import AudioStream
+from nnet.speech.folders.xvectors import Whitener, XvectorOptions, speech_frames, with_extract_config
+from nnet.speech.ivectors.extractor import IvectorExtractor, require_sizes
+from nnet.speech.ivectors.online import Speaker
+from nnet.speech.options import flag_name
+
+_PITCH_DIMS = (3, 4)  # columns that Kaldi's pitch features add
+
+
+def read_folder(path: str | Path, device: str | Device = "cpu", **options: Any) -> ModelFolder:
+    """A model folder of Vosk's or Kaldi's, which runs on audio.
+
+    Args:
+        path: the folder. docs/audio.md lists the layouts.
+        device: where its network computes: `cpu`, `cuda[:N]` or `opencl[:N]`.
+        **options: Kaldi's flags, with underscores, to override the folder's settings: `dither=0`.
+    """
+    files = FileOptions.from_settings({}, {name: _as_text(value) for name, value in options.items()})
+    layout = find_layout(Path(path), files)
+    _check_names(options, layout)
+    network = read(layout.network, device) if layout.network.is_file() else None
+    if network:
+        needs_ivectors = "ivector" in network.input_dims
+    else:
+        needs_ivectors = layout.extractor is not None and os.path.isdir(layout.extractor.files.ivector_extractor.parent)
+    _require_files(layout, layout.missing(needs_ivectors))
+    assert network is not None
+    if layout.extract_config:
+        network = with_extract_config(network, layout.extract_config)
+    front_end = _front_end(layout, needs_ivectors, options)
+    with located(str(layout.folder)):
+        require_sizes(_mismatches(layout, front_end, network))
+    return ModelFolder(layout, front_end, network, options)
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+def _check_names(options: Mapping[str, Any], layout: Layout) -> None:
+    kinds = (FEATURE_TYPES[layout.feature_type], IvectorOptions, VadOptions, XvectorOptions, FileOptions)
+    known = ["frame_subsampling_factor", *(name for kind in kinds for name in kind.names())]
+    for name in options:
+        if name in known:
+            continue
+        if any(name in kind.names() for kind in FEATURE_TYPES.values()):
+            raise ConfigError(f"{layout.folder}: {flag_name(name)} is no option of its features, {layout.feature_type}")
+        raise ConfigError(f"unknown option '{name}'{suggest(name, known)}")
+
+
+def _require_files(layout: Layout, missing: list[Path]) -> None:
+    if missing:
+        names = ", ".join(layout.shown(path) for path in missing)
+        raise FormatError(f"{layout.folder}: this {layout.kind} lacks {names}")
+
+
+def _front_end(layout: Layout, needs_ivectors: bool, options: Mapping[str, Any]) -> FrontEnd:
+    resampling = {"allow_downsample": True, "allow_upsample": True}
+    feature_options = FEATURE_TYPES[layout.feature_type].from_conf(layout.feature_conf, {**resampling, **options})
+    with located(str(layout.feature_conf or layout.folder)):
+        features = Features(feature_options)
+    extractor = cmvn = None
+    if needs_ivectors and layout.extractor:
+        settings = IvectorOptions.from_settings(layout.extractor.settings, options)
+        extractor = IvectorExtractor(layout.extractor.files, settings)
+    if layout.cmvn_stats:
+        cmvn = OnlineCmvn(layout.cmvn_conf, layout.cmvn_stats)
+    return FrontEnd(features, extractor, cmvn)
+
+
+def _mismatches(layout: Layout, front_end: FrontEnd, network: Network) -> list[str]:
+    dim, takes, extractor = front_end.features.options.dim, network.input_dims, front_end.extractor
+    found = extractor.mismatches(dim) if extractor else []
+    if front_end.cmvn and front_end.cmvn.dim != dim:
+        found.append(f"the features have {dim} dimensions, but {layout.cmvn_stats} has {front_end.cmvn.dim}")
+    if "input" not in takes:
+        found.append(f"{layout.network} has no input node 'input'")
+    elif takes["input"] != dim:
+        hint = " (perhaps with pitch, which nnet does not compute)" if takes["input"] - dim in _PITCH_DIMS else ""
+        source = layout.feature_conf or f"Kaldi's default {layout.feature_type}"
+        found.append(f"{source} gives {dim} features, but {layout.network} takes {takes['input']}{hint}")
+    if "ivector" in takes and (not extractor or extractor.dim != takes["ivector"]):
+        given = f"{extractor.files.ivector_extractor} gives {extractor.dim}" if extractor else "there is no extractor"
+        found.append(f"{layout.network} takes i-vectors of {takes['ivector']} dimensions, but {given}")
+    return found
+
+
+class ModelFolder:
+    """Made by `read_folder`. Its `network` may be changed in place, or replaced.
+
+    Wherever a method takes `audio`, that is a file's name, `(samples, rate)`, or samples at `sample_rate`, which is the
+    model's unless it is given. Samples are on the 16-bit scale, whatever their type.
+    """
+
+    def __init__(self, layout: Layout, front_end: FrontEnd, network: Network, options: Mapping[str, Any]) -> None:
+        self.layout, self.front_end, self.network = layout, front_end, network
+        self.frame_subsampling_factor: int = options.get("frame_subsampling_factor", layout.frame_subsampling_factor)
+        with located(str(layout.folder)):
+            ComputeOptions(frame_subsampling_factor=self.frame_subsampling_factor)  # checks it
+        chunking = {
+            "chunk_size": layout.max_chunk_size or XvectorOptions.chunk_size,
+            "min_chunk_size": layout.min_chunk_size,
+        }
+        self.xvector_options = XvectorOptions.from_settings({}, {**chunking, **options})
+        self.vad_options = VadOptions.from_conf(layout.vad_conf, options)
+        is_from_recipe = layout.extract_config or layout.max_chunk_size
+        if is_from_recipe and self.xvector_options.vad and not layout.vad_conf and self.vad_options == VadOptions():
+            logging.getLogger("nnet").warning(
+                "%s: it lacks conf/vad.conf, so compute-vad's defaults choose the frames; --vad-config names another",
+                layout.folder,
+            )
+
+    @property
+    def sample_rate(self) -> int:
+        """The rate, in Hz, at which features are made. Audio of another rate is resampled."""
+        return self.front_end.features.options.rate
+
+    @property
+    def frame_shift(self) -> float:
+        """Seconds between frames of features. Between outputs there are `frame_subsampling_factor` of them."""
+        return self.front_end.features.options.shift / self.sample_rate
+
+    def inputs(self, audio: AudioLike, sample_rate: int | None = None, speaker: Speaker | None = None) -> Inputs:
+        """The features and the online i-vectors that the network takes. A speaker model takes voiced frames only."""
+        if self.layout.is_speaker_model:
+            return Inputs(
+                self._speech_frames(as_utterance(audio, sample_rate, self.sample_rate), self.xvector_options), None
+            )
+        return self.front_end.inputs(audio, sample_rate, speaker)
+
+    def compute(
+        self, audio: AudioLike, sample_rate: int | None = None, speaker: Speaker | None = None, **options: Any
+    ) -> np.ndarray:
+        """The output for one utterance: [frames, dim]. The keywords are those of `Network.compute`."""
+        utterance = as_utterance(audio, sample_rate, self.sample_rate)
+        ((_, output),) = self._computer(**options).run([(utterance, speaker)], None)
+        return output
+
+    def compute_all(
+        self,
+        audio: str | Path | Iterable[Utterance],
+        utt2spk: Mapping[str, str] | None = None,
+        on_failure: OnFailure | None = None,
+        **options: Any,
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """(key, output) for each utterance of a folder of audio, a wav.scp or a list, computed in batches.
+
+        An utterance that cannot be computed is an error, unless `on_failure` is given; that is then called with it.
+        """
+        utterances = find_recordings(audio) if isinstance(audio, str | Path) else audio
+        return self._computer(**options).run(with_speakers(utterances, utt2spk), on_failure)
+
+    def stream(
+        self, sample_rate: int | None = None, speaker: Speaker | None = None, key: str = "", **options: Any
+    ) -> AudioStream:
+        """A stream that takes samples at this rate. `key` seeds the dither. The keywords are `Network.stream`'s."""
+        self._require_acoustic_model()
+        with located(str(self.layout.network)):
+            stream = self.network.stream(**{"frame_subsampling_factor": self.frame_subsampling_factor, **options})
+        return AudioStream(
+            self.front_end, stream, self.sample_rate if sample_rate is None else sample_rate, speaker, key
+        )
+
+    def _require_acoustic_model(self) -> None:
+        if self.layout.is_speaker_model:
+            raise ConfigError(f"{self.layout.folder}: this is a {self.layout.kind}; use nnet-xvector-compute, or embed")
+
+    def _computer(self, precision: str | None = None, **options: Any) -> PieceComputer:
+        self._require_acoustic_model()
+        settings = options_of(ComputeOptions, {"frame_subsampling_factor": self.frame_subsampling_factor, **options})
+        network = self.network.with_precision(precision)
+        with located(str(self.layout.network)):
+            return PieceComputer(self.front_end, network, settings)
+
+    def embed(
+        self, audio: AudioLike, sample_rate: int | None = None, *, precision: str | None = None, **options: Any
+    ) -> np.ndarray:
+        """One vector for an utterance. The keywords are nnet-xvector-compute's flags, such as `whiten=True`."""
+        settings = options_of(XvectorOptions, {**vars(self.xvector_options), **options})
+        self.check_embedding(settings)
+        utterance = as_utterance(audio, sample_rate, self.sample_rate)
+        feats = self._speech_frames(utterance, settings)
+        chunk_size = settings.chunk_size if settings.chunk_size >= 0 else self.layout.max_chunk_size or -1
+        with located(utterance.name):
+            xvector = self.network.embed(
+                feats, chunk_size, settings.min_chunk_size, settings.pad_input, precision=precision
+            )
+        return self._whitener.apply(xvector, settings.normalize_length) if settings.whiten else xvector
+
+    def _speech_frames(self, utterance: Utterance, settings: XvectorOptions) -> np.ndarray:
+        feats = self.front_end.raw_features(utterance)
+        with located(utterance.name):
+            if not len(feats):
+                raise ConfigError(too_short(self.front_end))
+            return speech_frames(feats, settings, self.vad_options)
+
+    def check_embedding(self, settings: XvectorOptions) -> None:
+        """Refuse now what would fail for every utterance."""
+        if self.network.transitions is not None or self.front_end.extractor:
+            raise ConfigError(f"{self.layout.folder}: this is an acoustic model; use nnet-compute, or compute")
+        most = self.layout.max_chunk_size
+        if most and settings.chunk_size > most:
+            cause = f"its max_chunk_size is {most}, and the network would ignore the rest of each chunk"
+            raise ConfigError(f"{self.layout.folder}: --chunk-size={settings.chunk_size} is too large: {cause}")
+        if settings.whiten:
+            self._whitener.apply(np.zeros(self.network.dim("output")), normalize_length=False)
+
+    @cached_property
+    def _whitener(self) -> Whitener:
+        layout = self.layout
+        files = layout.mean or layout.folder / "mean.vec", layout.transform or layout.folder / "transform.mat"
+        _require_files(layout, [path for path in files if not os.path.isfile(path)])
+        return Whitener(*files)
+
+    def __repr__(self) -> str:
+        return f"<ModelFolder {self.layout.folder}: {self.layout.kind}, {self.sample_rate} Hz>"
+
+
+def with_speakers(
+    utterances: Iterable[Utterance], utt2spk: Mapping[str, str] | None
+) -> Iterator[tuple[Utterance, Speaker | None]]:
+    """Each utterance with its speaker's state, which is kept only until that speaker's last utterance."""
+    remaining = Counter((utt2spk or {}).values())
+    speakers: dict[str, Speaker] = defaultdict(Speaker)
+    for utterance in utterances:
+        if utt2spk is None or utterance.key not in utt2spk:
+            if utt2spk is not None:
+                logging.getLogger("nnet").warning("utt2spk lacks '%s', so it is a speaker of its own", utterance.key)
+            yield utterance, None
+            continue
+        name = utt2spk[utterance.key]
+        yield utterance, speakers[name]
+        remaining[name] -= 1
+        if not remaining[name]:
+            del speakers[name]

@@ -1,0 +1,296 @@
+"""Where each kind of model folder keeps its files. Nothing large is read here."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from nnet.errors import ConfigError, FormatError
+from nnet.formats.io.files import read_text
+from nnet.limits import MAX_CONTEXT, MAX_ELEMENTS
+from nnet.speech.features.options import FEATURE_TYPES
+from nnet.speech.folders.options import FileOptions
+from nnet.speech.ivectors.extractor import ExtractorFiles
+from nnet.speech.options import ConfValue, flag_name, read_option_file
+
+_GRAPH_FILES = (
+    "HCLG.fst",
+    "HCLr.fst",
+    "Gr.fst",
+    "disambig_tid.int",
+    "words.txt",
+    "word_boundary.int",
+    "tree",
+    "den.fst",
+)
+_GRAPH_FOLDERS = ("graph", "graph/phones", "am", ".")
+_SUBFOLDERS = ("conf", "ivector_extractor")  # that prepare_online_decoding.sh makes
+_VOSK_MAX_COUNT = ConfValue("100", "Vosk's default")
+_NO_PITCH = "this model needs pitch features, which nnet does not compute"
+
+
+@dataclass
+class ExtractorLayout:
+    files: ExtractorFiles
+    settings: dict[str, ConfValue]  # those of IvectorOptions
+
+
+@dataclass
+class Layout:
+    """A path that is not None is needed, though it may not exist: see `missing`."""
+
+    folder: Path
+    kind: str
+    network: Path
+    feature_type: str = "mfcc"
+    feature_conf: Path | None = None
+    cmvn_stats: Path | None = None  # if the network takes normalised features
+    cmvn_conf: Path | None = None
+    extractor: ExtractorLayout | None = None
+    frame_subsampling_factor: int = 1
+    other_files: list[Path] = field(default_factory=list)
+    # For x-vectors
+    is_speaker_model: bool = False
+    extract_config: Path | None = None
+    vad_conf: Path | None = None
+    mean: Path | None = None
+    transform: Path | None = None
+    max_chunk_size: int | None = None  # the most frames that the network pools
+    min_chunk_size: int = 25
+
+    def missing(self, needs_ivectors: bool) -> list[Path]:
+        needed = [self.network, *self.other_files, self.feature_conf, self.cmvn_stats, self.cmvn_conf, self.vad_conf]
+        if needs_ivectors and self.extractor:
+            needed += self.extractor.files
+        return list(dict.fromkeys(path for path in needed if path and not os.path.isfile(path)))
+
+    def graph_files(self) -> dict[str, Path]:
+        """Those of a decoder's files that the folder has, by name: HCLG.fst, words.txt, tree and so on."""
+        found = {name: _first(*(self.folder / place / name for place in _GRAPH_FOLDERS)) for name in _GRAPH_FILES}
+        return {name: path for name, path in found.items() if path}
+
+    def shown(self, path: Path) -> str:
+        return str(path.relative_to(self.folder) if path.is_relative_to(self.folder) else path)
+
+
+def find_layout(folder: Path, given: FileOptions) -> Layout:
+    """A folder that lacks some files is still known by the rest."""
+    if not folder.is_dir():
+        raise FormatError(f"{folder}: {'this is not a model folder' if folder.exists() else 'there is no such folder'}")
+    if (folder / "am").is_dir() or (folder / "conf/model.conf").exists():
+        layout = _vosk(folder)
+    elif (folder / "conf/online.conf").exists() or (folder / "ivector_extractor").is_dir():
+        layout = _kaldi_online(folder)
+    elif nnet_dir := _xvector_nnet_dir(folder):
+        layout = _kaldi_xvector(folder, nnet_dir)
+    elif (folder / "final.ext.raw").exists() or (_first(folder / "mean.vec") and not _first(folder / "final.raw")):
+        layout = _vosk_speaker(folder)
+    else:
+        layout = _flat(folder)
+    _use_given_files(layout, given)
+    return layout
+
+
+def _use_given_files(layout: Layout, given: FileOptions) -> None:
+    if given.mfcc_config and given.fbank_config:
+        raise ConfigError("--mfcc-config cannot go with --fbank-config")
+    if given.mfcc_config or given.fbank_config:
+        layout.feature_type = "mfcc" if given.mfcc_config else "fbank"
+        layout.feature_conf = Path(given.mfcc_config or given.fbank_config)
+    if given.ivector_extraction_config:
+        layout.extractor = read_extractor_conf(Path(given.ivector_extraction_config))
+    if given.vad_config:
+        layout.vad_conf = Path(given.vad_config)
+    if given.mean_vec:
+        layout.mean = Path(given.mean_vec)
+    if given.transform_mat:
+        layout.transform = Path(given.transform_mat)
+
+
+def _first(*paths: Path) -> Path | None:
+    """The first that exists. `Path.exists` would raise for a name from a conf that is too long, or out of reach."""
+    return next(filter(os.path.exists, paths), None)
+
+
+def _number_in(path: Path, default: int, least: int = 1, most: int = MAX_CONTEXT) -> int:
+    """Kaldi keeps some numbers in files of their own."""
+    if not path.exists():
+        return default
+    return _count(ConfValue(read_text(path).strip(), str(path)), path.name, least, most)
+
+
+def _count(value: ConfValue, name: str, least: int, most: int) -> int:
+    number = value.converted(name, int)
+    if not least <= number <= most:
+        raise ConfigError(f"{value.place}: {flag_name(name)} must be from {least} to {most}, not {number}")
+    return number
+
+
+def _find_features(layout: Layout, *places: Path) -> None:
+    """mfcc.conf or fbank.conf, in the first of these folders that has one."""
+    confs = [place / f"{kind}.conf" for place in places for kind in FEATURE_TYPES]
+    layout.feature_conf = _first(*confs) or confs[0]
+    layout.feature_type = layout.feature_conf.stem
+
+
+def _subsampling(settings: Mapping[str, ConfValue], default: int) -> int:
+    name = "frame_subsampling_factor"
+    return _count(settings[name], name, 1, MAX_CONTEXT) if name in settings else default
+
+
+def _vosk(folder: Path) -> Layout:
+    model_conf = folder / "conf/model.conf"
+    layout = Layout(folder, "Vosk model", folder / "am/final.mdl", other_files=[model_conf])
+    _find_features(layout, folder / "conf")
+    _find_vosk_extras(layout, folder / "conf", folder / "am")
+    if model_conf.is_file():
+        layout.frame_subsampling_factor = _subsampling(read_option_file(model_conf), 1)
+    return layout
+
+
+def _flat(folder: Path) -> Layout:
+    """Vosk's older layout, or any network with its mfcc.conf."""
+    network = _first(folder / "final.mdl", folder / "final.raw") or folder / "final.mdl"
+    if not network.exists():
+        _refuse_outer_folder(folder)
+    is_vosk = network.suffix == ".mdl" and (folder / "mfcc.conf").exists()
+    layout = Layout(folder, "Vosk model, older layout" if is_vosk else "model folder", network)
+    layout.frame_subsampling_factor = _number_in(folder / "frame_subsampling_factor", 3 if is_vosk else 1)
+    _find_features(layout, folder, folder / "conf")
+    _find_vosk_extras(layout, folder, folder)
+    _find_xvector_extras(layout, folder, [folder, folder / "conf"])
+    cmvn_opts = folder / "cmvn_opts"
+    if cmvn_opts.is_file() and "--norm-means=false" not in read_text(cmvn_opts) and not layout.cmvn_stats:
+        logging.getLogger("nnet").warning(
+            "%s: the network was trained with apply-cmvn, which is not applied", cmvn_opts
+        )
+    return layout
+
+
+def _refuse_outer_folder(folder: Path) -> None:
+    """An archive is often unpacked into a folder of its own name."""
+    for name in ("am/final.mdl", "final.mdl", "final.raw", "final.ext.raw", "exp/*/extract.config"):
+        for path in sorted(folder.glob(f"*/{name}")):
+            inner = folder / path.relative_to(folder).parts[0]
+            raise FormatError(f"{folder}: this folder holds no model itself; did you mean {inner}?")
+
+
+def _find_vosk_extras(layout: Layout, conf_dir: Path, am_dir: Path) -> None:
+    if (conf_dir / "pitch.conf").exists():
+        raise ConfigError(f"{conf_dir / 'pitch.conf'}: {_NO_PITCH}")
+    layout.cmvn_stats = _first(am_dir / "global_cmvn.stats")
+    files = _extractor_files(layout.folder / "ivector", layout.folder / "ivector")
+    layout.extractor = ExtractorLayout(files, {"max_count": _VOSK_MAX_COUNT})
+
+
+def _extractor_files(models: Path, confs: Path) -> ExtractorFiles:
+    return ExtractorFiles(
+        lda_matrix=models / "final.mat",
+        global_cmvn_stats=models / "global_cmvn.stats",
+        cmvn_config=confs / "online_cmvn.conf",
+        splice_config=confs / "splice.conf",
+        diag_ubm=models / "final.dubm",
+        ivector_extractor=models / "final.ie",
+    )
+
+
+def _kaldi_online(folder: Path) -> Layout:
+    online_conf = folder / "conf/online.conf"
+    layout = Layout(folder, "Kaldi online-decoding folder", folder / "final.mdl", other_files=[online_conf])
+    settings = read_option_file(online_conf) if online_conf.is_file() else {}
+
+    def file_of(name: str) -> Path | None:
+        return relocated(settings[name].text, folder) if name in settings and settings[name].text else None
+
+    if "add_pitch" in settings and settings["add_pitch"].converted("add_pitch", bool):
+        raise ConfigError(f"{settings['add_pitch'].place}: --add-pitch: {_NO_PITCH}")
+    if kind := settings.get("feature_type"):
+        if kind.text not in FEATURE_TYPES:
+            raise ConfigError(f"{kind.place}: --feature-type={kind.text}: nnet computes only mfcc and fbank")
+        layout.feature_type = kind.text
+    layout.feature_conf = file_of(f"{layout.feature_type}_config")
+    if cmvn_conf := file_of("cmvn_config"):
+        layout.cmvn_conf, layout.cmvn_stats = cmvn_conf, file_of("global_cmvn_stats") or folder / "global_cmvn.stats"
+    layout.frame_subsampling_factor = _subsampling(settings, _number_in(folder / "frame_subsampling_factor", 1))
+
+    extractor_conf = file_of("ivector_extraction_config")
+    if extractor_conf and os.path.isfile(extractor_conf):
+        layout.extractor = read_extractor_conf(extractor_conf, folder)
+    elif extractor_conf or not settings:  # the script's usual files, so that all that is missing can be listed
+        layout.other_files.append(extractor_conf or folder / "conf/ivector_extractor.conf")
+        layout.extractor = ExtractorLayout(_extractor_files(folder / "ivector_extractor", folder / "conf"), {})
+    return layout
+
+
+def read_extractor_conf(path: Path, folder: Path | None = None) -> ExtractorLayout:
+    """An ivector_extractor.conf of this model folder; or, without one, of any folder."""
+    settings = read_option_file(path)
+    if unset := [flag_name(name) for name in ExtractorFiles._fields if name not in settings]:
+        raise ConfigError(f"{path}: it lacks {', '.join(unset)}")
+    written = [settings.pop(name).text for name in ExtractorFiles._fields]
+    files = [relocated(each, folder) if folder else named_by_conf(each, path) for each in written]
+    return ExtractorLayout(ExtractorFiles(*files), settings)
+
+
+def named_by_conf(written: str, conf: Path) -> Path:
+    """The file as Kaldi would find it; failing that, where it is if the conf's folder has moved."""
+    moved = relocated(written, conf.absolute().parent.parent if conf.absolute().parent.name == "conf" else conf.parent)
+    return _first(Path(written), moved) or Path(written)
+
+
+def relocated(written: str, folder: Path) -> Path:
+    """Where a file is now that a conf names by its path on the machine that made the folder.
+
+    The folder's own file comes first, so that a copy of a folder never reads the original's.
+    """
+    parts = PurePosixPath(written.lstrip("/")).parts
+    shortest = 2 if len(parts) > 1 and parts[-2] in _SUBFOLDERS else 1
+    endings = [folder.joinpath(*parts[-length:]) for length in range(shortest, len(parts) + 1)]
+    return _first(*reversed(endings), Path(written)) or endings[0]
+
+
+def _xvector_nnet_dir(folder: Path) -> Path | None:
+    """The folder itself, or the one under exp/ if this is the top of an archive as Kaldi releases them."""
+    places = [folder, *sorted(folder.glob("exp/*"))]
+    return next((place for place in places if _first(place / "extract.config", place / "max_chunk_size")), None)
+
+
+def _above_exp(nnet_dir: Path) -> Path | None:
+    """The recipe's own folder, if this is one of its exp/*, whether by its name or behind a link."""
+    paths = nnet_dir, nnet_dir.absolute(), nnet_dir.resolve()
+    return next((path.parent.parent for path in paths if path.parent.name == "exp"), None)
+
+
+def _kaldi_xvector(folder: Path, nnet_dir: Path) -> Layout:
+    layout = Layout(folder, "Kaldi x-vector folder", nnet_dir / "final.raw", is_speaker_model=True)
+    places = [folder / "conf", nnet_dir]
+    if top := _above_exp(nnet_dir):
+        places.append(top / "conf")
+    _find_features(layout, *places)
+    _find_xvector_extras(layout, nnet_dir, places)
+    layout.extract_config = _first(nnet_dir / "extract.config")
+    layout.max_chunk_size = _number_in(nnet_dir / "max_chunk_size", 0, least=-1, most=MAX_ELEMENTS) or None
+    layout.min_chunk_size = _number_in(nnet_dir / "min_chunk_size", layout.min_chunk_size)
+    return layout
+
+
+def _vosk_speaker(folder: Path) -> Layout:
+    layout = Layout(folder, "Vosk speaker model", folder / "final.ext.raw", is_speaker_model=True, min_chunk_size=50)
+    _find_features(layout, folder)
+    _find_xvector_extras(layout, folder, [folder])
+    return layout
+
+
+def _find_xvector_extras(layout: Layout, nnet_dir: Path, conf_dirs: list[Path]) -> None:
+    layout.vad_conf = _first(*(place / "vad.conf" for place in conf_dirs))
+    # Kaldi's recipes leave the transform and its mean with the x-vectors that they were estimated on.
+    places = [nnet_dir, *sorted(nnet_dir.glob("xvectors*"))]
+    if top := _above_exp(nnet_dir):
+        places += sorted(top.glob("exp/xvectors*"))
+    layout.transform = _first(*(place / "transform.mat" for place in places)) or nnet_dir / "transform.mat"
+    # The SRE16 recipe leaves a mean only with other x-vectors than the transform's.
+    means = [place / "mean.vec" for place in (layout.transform.parent, *places)]
+    layout.mean = _first(*means) or means[0]

@@ -1,0 +1,126 @@
+"""Running an acoustic model on recordings of any length, in memory that is flat beyond the output.
+
+A long recording is cut into pieces of about a minute, on the edges of the network's chunks. Each piece carries a margin
+of whole chunks on both sides, whose outputs are dropped, so the rest are those of the uncut recording.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet.errors import ConfigError
+from nnet.integers import round_up
+from nnet.network import Network, compute_all
+from nnet.runtime.inference.chunks import Chunker, ComputeOptions
+from nnet.speech.audio.reading import Utterance
+from nnet.speech.features.rows import append_rows
+from nnet.speech.folders.front_end import FrontEnd, Normalizer
+from nnet.speech.ivectors.online import IvectorStream, Speaker
+
+PIECE_FRAMES = 6000
+
+OnFailure = Callable[[ConfigError], None]
+
+
+class _Piece(NamedTuple):
+    key: str
+    feats: np.ndarray
+    ivectors: np.ndarray | None  # a row for each frame, of which only those that chunks read are filled in
+    kept: slice  # of its outputs
+    is_first: bool
+    is_last: bool
+
+
+class PieceComputer:
+    def __init__(self, front_end: FrontEnd, network: Network, options: ComputeOptions) -> None:
+        self._front_end = front_end
+        self._network = network.ending_at(options.node)
+        self._options = replace(options, node="output", online_ivector_period=1 if front_end.extractor else 0)
+        self._chunker = Chunker(self._network, self._options)
+        self._step = options.frame_subsampling_factor
+        period = math.lcm(self._step, self._network.modulus())
+        grain = period if self._chunker.is_free else round_up(options.frames_per_chunk, period)
+        reach = max(self._network.context()) + max(options.extra_left_context, options.extra_right_context)
+        self._margin = round_up(reach + 1, grain)
+        self._length = round_up(max(PIECE_FRAMES, 16 * self._margin), grain)
+
+    def run(
+        self, utterances: Iterable[tuple[Utterance, Speaker | None]], on_failure: OnFailure | None
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        in_flight: deque[_Piece] = deque()
+
+        def inputs() -> Iterator[tuple[str, np.ndarray, np.ndarray | None]]:
+            for utterance, speaker in utterances:
+                try:
+                    for piece in self._pieces(utterance, speaker):
+                        in_flight.append(piece)
+                        yield piece.key, piece.feats, piece.ivectors
+                except ConfigError as error:
+                    if on_failure is None:
+                        raise
+                    on_failure(error)
+
+        for key, output in compute_all(self._network, inputs(), **asdict(self._options)):
+            piece = in_flight.popleft()
+            rows = output[piece.kept]
+            if piece.is_first:
+                whole = rows if piece.is_last else rows.copy()
+            else:
+                append_rows(whole, rows)
+            if piece.is_last:
+                yield key, whole
+
+    def _pieces(self, utterance: Utterance, speaker: Speaker | None) -> Iterator[_Piece]:
+        front_end = self._front_end
+        normalizer = Normalizer(front_end.cmvn, speaker)
+        ivectors = IvectorStream(front_end.extractor, speaker) if front_end.extractor else None
+        is_greedy = front_end.extractor is not None and front_end.extractor.options.greedy_ivector_extractor
+        lookahead = front_end.extractor.splice.right_context if front_end.extractor else 0
+        feats = np.zeros((0, front_end.features.options.dim), np.float32)
+        start = first = 0  # the frame numbers of feats[0], and of the first frame whose output is still to come
+        with utterance.open() as sound:
+            front_end.check_bandwidth(sound.rate)
+            for block, is_last in front_end.features.blocks(sound, utterance.key):
+                if ivectors:
+                    ivectors.push(block, is_last)
+                feats = np.concatenate([feats, normalizer.push(block)])
+                while not is_greedy and start + len(feats) >= first + self._length + self._margin + lookahead:
+                    stop = first + self._length
+                    yield self._piece(utterance.key, feats[: stop + self._margin - start], ivectors, start, first, stop)
+                    feats = feats[stop - self._margin - start :]
+                    start, first = stop - self._margin, stop
+            if not len(feats):
+                raise ConfigError(too_short(front_end))
+        last_piece = self._piece(utterance.key, feats, ivectors, start, first, None)
+        normalizer.update_speaker()
+        if ivectors:
+            ivectors.update_speaker()
+        yield last_piece
+
+    def _piece(
+        self, key: str, feats: np.ndarray, ivectors: IvectorStream | None, start: int, first: int, stop: int | None
+    ) -> _Piece:
+        """`feats` begin at frame `start`. The outputs from frame `first` to `stop`, or to the end, are kept."""
+        kept = slice((first - start) // self._step, None if stop is None else (stop - start) // self._step)
+        rows = self._ivector_rows(ivectors, len(feats), start, kept) if ivectors else None
+        return _Piece(key, feats, rows, kept, is_first=first == 0, is_last=stop is None)
+
+    def _ivector_rows(self, ivectors: IvectorStream, num_frames: int, start: int, kept: slice) -> np.ndarray:
+        """A chunk reads one i-vector, the last before its middle. No other is estimated."""
+        outputs = range(num_frames)[kept]
+        chunks = [chunk for chunk in self._chunker.chunks(num_frames) if chunk.first in outputs]
+        middles = np.array([chunk.first * self._step + (chunk.size - 1) * self._step // 2 for chunk in chunks])
+        estimates = ivectors.estimate(ivectors.frames_used_at(start + middles))
+        rows = np.zeros((num_frames, estimates.shape[1]), np.float32)
+        rows[middles] = estimates
+        return rows
+
+
+def too_short(front_end: FrontEnd) -> str:
+    return f"the audio is too short for one frame of {front_end.features.options.frame_length:g} ms"

@@ -1,0 +1,1 @@
+"""Online i-vectors. `online` has the equations."""

@@ -1,0 +1,127 @@
+"""An i-vector extractor's options and models, and what it makes of a single frame. ivectors.py has the equations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet.errors import ConfigError, FormatError
+from nnet.formats.io.files import read_matrix
+from nnet.formats.tables.values import read_finite
+from nnet.speech.features.cmvn import OnlineCmvn
+from nnet.speech.features.rows import overlapping_rows
+from nnet.speech.folders.options import IvectorOptions
+from nnet.speech.ivectors.files import DiagonalGmm, Projections
+from nnet.speech.options import FlagSet, option
+
+
+@dataclass(frozen=True)
+class SpliceOptions(FlagSet):
+    left_context: int = option(4, "frames before each that the LDA reads", 0, 1000)
+    right_context: int = option(4, "frames after it", 0, 1000)
+
+
+class ExtractorFiles(NamedTuple):
+    """By the names of Kaldi's flags."""
+
+    lda_matrix: Path
+    global_cmvn_stats: Path
+    cmvn_config: Path
+    splice_config: Path
+    diag_ubm: Path
+    ivector_extractor: Path
+
+
+class IvectorExtractor:
+    """It holds no state, so streams and threads can share it."""
+
+    def __init__(self, files: ExtractorFiles, options: IvectorOptions) -> None:
+        self.files, self.options = files, options
+        self.cmvn = OnlineCmvn(files.cmvn_config, files.global_cmvn_stats)
+        self.splice = SpliceOptions.from_conf(files.splice_config)
+        self.gmm = DiagonalGmm(files.diag_ubm)
+        self.projections = Projections(files.ivector_extractor)
+        self.lda = read_finite(read_matrix, files.lda_matrix).astype(np.float32)
+        self.feature_dim, self.dim = self.cmvn.dim, self.projections.ivector_dim
+        self.num_spliced = self.splice.left_context + 1 + self.splice.right_context
+
+    def mismatches(self, feature_dim: int) -> list[str]:
+        """A sentence for each pair of sizes that disagree, in the files or with features of this dimension."""
+        files, gmm, projections = self.files, self.gmm, self.projections
+        rows, columns = self.lda.shape
+        spliced_dim = self.num_spliced * feature_dim
+        found = []
+        if self.cmvn.dim != feature_dim:
+            found.append(
+                f"the features have {feature_dim} dimensions, but {files.global_cmvn_stats} has {self.cmvn.dim}"
+            )
+        if columns not in (spliced_dim, spliced_dim + 1):
+            spliced = f"{self.num_spliced} spliced frames of {feature_dim} features are {spliced_dim} numbers"
+            found.append(f"{spliced}, but {files.lda_matrix} has {columns} columns")
+        for path, dim in ((files.diag_ubm, gmm.dim), (files.ivector_extractor, projections.feature_dim)):
+            if dim != rows:
+                found.append(f"{files.lda_matrix} gives {rows} dimensions, but {path} takes {dim}")
+        if gmm.num_gaussians != projections.num_gaussians:
+            theirs = f"{files.ivector_extractor} has {projections.num_gaussians}"
+            found.append(f"{files.diag_ubm} has {gmm.num_gaussians} Gaussians, but {theirs}")
+        return found
+
+    def project(self, frames: np.ndarray) -> np.ndarray:
+        """The LDA's output for each frame that has its whole context."""
+        width = self.num_spliced * self.feature_dim
+        spliced = overlapping_rows(frames.ravel(), width, self.feature_dim)
+        projected = np.ascontiguousarray(spliced) @ self.lda[:, :width].T
+        if self.lda.shape[1] > width:
+            projected += self.lda[:, width]
+        return projected
+
+    def posteriors(self, feats: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The likeliest Gaussians of each frame and what it counts for in them, both [frames, num_gselect]."""
+        scores, rows = self.gmm.log_likelihoods(feats), np.arange(len(feats))
+        gaussians = np.empty((len(feats), self.num_selected), np.intp)
+        best = np.empty(gaussians.shape, np.float32)
+        for rank in range(self.num_selected):  # for so few, faster than a partial sort
+            gaussians[:, rank] = winners = scores.argmax(axis=1)
+            best[:, rank] = scores[rows, winners]
+            scores[rows, winners] = -np.inf
+        # Kaldi prunes twice: against the best, and then against the sum of those that are left. The best always stays.
+        shares = np.exp(best - best[:, :1])
+        others = shares[:, 1:]
+        least = np.minimum(self.options.min_post / np.maximum(weights, 1e-10), 0.99)[:, None]
+        others[others <= least] = 0
+        others[others < least * shares.sum(axis=1, keepdims=True)] = 0
+        shares *= (self.options.posterior_scale * weights / shares.sum(axis=1))[:, None]
+        return gaussians, shares
+
+    @contextmanager
+    def refusing_overflow(self) -> Iterator[None]:
+        """Numbers that are finite in the files may still be too large to work with. Inside, use `require_finite`."""
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        except np.linalg.LinAlgError:
+            raise self._overflow() from None
+
+    def require_finite(self, values: np.ndarray) -> np.ndarray:
+        if not np.isfinite(values).all():
+            raise self._overflow()
+        return values
+
+    def _overflow(self) -> FormatError:
+        files = self.files
+        suspects = f"{files.lda_matrix}, {files.global_cmvn_stats}, {files.diag_ubm} or {files.ivector_extractor}"
+        return FormatError(f"the i-vectors overflow: the features are far too large, or {suspects} is damaged")
+
+    @property
+    def num_selected(self) -> int:
+        return min(self.options.num_gselect, self.gmm.num_gaussians)
+
+
+def require_sizes(mismatches: list[str]) -> None:
+    if mismatches:
+        raise ConfigError(f"sizes disagree: {'; '.join(mismatches)}")

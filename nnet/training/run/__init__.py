@@ -1,0 +1,1 @@
+"""A run of many epochs: its loop, schedule, folder and checkpoints."""

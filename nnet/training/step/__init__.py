@@ -1,0 +1,1 @@
+"""One training step on one minibatch. `stepper` is the place to start."""

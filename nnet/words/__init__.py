@@ -1,0 +1,1 @@
+"""What a model knows of words, and the jobs that need it: aligning, recognising and scoring."""

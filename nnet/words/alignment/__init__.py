@@ -1,0 +1,1 @@
+"""Finding when each word of a transcript is spoken."""

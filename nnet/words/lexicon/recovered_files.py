@@ -1,0 +1,48 @@
+"""Writing what a decoding graph holds as the files that Kaldi's recipes take."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+from nnet.corpora.problems import Problems
+from nnet.formats.fst import write_fst
+from nnet.formats.fst.header import Symbols
+from nnet.formats.io.files import open_output, reporting
+from nnet.formats.io.stream import encode
+from nnet.formats.tree import write_tree
+from nnet.words.lexicon.text_file import write_lexicon
+from nnet.words.matched_corpus import read_chain_model
+
+log = logging.getLogger("nnet")
+
+
+def recover(model_dir: str | Path, out_dir: str | Path) -> None:
+    """Write lexicon.txt, phones.txt, optional_silence.int, tree and den.fst in `out_dir`."""
+    problems, out = Problems(), Path(out_dir)
+    model = read_chain_model(Path(model_dir), problems)
+    if out.resolve().is_relative_to(Path(model_dir).resolve()):
+        problems.add(f"{out}: this is in the model's folder, which is never changed; choose another")
+    problems.raise_if_any()
+    assert model
+    folder, language = model
+    with reporting(str(out), "write"):
+        out.mkdir(parents=True, exist_ok=True)
+
+    lexicon, phonetics = language.look_up(language.words), language.phonetics
+    write_lexicon(out / "lexicon.txt", lexicon, language.phone_names)
+    _write_text(out / "phones.txt", _symbol_lines({0: "<eps>", **language.phone_names}))
+    _write_text(out / "optional_silence.int", f"{phonetics.silence}\n")
+    assert folder.network.transitions
+    write_tree(out / "tree", phonetics.units.as_tree(phonetics.tree, folder.network.transitions))
+    write_fst(out / "den.fst", phonetics.denominator(language.lexicon_bigram()))
+    log.info("wrote %d pronunciations of %d words in %s", sum(map(len, lexicon.values())), len(lexicon), out)
+
+
+def _symbol_lines(symbols: Symbols) -> str:
+    return "".join(f"{name} {label}\n" for label, name in sorted(symbols.items()))
+
+
+def _write_text(path: Path, text: str) -> None:
+    with open_output(path) as file:
+        file.write(encode(text))

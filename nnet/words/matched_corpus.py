@@ -1,0 +1,151 @@
+"""A model folder and a corpus, checked against each other: what fine-tuning, aligning and scoring all start from."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nnet.corpora.corpus import read_corpus
+from nnet.corpora.problems import Problems, listed
+from nnet.devices import Device
+from nnet.errors import ConfigError, located
+from nnet.formats.transitions import TransitionModel
+from nnet.integers import ceil_div
+from nnet.network import Network
+from nnet.speech.audio.reading import Recording
+from nnet.speech.folders.folder import ModelFolder, read_folder
+from nnet.words.lexicon.language import Language, find_graph
+from nnet.words.lexicon.units import Units
+from nnet.words.lexicon.vocabulary import Vocabulary, Word
+
+log = logging.getLogger("nnet")
+
+
+@dataclass(frozen=True)
+class Transcribed:
+    """An utterance, with its transcript in the model's words."""
+
+    recording: Recording
+    seconds: float
+    words: list[Word]
+    speaker: str = ""
+
+    @property
+    def key(self) -> str:
+        return self.recording.key
+
+    @property
+    def text(self) -> str:
+        return " ".join(word.text for word in self.words)
+
+    @property
+    def unknown_words(self) -> list[str]:
+        return [word.text for word in self.words if not word.spelling]
+
+
+@dataclass
+class MatchedCorpus:
+    folder: ModelFolder
+    language: Language
+    vocabulary: Vocabulary
+    utterances: list[Transcribed]
+    untranscribed: list[str]  # the keys of recordings without a transcript
+
+    @property
+    def output_shift(self) -> float:
+        """Seconds between the network's outputs."""
+        return self.folder.frame_shift * self.folder.frame_subsampling_factor
+
+    def output_frames(self, seconds: float) -> int:
+        """Those of an utterance that lasts so long. There may be one more, if the features do not snip edges."""
+        features = self.folder.front_end.features.options
+        frames = 1 + (int(seconds * features.rate) - features.window_size) // features.shift
+        return ceil_div(max(frames, 0), self.folder.frame_subsampling_factor)
+
+    def unknown_words(self) -> Counter[str]:
+        return Counter(word for utterance in self.utterances for word in utterance.unknown_words)
+
+    def pronounce(self) -> None:
+        """Look up all the words in one go. A word that the graph names, but cannot say, becomes unknown."""
+        spellings = {word.spelling for utterance in self.utterances for word in utterance.words}
+        parts = sorted({part for spelling in spellings for part in spelling})
+        known = self.language.look_up([*parts, *self.language.stock_words])
+        mute = {spelling for spelling in spellings if not all(part in known for part in spelling)}
+        for utterance in self.utterances:
+            utterance.words[:] = [Word(word.text, ()) if word.spelling in mute else word for word in utterance.words]
+        self.language.close_graph()
+
+    def warn_of_unknown_words(self) -> None:
+        if unknown := self.unknown_words():
+            counts = listed(f"{word} ({count})" for word, count in unknown.most_common())
+            log.warning("words that the model lacks: %s; --lexicon can spell them with words that it has", counts)
+
+
+def read_chain_model(
+    model_dir: Path, problems: Problems, device: str | Device = "cpu", any_model: bool = False
+) -> tuple[ModelFolder, Language] | None:
+    """None if there are problems. With `any_model`, it may be a hybrid model too."""
+    folder = graph = None
+    with problems.noted():
+        folder = read_folder(model_dir, device)
+        with located(str(folder.layout.network)):
+            if folder.network.transitions is None:
+                raise ConfigError("this is not a chain model: it is a bare network, without a transition model")
+            if not any_model:
+                _require_chain_model(folder.network, folder.network.transitions)
+    if model_dir.is_dir():
+        with problems.noted():
+            graph = find_graph(model_dir)
+    if folder and folder.network.transitions and graph:
+        with problems.noted():
+            return folder, Language(model_dir, graph, folder.network.transitions)
+    return None
+
+
+def _require_chain_model(network: Network, transitions: TransitionModel) -> None:
+    Units.of(transitions)
+    num_pdfs, outputs = transitions.num_pdfs, network.output_dims.get("output", 0)
+    if outputs != num_pdfs:
+        raise ConfigError(f"the transition model has {num_pdfs} pdfs, but the network has {outputs} outputs")
+    if len(network.priors) and np.ptp(network.priors) > 0:
+        raise ConfigError("this is not a chain model: it has priors, so it was trained with cross-entropy")
+
+
+@contextmanager
+def open_material(
+    model_dir: Path,
+    data: Path,
+    problems: Problems,
+    *,
+    lexicon: str | Path | None,
+    channel: int,
+    allow_pipes: bool | None,
+    device: str | Device = "cpu",
+    any_model: bool = False,
+) -> Iterator[MatchedCorpus]:
+    """Raises one error with all that is wrong, including what `problems` holds already."""
+    model = read_chain_model(model_dir, problems, device, any_model)
+    if model:
+        vocabulary = Vocabulary(model[1].words)
+        if lexicon:
+            with problems.noted():
+                vocabulary = vocabulary.with_lexicon(Path(lexicon))
+    corpus = read_corpus(data, problems, channel, allow_pipes)
+    corpus.find_audio(problems)
+    problems.raise_if_any()
+    assert model
+    with tempfile.TemporaryDirectory(prefix="nnet-audio-") as scratch:
+        corpus.check_audio(problems, Path(scratch))
+        problems.raise_if_any()
+        utterances = [
+            Transcribed(entry.recording, entry.seconds, vocabulary.match(entry.text), entry.speaker)
+            for entry in corpus.entries
+        ]
+        yield MatchedCorpus(*model, vocabulary, utterances, corpus.untranscribed)

@@ -1,0 +1,1 @@
+"""Decoding with Vosk, and counting its errors."""

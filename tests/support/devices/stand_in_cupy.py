@@ -1,0 +1,358 @@
+"""The part of cupy that the cuda device uses, on host memory, so that its code runs without a GPU.
+
+OpenCL runs each kernel's body, and products follow cuBLAS's column-major definition. Contexts
+and streams follow cupy's source and CUDA 12, where selecting a GPU, or any call that needs one, makes a context.
+
+During a capture, kernels and products are kept for the graph, and do not run. A call that allocates, frees, waits,
+copies or loads code spoils the capture, in whichever thread. That is at least as strict as CUDA.
+"""
+
+import ctypes
+import sys
+import threading
+from functools import partial
+from types import SimpleNamespace as Namespace
+
+import numpy as np
+
+from nnet.devices.gpu.codegen.program import CUDA
+from nnet.devices.gpu.cuda.cublas import PROTOTYPES, WORKSPACE_BYTES
+from nnet.devices.gpu.opencl.device import OpenClDevice
+
+
+class Machine:
+    """The GPUs, for a test to arrange and to look at."""
+
+    def __init__(self, free):
+        self.free = [size + WORKSPACE_BYTES for size in free]  # bytes, for each GPU
+        self.taken = set()  # by other processes, in exclusive mode
+        self.contexts = set()  # the GPUs on which this process has one
+        self.driver_version = 12040
+        self.blocks = {}  # by address: the GPU, and the floats
+        self.generation = 8
+        self.capturing = None  # the stream
+        self.violations = []  # the calls that have spoilt a capture
+        self.launches = 0  # of kernels, products and graphs
+        self.stream_waits = 0
+        self.products = []  # the compute type and the shape of each that cuBLAS was given
+        self.handles = []  # cuBLAS's, which are numbers in this list
+        self.streams = []  # likewise
+
+
+class Thread(threading.local):
+    gpu = 0
+    has_context = False
+    stream = None
+
+    def __init__(self):
+        self.earlier_gpus = []
+
+
+machine, thread, host = Machine([]), Thread(), None
+earlier_machines = []
+
+
+def install(monkeypatch, free=(2**30,)):
+    """Stand in for cupy, in a process that has opened no device, on a machine whose GPUs have this much to spare."""
+    global machine, thread, host
+    earlier_machines.append(machine)  # their blocks stay, so that no address serves twice
+    host = host or OpenClDevice("opencl:0")
+    machine, thread = Machine(free), Thread()
+    monkeypatch.setitem(sys.modules, "cupy", sys.modules[__name__])
+    monkeypatch.setattr("nnet.devices.gpu.cuda.cublas.library", lambda: blas)
+    monkeypatch.setattr("nnet.devices.choice._opened", {})
+    return machine
+
+
+def select(gpu):
+    if gpu in machine.taken:
+        raise RuntimeError("cudaErrorDevicesUnavailable: CUDA-capable device(s) is/are busy or unavailable")
+    machine.contexts.add(gpu)
+    thread.gpu, thread.has_context = gpu, True
+
+
+def current_gpu():
+    if not thread.has_context:
+        select(thread.gpu)
+    return thread.gpu
+
+
+class Device:
+    def __init__(self, device):
+        self.id = device
+
+    def use(self):
+        select(self.id)
+
+    def __enter__(self):
+        thread.earlier_gpus.append(thread.gpu)
+        if thread.gpu != self.id:
+            select(self.id)
+
+    def __exit__(self, *error):
+        select(thread.earlier_gpus.pop())
+
+
+def create_context(dev):
+    earlier = thread.gpu, thread.has_context, set(machine.contexts)
+    select(dev)
+    return earlier
+
+
+def destroy_context(ctx):
+    thread.gpu, thread.has_context, machine.contexts = ctx
+
+
+def not_during_capture(call):
+    if machine.capturing:
+        machine.capturing.is_spoilt = True
+        machine.violations.append(call)
+        raise RuntimeError(f"cudaErrorStreamCaptureUnsupported: {call} is not permitted when stream is capturing")
+
+
+class Graph:
+    def __init__(self, work):
+        self.work = work
+
+    def launch(self, stream=None):
+        not_during_capture("cudaGraphLaunch")
+        stream.submit(lambda: [run() for run in self.work])
+
+    def __del__(self):
+        if machine.capturing:
+            machine.capturing.is_spoilt = True
+            machine.violations.append("cudaGraphExecDestroy")
+
+
+class Event:
+    def __init__(self, disable_timing):
+        self.gpu = current_gpu()
+
+    @property
+    def done(self):
+        not_during_capture("cudaEventQuery")
+        return True
+
+    def synchronize(self):
+        current_gpu()
+
+
+class Stream:
+    def __init__(self, non_blocking):
+        self.gpu = current_gpu()
+        self.ptr = len(machine.streams)
+        machine.streams.append(self)
+
+    def submit(self, run):
+        assert self.gpu == current_gpu()
+        if machine.capturing is not self:
+            machine.launches += 1
+            run()
+        elif self.is_spoilt:
+            raise RuntimeError("cudaErrorStreamCaptureInvalidated")
+        else:
+            self.captured.append(run)
+
+    def begin_capture(self, mode=None):
+        assert self.gpu == current_gpu() and not machine.capturing and mode == cuda.runtime.streamCaptureModeThreadLocal
+        machine.capturing, self.captured, self.is_spoilt = self, [], False
+
+    def end_capture(self):
+        assert machine.capturing is self
+        machine.capturing = None
+        if self.is_spoilt:
+            raise RuntimeError("cudaErrorStreamCaptureInvalidated")
+        return Graph(self.captured)
+
+    def __enter__(self):
+        assert self.gpu == thread.gpu
+        thread.stream = self
+
+    def __exit__(self, *error):
+        thread.stream = None
+
+    def record(self, event):
+        assert self.gpu == event.gpu == current_gpu()
+        return event
+
+    def synchronize(self):
+        not_during_capture("cudaStreamSynchronize")
+        machine.stream_waits += 1
+        current_gpu()
+
+
+def malloc(size):
+    not_during_capture("cudaMalloc")
+    gpu = current_gpu()
+    if size > machine.free[gpu]:
+        raise RuntimeError("cudaErrorMemoryAllocation: out of memory")
+    machine.free[gpu] -= size
+    block = np.empty(size // 4, np.float32)
+    if size != WORKSPACE_BYTES:  # whose pages are never touched, and so cost nothing
+        block.fill(np.nan)
+    machine.blocks[block.ctypes.data] = gpu, block
+    return block.ctypes.data
+
+
+def free(ptr):
+    if ptr in machine.blocks:  # or else it is an earlier test's
+        not_during_capture("cudaFree")
+        current_gpu()
+        gpu, block = machine.blocks.pop(ptr)
+        machine.free[gpu] += block.nbytes
+
+
+def floats(address, count):
+    return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
+
+
+def copy(dst, src, size, kind, stream):
+    not_during_capture("cudaMemcpyAsync")
+    assert machine.streams[stream].gpu == current_gpu()
+    ctypes.memmove(dst, src, size)
+
+
+class Pinned(bytearray):
+    def __init__(self, size):
+        super().__init__(size)
+        not_during_capture("cudaHostAlloc")
+        current_gpu()
+        self.ptr = np.frombuffer(self, np.uint8).ctypes.data
+
+
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id):
+        gpu, block = machine.blocks[ptr]
+        assert (gpu, block.nbytes) == (device_id, size)
+        self.owner = owner
+        self.__array_interface__ = block.__array_interface__
+
+
+def ndarray(shape, dtype, memptr, strides):
+    return np.ndarray(shape, dtype, np.asarray(memptr.mem), memptr.offset, strides)
+
+
+class RawKernel:
+    """The addresses in a batch's table are the host's, which PoCL's kernels can follow."""
+
+    built = {}  # by source
+
+    def __init__(self, code, name, options):
+        assert "--fmad=false" in options  # which OpenCL's dialect has as a pragma
+        self.source, self.name, self.function = code.replace(CUDA, host._dialect), name, None
+
+    def compile(self):
+        not_during_capture("cuModuleLoadData")
+        if self.source not in self.built:
+            self.built[self.source] = host._cl.Kernel(host._compile(self.source), self.name)
+        self.function = self.built[self.source]
+
+    def __call__(self, grid, block, args):
+        if not self.function:
+            self.compile()
+        thread.stream.submit(partial(self.run, grid, block, args))
+
+    def run(self, grid, block, args):
+        cl, context, queue = host._cl, host._context, host._queue
+        arrays = {arg: machine.blocks[int(arg)][1] for arg in args if arg.dtype == np.uint64}
+        buffers = {key: cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=array) for key, array in arrays.items()}
+        self.function(queue, (grid[0] * block[0],), block, *(buffers[a] if a.dtype == np.uint64 else a for a in args))
+        for key, array in arrays.items():
+            cl.enqueue_copy(queue, array, buffers[key])
+
+
+def column_major(address, rows, cols, leading):
+    if leading < max(1, rows):
+        raise RuntimeError("CUBLAS_STATUS_INVALID_VALUE")
+    return np.lib.stride_tricks.as_strided(floats(address, leading * (cols - 1) + rows), (rows, cols), (4, 4 * leading))
+
+
+class Blas:
+    """libcublas, as ctypes shows it. Each argument must suit its prototype."""
+
+    def __getattr__(self, name):
+        function = getattr(self, name.removeprefix("cublas"))
+
+        def call(*arguments):
+            for kind, argument in zip(PROTOTYPES[name], arguments, strict=True):
+                kind.from_param(argument)
+            return function(*arguments) or 0
+
+        return call
+
+    def Create_v2(self, handle):
+        handle._obj.value = len(machine.handles) + 1
+        machine.handles.append(Namespace(gpu=current_gpu(), stream=None, workspace=None))
+
+    def SetStream_v2(self, handle, stream):
+        state = machine.handles[handle.value - 1]
+        state.stream, state.workspace = machine.streams[stream], None
+
+    def SetWorkspace_v2(self, handle, workspace, size):
+        assert machine.blocks[workspace][1].nbytes >= size
+        machine.handles[handle.value - 1].workspace = workspace
+
+    def GemmEx(self, handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc, *how):
+        factors = A, Atype, lda, 0, B, Btype, ldb, 0
+        self.GemmStridedBatchedEx(handle, transa, transb, m, n, k, alpha, *factors, beta, C, Ctype, ldc, 0, 1, *how)
+
+    def GemmStridedBatchedEx(self, handle, transa, transb, m, n, k, alpha, *rest):
+        A, Atype, lda, strideA, B, Btype, ldb, strideB, beta, C, Ctype, ldc, strideC, count, compute_type, _ = rest
+        state, alpha, beta = machine.handles[handle.value - 1], alpha._obj.value, beta._obj.value
+        assert state.gpu == current_gpu() and Atype == Btype == Ctype == cuda.runtime.CUDA_R_32F
+        assert min(strideA, strideB, strideC) >= 0
+        if state.workspace is None:
+            not_during_capture("cuBLAS's allocation of a workspace")
+        if (compute_type, m, n, k) not in machine.products:
+            not_during_capture("cuBLAS's loading of a kernel")
+            machine.products.append((compute_type, m, n, k))
+
+        def run():
+            """As on a GPU, no product of a batch sees the result of another."""
+            results = []
+            for number in range(count):
+                a, b, c = A + 4 * number * strideA, B + 4 * number * strideB, C + 4 * number * strideC
+                left = column_major(a, k, m, lda).T if transa else column_major(a, m, k, lda)
+                right = column_major(b, n, k, ldb).T if transb else column_major(b, k, n, ldb)
+                out = column_major(c, m, n, ldc)
+                results.append((out, alpha * (left @ right) + (beta * out if beta else 0)))
+            for out, result in results:
+                out[...] = result
+
+        state.stream.submit(run)
+
+
+blas = Blas()
+
+
+def properties(device):
+    return {"name": b"stand-in", "totalGlobalMem": 2**30, "maxThreadsPerBlock": 1024, "major": machine.generation}
+
+
+cuda = Namespace(
+    Device=Device,
+    Event=Event,
+    MemoryPointer=lambda mem, offset: Namespace(mem=mem, offset=offset),
+    Stream=Stream,
+    UnownedMemory=UnownedMemory,
+    alloc_pinned_memory=Pinned,
+    compiler=Namespace(CompileException=RuntimeError),
+    driver=Namespace(
+        ctxCreate=create_context,
+        ctxDestroy=destroy_context,
+        ctxGetCurrent=lambda: int(thread.has_context),
+    ),
+    runtime=Namespace(
+        CUDA_R_32F=0,
+        driverGetVersion=lambda: machine.driver_version,
+        free=free,
+        getDeviceCount=lambda: len(machine.free),
+        getDeviceProperties=properties,
+        malloc=malloc,
+        memGetInfo=lambda: (machine.free[current_gpu()], 2**30),
+        memcpyAsync=copy,
+        memcpyDeviceToHost=2,
+        memcpyHostToDevice=1,
+        streamCaptureModeThreadLocal=1,
+    ),
+)

@@ -1,0 +1,75 @@
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nnet.errors import ConfigError
+from nnet.words.lexicon.vocabulary import Vocabulary, Word
+from nnet.words.recognition.word_errors import WordErrors
+
+WORDS = ["it's", "café", "well", "known", "x-ray", "US", "us", "mr.", "[noise]", "제로", "3", "5", "straße"]
+
+
+def matched(text, vocabulary=None):
+    words = (vocabulary or Vocabulary(WORDS)).match(text)
+    return " ".join("+".join(word.spelling) or f"?{word.text}" for word in words)
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("It\N{RIGHT SINGLE QUOTATION MARK}s a CAFÉ!", "it's ?a café"),
+        (unicodedata.normalize("NFD", "Café 제로。"), "café 제로"),
+        ('"Well-known" \N{EM DASH} X-ray...', "well known x-ray"),
+        ("US us Us", "US us us"),
+        ("Mr., [NOISE].", "mr. [noise]"),
+        ("3.5 & 5%", "?3.5 ?& ?5%"),
+        ("well\N{NO-BREAK SPACE}\N{ZERO WIDTH SPACE}known STRASSE", "well known straße"),
+        ("Well-read,", "?well-read"),
+    ],
+)
+def test_transcripts_are_matched_as_people_type_them(typed, expected):
+    assert matched(typed) == expected
+
+
+@given(st.text())
+def test_any_text_gives_words_of_the_model_or_unknown_ones(text):
+    for word in Vocabulary(WORDS).match(text):
+        assert word.text
+        assert set(word.spelling) <= set(WORDS)
+
+
+def test_a_lexicon_spells_new_words_with_old_ones(tmp_path):
+    (tmp_path / "extra").write_bytes("\ufeffWelkafe\twell  Café \r\n\r\n".encode())
+    vocabulary = Vocabulary(WORDS).with_lexicon(tmp_path / "extra")
+    assert vocabulary.match("WELKAFE!") == [Word("welkafe", ("well", "café"))]
+
+
+def test_all_faults_of_a_lexicon_are_listed(tmp_path):
+    (tmp_path / "extra").write_text("one wun\ntwo\none well\n")
+    with pytest.raises(
+        ConfigError, match=r"line 1: the model lacks 'wun'; line 2: 'two' needs.*line 3: 'one' is spelt"
+    ):
+        Vocabulary(WORDS).with_lexicon(tmp_path / "extra")
+
+
+def test_errors_are_split_by_kind():
+    errors = WordErrors.between(["a", "b", "c", "d", "e", "f"], ["x", "b", "d", "e", "f", "g", "h"])
+    assert errors == WordErrors(words=6, substitutions=1, deletions=1, insertions=2)
+    assert not errors.is_silent
+    assert WordErrors.between(list("abcde"), ["a"]).is_silent
+
+
+def edit_distance(a, b):
+    if not a or not b:
+        return len(a) + len(b)
+    return min(edit_distance(a[1:], b) + 1, edit_distance(a, b[1:]) + 1, edit_distance(a[1:], b[1:]) + (a[0] != b[0]))
+
+
+@given(st.text("abc", max_size=6), st.text("abc", max_size=6))
+def test_errors_add_up_to_the_edit_distance(said, heard):
+    errors = WordErrors.between(list(said), list(heard))
+    assert errors.errors == edit_distance(said, heard)
+    assert len(said) - errors.deletions + errors.insertions == len(heard)
+    assert min(errors.substitutions, errors.deletions, errors.insertions) >= 0
