@@ -16,7 +16,7 @@ from nnet.components import Component
 from nnet.components.standalone import as_array
 from nnet.devices import Device, get_device
 from nnet.devices.precision import PRECISIONS
-from nnet.errors import ConfigError, FormatError, located, options_of
+from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.io.files import FileOrName, input_name, read_object
 from nnet.formats.text.config import ConfigLine
 from nnet.graph import describe, model_file
@@ -24,7 +24,7 @@ from nnet.graph.building import Config, Seed, config_lines, parse_graph, warn_of
 from nnet.graph.nodes import Node, OutputNode
 from nnet.runtime.execution.runnable import RunnableGraph
 from nnet.runtime.inference import utterances as inference
-from nnet.runtime.inference.chunks import ComputeKeywords, ComputeOptions
+from nnet.runtime.options import ComputeKeywords, ComputeOptions, EmbedOptions, StreamOptions
 from nnet.runtime.planning.plan import check_recurrences
 from nnet.runtime.precision.precisions import available, fixed_precisions
 
@@ -174,7 +174,7 @@ class Network(RunnableGraph):
         """
         from nnet.runtime.streaming.streams import Stream
 
-        options = ComputeOptions(
+        options = StreamOptions(
             frame_subsampling_factor=frame_subsampling_factor,
             acoustic_scale=acoustic_scale,
             apply_exp=apply_exp,
@@ -200,7 +200,8 @@ class Network(RunnableGraph):
         """
         from nnet.runtime.inference.embedding import embed
 
-        return embed(self.with_precision(precision).ending_at(node), feats, chunk_size, min_chunk_size, pad_input)
+        options = EmbedOptions(chunk_size, min_chunk_size, pad_input, node)
+        return embed(self.with_precision(precision).ending_at(node), feats, options)
 
     def forward(
         self,
@@ -256,4 +257,6 @@ def compute_all(
     **options: Unpack[ComputeKeywords],
 ) -> Iterator[tuple[str, np.ndarray]]:
     """(key, output) for each (key, feats) or (key, feats, ivector), in order. The keywords are nnet-compute's flags."""
-    return inference.compute_outputs(network.with_precision(precision), utterances, options_of(ComputeOptions, options))
+    return inference.compute_outputs(
+        network.with_precision(precision), utterances, ComputeOptions.from_keywords(options)
+    )

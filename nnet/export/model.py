@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from nnet import limits
 from nnet.errors import ConfigError, located
 from nnet.export.builder import BOOL, INT64, IR_VERSION, OPSET, Builder, Proto
 from nnet.export.components import ComponentWriter
 from nnet.export.grids import Grids, gives_embedding
+from nnet.export.options import ExportOptions
 from nnet.export.scan import Scan
 from nnet.export.streaming import StreamTimeline
 from nnet.export.timeline import Timeline
 from nnet.formats.io.files import FileOrName, open_output
+from nnet.formats.io.jobs import job
 from nnet.graph.edits.collapse import collapsed
 from nnet.network import Network
 
 _MOST_BYTES = 2_000_000_000  # that one protobuf message can hold
 
 
+@job()
 def export_onnx(
     network: Network,
     path: FileOrName,
@@ -31,13 +33,12 @@ def export_onnx(
     By default, a node that depends only on statistics of the whole utterance is an `embedding`. With `streaming`,
     the graph takes the utterance a chunk at a time, and its state is an input and an output.
     """
-    if frame_subsampling_factor not in range(1, limits.MAX_MODULUS + 1):
-        raise ConfigError(f"frame-subsampling-factor must be from 1 to {limits.MAX_MODULUS}")
-    subsampling = int(frame_subsampling_factor)
+    options = ExportOptions(frame_subsampling_factor, node, embedding, streaming)
+    subsampling, embedding = options.frame_subsampling_factor, options.embedding
     graph, network = Builder(), collapsed(network.with_output(node))
     if embedding is None:
         embedding = gives_embedding(network.topology)
-    if streaming and embedding:
+    if options.streaming and embedding:
         raise ConfigError(f"'{node}' is an embedding of the whole utterance, so it cannot be streamed")
     grids = Grids(network, subsampling, embedding)
     left, right = network.context()
@@ -48,7 +49,7 @@ def export_onnx(
         "node": node,
         "embedding": "true" if embedding else "false",
     }
-    if streaming:
+    if options.streaming:
         model = _stream_model(graph, network, grids, subsampling, facts)
     else:
         model = _utterance_model(graph, network, grids, subsampling, embedding, facts)

@@ -1,5 +1,6 @@
 """`compute`, `compute_all` and `embed` as Python callers use them."""
 
+from typing import get_type_hints
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ import nnet
 from nnet import ConfigError, Network
 from nnet.indexes import frames
 from nnet.runtime.inference import utterances as inference
+from nnet.runtime.options import ComputeKeywords, ComputeOptions
 
 ACOUSTIC = """
 input name=ivector dim=2
@@ -68,14 +70,19 @@ def test_numpy_scalars_are_taken_as_pythons_are(integer):
     ("keywords", "message"),
     [
         ({"frame_subsampling_factor": 2.5}, "frame-subsampling-factor must be a whole number, not 2.5"),
-        ({"frames_per_chunk": "50"}, "frames-per-chunk must be a whole number, not '50'"),
+        ({"frames_per_chunk": "many"}, "--frames-per-chunk=many: expected"),
         ({"acoustic_scale": None}, "acoustic-scale must be a number, not None"),
-        ({"apply_exp": "false"}, "apply-exp must be True or False, not 'false'"),
+        ({"extra_left_context": -1}, "--extra-left-context=-1: expected at least 0"),
     ],
 )
 def test_a_wrong_type_is_named(keywords, message):
     with pytest.raises(ConfigError, match=message):
         Network.from_config(ACOUSTIC, rng=0).compute(FEATS, [1, 2], **keywords)
+
+
+def test_the_keywords_for_type_checkers_are_the_options():
+    declared = {name: option.kind for name, option in ComputeOptions.declared().items()}
+    assert {name: kind.__name__ for name, kind in get_type_hints(ComputeKeywords).items()} == declared
 
 
 @pytest.mark.parametrize("keywords", [{}, {"node": "stats-pooling-0-1000"}])

@@ -3,75 +3,21 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
-from nnet import limits
 from nnet.components.contract.across_time import ReadsOffsets
-from nnet.errors import ConfigError
 from nnet.graph import descriptor as d
 from nnet.graph.topology import Topology
 from nnet.indexes import Keys, frames
 from nnet.integers import ceil_div, round_up, round_up_coarsely
 from nnet.runtime.execution.runnable import RunnableGraph
+from nnet.runtime.options import ComputeKeywords as ComputeKeywords
+from nnet.runtime.options import ComputeOptions as ComputeOptions
 from nnet.runtime.planning.plan import Plan
-from nnet.scalars import convert_fields
 
 _FREE_FRAMES = 2048  # in a chunk whose size cannot change the answer
 _CONTEXTS_PER_CHUNK = 8  # or this many times the context, if that is more
 _SIZES_PER_CHECK = 256  # see `Chunker.can_be_padded`
-_LOWEST_VALUES = {
-    "frame_subsampling_factor": 1,
-    "online_ivector_period": 0,
-    "extra_left_context": 0,
-    "extra_right_context": 0,
-    "extra_left_context_initial": -1,
-    "extra_right_context_final": -1,
-}
-
-
-class ComputeKeywords(TypedDict, total=False):
-    """`ComputeOptions` as keywords, for type checkers."""
-
-    frames_per_chunk: int
-    frame_subsampling_factor: int
-    extra_left_context: int
-    extra_right_context: int
-    extra_left_context_initial: int
-    extra_right_context_final: int
-    online_ivector_period: int
-    acoustic_scale: float
-    apply_exp: bool
-    use_priors: bool
-    node: str
-
-
-@dataclass(frozen=True)
-class ComputeOptions:
-    """The flags of nnet3-compute, with its defaults. docs/programs.md explains them."""
-
-    frames_per_chunk: int = 50
-    frame_subsampling_factor: int = 1
-    extra_left_context: int = 0
-    extra_right_context: int = 0
-    extra_left_context_initial: int = -1
-    extra_right_context_final: int = -1
-    online_ivector_period: int = 0
-    acoustic_scale: float = 1.0
-    apply_exp: bool = False
-    use_priors: bool = False
-    node: str = "output"
-
-    def __post_init__(self) -> None:
-        convert_fields(self)
-        if not isinstance(self.node, str):
-            raise ConfigError(f"node must be the name of a node, not {self.node!r}")
-        if self.frames_per_chunk < 1:
-            raise ConfigError(f"frames-per-chunk must be at least 1, not {self.frames_per_chunk}")
-        for name, lowest in _LOWEST_VALUES.items():
-            if not lowest <= (value := getattr(self, name)) <= limits.MAX_CONTEXT:
-                flag = name.replace("_", "-")
-                raise ConfigError(f"{flag} must be at least {lowest} and at most {limits.MAX_CONTEXT}, not {value}")
 
 
 class Chunk(NamedTuple):

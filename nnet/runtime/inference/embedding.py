@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnet import limits
 from nnet.components.contract.across_time import ReadsOffsets
 from nnet.components.standalone import as_array
 from nnet.errors import ConfigError
@@ -13,19 +12,14 @@ from nnet.graph.topology import Topology
 from nnet.indexes import frames
 from nnet.runtime.execution.runnable import Computation, RunnableGraph
 from nnet.runtime.inference.utterances import checked_array
-from nnet.scalars import as_bool, as_int
+from nnet.runtime.options import EmbedOptions
 
 _NO_POOLING = "nothing in the network pools over time"
 
 
-def embed(
-    network: RunnableGraph, feats: ArrayLike, chunk_size: int = -1, min_chunk_size: int = 100, pad_input: bool = True
-) -> np.ndarray:
-    """The mean over chunks, weighted by length, of the output at frame 0. A `chunk_size` of -1 is the whole."""
-    chunk_size = as_int(chunk_size, "chunk-size")
-    min_chunk_size = as_int(min_chunk_size, "min-chunk-size")
-    if chunk_size == 0 or chunk_size < -1 or not 0 < min_chunk_size <= limits.MAX_CONTEXT:
-        raise ConfigError(f"chunk-size must be positive or -1, and min-chunk-size from 1 to {limits.MAX_CONTEXT}")
+def embed(network: RunnableGraph, feats: ArrayLike, options: EmbedOptions) -> np.ndarray:
+    """The mean over chunks, weighted by length, of the output at frame 0."""
+    chunk_size, min_chunk_size = options.chunk_size, options.min_chunk_size
     if "input" not in network.input_dims:
         raise ConfigError("the network has no input node 'input'")
     feats = as_array(feats, "the features")
@@ -34,7 +28,7 @@ def embed(
 
     size = len(feats) if chunk_size < 0 else chunk_size
     chunks = [feats[start : start + size] for start in range(0, len(feats), size)]
-    if not as_bool(pad_input, "pad-input"):
+    if not options.pad_input:
         chunks = [chunk for chunk in chunks if len(chunk) >= min_chunk_size]
     if not chunks:
         raise ConfigError(f"{min(size, len(feats))} frames are fewer than min-chunk-size={min_chunk_size}")

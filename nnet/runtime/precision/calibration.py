@@ -16,9 +16,9 @@ from nnet.devices.resources.cache import CodeCache
 from nnet.errors import ConfigError
 from nnet.runtime.execution.profile import Profile
 from nnet.runtime.execution.runnable import RunnableGraph
-from nnet.runtime.inference.chunks import ComputeOptions
 from nnet.runtime.inference.embedding import embed, first_frame, pools_over_time
 from nnet.runtime.inference.utterances import compute_outputs
+from nnet.runtime.options import ComputeOptions, EmbedOptions
 from nnet.runtime.precision.precisions import Precisions, input_layers, layers
 
 
@@ -129,7 +129,7 @@ class _Probe:
     def _run(self, feats: np.ndarray) -> np.ndarray:
         graph, dims = self._graph, self._graph.input_dims
         if self._pools:
-            return embed(graph, feats, min_chunk_size=1)
+            return embed(graph, feats, EmbedOptions(min_chunk_size=1))
         ivector = _noise(1, dims["ivector"])[0] if "ivector" in dims else None
         ((_, output),) = compute_outputs(graph, [("", feats, ivector)], ComputeOptions(frames_per_chunk=len(feats)))
         return output

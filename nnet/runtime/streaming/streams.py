@@ -15,8 +15,8 @@ from nnet.errors import ConfigError, located
 from nnet.integers import ceil_div
 from nnet.runtime.execution.checks import check_ivector_use
 from nnet.runtime.execution.runnable import Computation, RunnableGraph
-from nnet.runtime.inference.chunks import ComputeOptions
 from nnet.runtime.inference.utterances import CACHED_ROWS, checked_array, log_priors
+from nnet.runtime.options import StreamOptions
 from nnet.runtime.planning.plan import Plan, state_in, state_out
 from nnet.runtime.streaming.stream_plan import StreamPlanner
 
@@ -30,7 +30,7 @@ class Stream:
     All that `push` and `finish` return, in order, is what `compute` gives for the whole utterance as one chunk.
     """
 
-    def __init__(self, network: RunnableGraph, options: ComputeOptions) -> None:
+    def __init__(self, network: RunnableGraph, options: StreamOptions) -> None:
         self._network = network
         self._options = options
         self._planner = planner = network.stream_planner(options.node, options.frame_subsampling_factor)
