@@ -42,7 +42,7 @@ def _acoustic_model(folder: ModelFolder) -> dict[str, str]:
         "i-vectors": ivectors,
         "frame-subsampling-factor": str(folder.frame_subsampling_factor),
         "output": f"{folder.network.output_dims.get('output', 'no')} dimensions every {milliseconds:g} ms",
-        "graph": _listed(folder, *layout.graph_files().values()),
+        "graph": _listed(folder, *layout.graph_files()),
     }
 
 

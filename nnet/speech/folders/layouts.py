@@ -26,7 +26,15 @@ _GRAPH_FILES = (
     "tree",
     "den.fst",
 )
-_GRAPH_FOLDERS = ("graph", "graph/phones", "am", ".")
+_LANG_FILES = (
+    *_GRAPH_FILES,
+    *("phones.txt", "optional_silence.int", "silence.csl", "align_lexicon.int", "align_lexicon.txt", "num_pdfs"),
+    *("frame_subsampling_factor", "cmvn_opts", "online_cmvn"),
+)
+_RESCORING_FILES = (  # Vosk's
+    *("rescore/G.carpa", "rescore/G.fst", "rnnlm/final.raw", "rnnlm/word_feats.txt"),
+    *("rnnlm/feat_embedding.final.mat", "rnnlm/special_symbol_opts.conf"),
+)
 _SUBFOLDERS = ("conf", "ivector_extractor")  # that prepare_online_decoding.sh makes
 _VOSK_MAX_COUNT = ConfValue("100", "Vosk's default")
 _NO_PITCH = "this model needs pitch features, which nnet does not compute"
@@ -52,6 +60,7 @@ class Layout:
     extractor: ExtractorLayout | None = None
     frame_subsampling_factor: int = 1
     other_files: list[Path] = field(default_factory=list)
+    optional_files: list[Path] = field(default_factory=list)  # others that the folder's own decoder reads
     # For x-vectors
     is_speaker_model: bool = False
     extract_config: Path | None = None
@@ -62,21 +71,57 @@ class Layout:
     min_chunk_size: int = 25
 
     def missing(self, needs_ivectors: bool) -> list[Path]:
-        needed = [self.network, *self.other_files, self.feature_conf, self.cmvn_stats, self.cmvn_conf, self.vad_conf]
-        if needs_ivectors and self.extractor:
-            needed += self.extractor.files
-        return list(dict.fromkeys(path for path in needed if path and not os.path.isfile(path)))
+        return [path for path in self._needed(needs_ivectors) if not os.path.isfile(path)]
 
-    def graph_files(self) -> dict[str, Path]:
-        """Those of a decoder's files that the folder has, by name: HCLG.fst, words.txt, tree and so on."""
-        found = {name: _first(*(self.folder / place / name for place in _GRAPH_FOLDERS)) for name in _GRAPH_FILES}
-        return {name: path for name, path in found.items() if path}
+    def _needed(self, with_ivectors: bool) -> list[Path]:
+        needed = [self.network, *self.other_files, self.feature_conf, self.cmvn_stats, self.cmvn_conf, self.vad_conf]
+        if with_ivectors and self.extractor:
+            needed += self.extractor.files
+        return list(dict.fromkeys(filter(None, needed)))
+
+    def graph_folder(self) -> Path | None:
+        """The first place that holds HCLG.fst or HCLr.fst. Kaldi's recipes leave theirs in graph_tgsmall/ or so."""
+        homes = (self.folder, self.network.parent)
+        places = [place for home in homes for place in (home / "graph", home, *sorted(home.glob("*graph*")))]
+        return next((place for place in places if _first(place / "HCLG.fst", place / "HCLr.fst")), None)
+
+    def graph(self) -> Path:
+        """HCLG.fst, or HCLr.fst with Gr.fst beside it."""
+        place = self.graph_folder()
+        if place is None:
+            expected = "HCLG.fst, or HCLr.fst and Gr.fst, in it or in graph/"
+            raise FormatError(f"{self.folder}: there is no decoding graph: expected {expected}")
+        if not _first(place / "HCLG.fst", place / "Gr.fst"):
+            raise FormatError(f"{place}: it has HCLr.fst, but not the Gr.fst that goes with it")
+        return _first(place / "HCLG.fst") or place / "HCLr.fst"
+
+    def find(self, *names: str) -> Path | None:
+        """The first of these files, such as `tree` or `words.txt`, that is with the graph, the network or the lang."""
+        homes = (
+            self.graph_folder() or self.folder / "graph",
+            self.network.parent,
+            self.folder,
+            self.folder / "data/lang",
+        )
+        paths = (place / name for name in names for home in homes for place in (home, home / "phones"))
+        return next(filter(os.path.isfile, paths), None)
+
+    def graph_files(self) -> list[Path]:
+        return [path for name in _GRAPH_FILES if (path := self.find(name))]
+
+    def decoder_files(self) -> list[Path]:
+        """Every file that a decoder, or nnet, reads from this folder. A conf may name one that lies outside it."""
+        files = [*self._needed(with_ivectors=True), *self.optional_files, *map(self.find, _LANG_FILES)]
+        if place := self.graph_folder():
+            files += [*(place / name for name in _GRAPH_FILES), *sorted(place.glob("phones/*"))]
+        files += [self.folder / name for name in _RESCORING_FILES]
+        return list(dict.fromkeys(path for path in files if path and os.path.isfile(path)))
 
     def shown(self, path: Path) -> str:
         return str(path.relative_to(self.folder) if path.is_relative_to(self.folder) else path)
 
 
-def find_layout(folder: Path, given: FileOptions) -> Layout:
+def find_layout(folder: Path, given: FileOptions | None = None) -> Layout:
     """A folder that lacks some files is still known by the rest."""
     if not folder.is_dir():
         raise FormatError(f"{folder}: {'this is not a model folder' if folder.exists() else 'there is no such folder'}")
@@ -90,7 +135,7 @@ def find_layout(folder: Path, given: FileOptions) -> Layout:
         layout = _vosk_speaker(folder)
     else:
         layout = _flat(folder)
-    _use_given_files(layout, given)
+    _use_given_files(layout, given or FileOptions())
     return layout
 
 
@@ -218,6 +263,7 @@ def _kaldi_online(folder: Path) -> Layout:
 
     extractor_conf = file_of("ivector_extraction_config")
     if extractor_conf and os.path.isfile(extractor_conf):
+        layout.other_files.append(extractor_conf)
         layout.extractor = read_extractor_conf(extractor_conf, folder)
     elif extractor_conf or not settings:  # the script's usual files, so that all that is missing can be listed
         layout.other_files.append(extractor_conf or folder / "conf/ivector_extractor.conf")
