@@ -7,7 +7,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +79,9 @@ class MatchedCorpus:
         known = self.language.look_up([*parts, *self.language.stock_words])
         mute = {spelling for spelling in spellings if not all(part in known for part in spelling)}
         for utterance in self.utterances:
-            utterance.words[:] = [Word(word.text, ()) if word.spelling in mute else word for word in utterance.words]
+            utterance.words[:] = [
+                replace(word, spelling=()) if word.spelling in mute else word for word in utterance.words
+            ]
         self.language.close_graph()
 
     def warn_of_unknown_words(self) -> None:
