@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nnet.corpora.corpus import read_corpus
+from nnet.corpora.corpus import Corpus, read_corpus
+from nnet.corpora.options import CorpusOptions
 from nnet.corpora.problems import Problems, listed
 from nnet.devices import Device
 from nnet.errors import ConfigError, located
@@ -55,8 +56,21 @@ class MatchedCorpus:
     folder: ModelFolder
     language: Language
     vocabulary: Vocabulary
-    utterances: list[Transcribed]
-    untranscribed: list[str]  # the keys of recordings without a transcript
+    corpus: Corpus
+    options: CorpusOptions
+
+    def __post_init__(self) -> None:
+        self.untranscribed = self.corpus.untranscribed  # the keys of recordings without a transcript
+        self.utterances = [
+            Transcribed(entry.recording, entry.seconds, self.vocabulary.match(entry.text), entry.speaker)
+            for entry in self.corpus.entries
+        ]
+
+    @contextmanager
+    def with_data(self, data: Path, problems: Problems) -> Iterator[MatchedCorpus]:
+        """Another corpus, matched to the same model."""
+        with _checked_corpus(data, problems, self.options) as corpus:
+            yield replace(self, corpus=corpus)
 
     @property
     def output_shift(self) -> float:
@@ -121,14 +135,11 @@ def _require_chain_model(network: Network, transitions: TransitionModel) -> None
 
 
 @contextmanager
-def open_material(
+def open_corpus(
     model_dir: Path,
     data: Path,
     problems: Problems,
-    *,
-    lexicon: str | Path | None,
-    channel: int,
-    allow_pipes: bool | None,
+    options: CorpusOptions,
     device: str | Device = "cpu",
     any_model: bool = False,
 ) -> Iterator[MatchedCorpus]:
@@ -136,18 +147,25 @@ def open_material(
     model = read_chain_model(model_dir, problems, device, any_model)
     if model:
         vocabulary = Vocabulary(model[1].words)
-        if lexicon:
+        if options.lexicon:
             with problems.noted():
-                vocabulary = vocabulary.with_lexicon(Path(lexicon))
-    corpus = read_corpus(data, problems, channel, allow_pipes)
+                vocabulary = vocabulary.with_lexicon(options.lexicon)
+    with _checked_corpus(data, problems, options) as corpus:
+        assert model
+        yield MatchedCorpus(*model, vocabulary, corpus, options)
+
+
+@contextmanager
+def _checked_corpus(data: Path, problems: Problems, options: CorpusOptions) -> Iterator[Corpus]:
+    """The quick checks come first. Audio that commands give is kept in a temporary folder until the block ends."""
+    corpus = read_corpus(data, problems, options.channel, options.allow_pipes)
     corpus.find_audio(problems)
     problems.raise_if_any()
-    assert model
     with tempfile.TemporaryDirectory(prefix="nnet-audio-") as scratch:
         corpus.check_audio(problems, Path(scratch))
         problems.raise_if_any()
-        utterances = [
-            Transcribed(entry.recording, entry.seconds, vocabulary.match(entry.text), entry.speaker)
-            for entry in corpus.entries
-        ]
-        yield MatchedCorpus(*model, vocabulary, utterances, corpus.untranscribed)
+        yield corpus
+
+
+def open_material(model_dir, data, problems, *, device="cpu", any_model=False, **options):  # type: ignore[no-untyped-def]
+    return open_corpus(model_dir, data, problems, CorpusOptions(**options), device, any_model)
