@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
-from nnet.devices import Matrix
+import numpy as np
+
+from nnet.devices import Device, Matrix
 from nnet.errors import ConfigError, suggest
 from nnet.indexes import Keys
 
@@ -75,9 +77,35 @@ class Objective(Protocol[Target]):
         """
 
 
-def checked_verdict(verdict: ObjectiveResult, outputs: Mapping[str, Matrix]) -> ObjectiveResult:
+class Staged(NamedTuple):
+    """An objective's work on one minibatch, in a form that can be recorded once and replayed for other minibatches.
+
+    `run(outputs, matrices)` gets the `arrays` on the device, and gives a derivative for every output. Its commands
+    depend on nothing but `key` and the outputs' shapes. A replay gives only the terms' values, so `weights` has the
+    terms' names, in order, and this minibatch's weights.
+    """
+
+    key: Hashable
+    arrays: dict[str, np.ndarray]
+    weights: dict[str, float]
+    run: Callable[[Mapping[str, Matrix], Mapping[str, Matrix]], ObjectiveResult]
+
+
+def staged(
+    objective: Objective[Any], supervision: Mapping[str, Supervision[Any]], dims: Mapping[str, int], device: Device
+) -> Staged | None:
+    """None if the objective must simply be called. `dims` are those of the network's outputs.
+
+    The result must be run before the objective is staged again. A subclass does not inherit `stage`, as it may have
+    changed what a call does.
+    """
+    stage = vars(type(objective)).get("stage")
+    return stage(objective, supervision, dims, device) if stage else None
+
+
+def checked_result(result: ObjectiveResult, outputs: Mapping[str, Matrix]) -> ObjectiveResult:
     """An objective may leave out a derivative, which is then zero."""
-    terms, derivatives = verdict
+    terms, derivatives = result
     if not terms:
         raise ConfigError("the objective gave no terms")
     for name, term in terms.items():
@@ -90,3 +118,6 @@ def checked_verdict(verdict: ObjectiveResult, outputs: Mapping[str, Matrix]) -> 
         if not isinstance(dy, Matrix) or dy.shape != outputs[name].shape:
             raise ConfigError(f"the objective's derivative for '{name}' must be like {outputs[name]}, not {dy!r:.60}")
     return ObjectiveResult(terms, derivatives)
+
+
+checked_verdict = checked_result

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from itertools import accumulate
 
-from nnet.devices.device import ArcSums
+from nnet.devices.device import ArcSums, Matrix
 from nnet.devices.gpu.calls import DeviceCall, Target, call_to, layout
-from nnet.devices.gpu.codegen.arc_code import arc_program
+from nnet.devices.gpu.codegen.arc_code import arc_program, pick_program
+from nnet.integers import ceil_div
 
 
 def arc_calls(target: Target, sums: ArcSums) -> list[DeviceCall]:
@@ -21,3 +22,12 @@ def arc_calls(target: Target, sums: ArcSums) -> list[DeviceCall]:
     is_recursion = totals is not None
     routine = target.routine(arc_program, arcs.semiring, is_recursion, lanes=target.geometry.tile.threads)
     return [call_to(routine, sums.sequences if is_recursion else sums.sequences * out.rows, arguments)]
+
+
+def pick_call(
+    target: Target, narrow: Matrix, wide: Matrix, columns: Matrix, scale: float, put_back: bool
+) -> DeviceCall:
+    """The call that carries out a `Pick`."""
+    routine = target.routine(pick_program, put_back, lanes=target.geometry.lanes)
+    arguments = [*narrow.shape, columns.rows, *layout(narrow), *layout(wide), *layout(columns), float(scale)]
+    return call_to(routine, ceil_div(narrow.size, routine.lanes), arguments)

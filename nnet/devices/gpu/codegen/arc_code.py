@@ -5,7 +5,7 @@ from __future__ import annotations
 from nnet.devices.arcs.graphs import ArcTables
 from nnet.devices.arcs.semirings import Semiring, traced
 from nnet.devices.gpu.codegen.kernel_code import inline, literal
-from nnet.devices.gpu.codegen.program import POINTER, Program, indexes, matrix
+from nnet.devices.gpu.codegen.program import FLOAT, POINTER, Program, indexes, matrix
 
 
 def arc_program(semiring: Semiring, recursion: bool, lanes: int) -> Program:
@@ -72,3 +72,21 @@ for (Index frame = 0; frame < frames; frame++) {{
         {inline(traced(semiring.rescale), [out, "total", "tables[leaks_at + target]"], [out])}
     BARRIER;
 }}"""
+
+
+def pick_program(put_back: bool, lanes: int) -> Program:
+    """See `Pick`. Each thread takes one element of the narrow matrix."""
+    if put_back:
+        work = "if (chosen >= 0) wide[wide_at] += scale * narrow[narrow_at];"
+    else:
+        work = "narrow[narrow_at] = chosen >= 0 ? scale * wide[wide_at] : 0.0f;"
+    body = f"""\
+const Index element = group * {lanes} + LANE, row = element / cols, column = element % cols;
+if (row < rows) {{
+    const Index chosen = (Index)columns[columns_offset + row % sequences * columns_stride + column];
+    const Index narrow_at = narrow_offset + row * narrow_stride + column;
+    const Index wide_at = wide_offset + row * wide_stride + chosen;
+    {work}
+}}"""
+    parameters = [*indexes("rows cols sequences"), *matrix("narrow"), *matrix("wide"), *matrix("columns")]
+    return Program("put_back" if put_back else "pick", lanes, [*parameters, (FLOAT, "scale")], body)
