@@ -6,6 +6,7 @@ What only some programs use is imported when it is first needed, as that saves s
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
@@ -15,18 +16,24 @@ from numpy.typing import ArrayLike
 from nnet.components import Component
 from nnet.components.standalone import as_array
 from nnet.devices import Device, get_device
-from nnet.devices.precision import PRECISIONS
-from nnet.errors import ConfigError, FormatError, located
+from nnet.errors import FormatError, located
 from nnet.formats.io.files import FileOrName, input_name, read_object
 from nnet.formats.text.config import ConfigLine
 from nnet.graph import describe, model_file
 from nnet.graph.building import Config, Seed, config_lines, parse_graph, warn_of_orphans
+from nnet.graph.graph import AnyGraph
 from nnet.graph.nodes import Node, OutputNode
+from nnet.indexes import Keys
+from nnet.runtime.execution.profile import Profile
 from nnet.runtime.execution.runnable import RunnableGraph
-from nnet.runtime.inference import utterances as inference
+from nnet.runtime.inference.scaling import OutputScaling
+from nnet.runtime.inference.utterances import KeyedInput, compute_outputs
+from nnet.runtime.inputs import ivectors_of_batch
 from nnet.runtime.options import ComputeKeywords, ComputeOptions, EmbedOptions, StreamOptions
-from nnet.runtime.planning.plan import check_recurrences
-from nnet.runtime.precision.precisions import available, fixed_precisions
+from nnet.runtime.planning.plan import DerivTimes, check_recurrences
+from nnet.runtime.precision.precisions import FLOAT32, Precisions
+from nnet.runtime.runner import Computation, Runner
+from nnet.runtime.runners import Runners
 
 if TYPE_CHECKING:
     from nnet.runtime.execution.gradients import BackwardFunction
@@ -39,11 +46,14 @@ class Network(RunnableGraph):
     An acoustic model (.mdl) also has `transitions`, and perhaps `priors`.
     """
 
+    precisions: Precisions = FLOAT32  # of a run that names no precision; see `with_precision`
+    profile: Profile | None = None  # if set, every run is timed in it
+
     # Making and changing one
 
     def rebuild(self, nodes: Iterable[Node], components: Mapping[str, Component]) -> None:
         super().rebuild(nodes, components)
-        self._by_precision: dict[str, Self] = {}
+        vars(self).pop("_runners", None)  # a job that is running keeps the runner that it has
 
     @classmethod
     def from_config(
@@ -100,34 +110,54 @@ class Network(RunnableGraph):
             edits = parse_edits(edits)
         apply_edits(self, edits if isinstance(edits, list) else read_edits(edits))
 
+    def with_output(self, node: str) -> Self:
+        """A network with the same component objects and precision, whose only output, `output`, is this node."""
+        network = super().with_output(node)
+        network.precisions, network.profile = self.precisions, self.profile
+        return network
+
     def with_precision(self, precision: str | None) -> Self:
         """A network with the same component objects, whose products have this precision. None gives this one.
 
         Args:
             precision: `float32`, `bf16`, `int8`, or on CUDA `tf32`. See docs/precision.md.
         """
-        if precision is None:
+        precisions = self._precisions_named(precision)
+        if precisions == self.precisions:
             return self
-        if precision not in PRECISIONS:
-            raise ConfigError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
-        if precision == self.precisions.usual:
-            return self
-        if precision not in self._by_precision:
-            self._by_precision[precision] = self._twin(available(self, precision))
-        twin = self._by_precision[precision]
-        twin.transitions, twin.priors, twin.profile = self.transitions, self.priors, self.profile
-        return twin
+        network = _shallow_copy(self, type(self))  # so it has the same runners, until either is edited
+        network.precisions = precisions
+        return network
 
-    def _twin(self, precision: str) -> Self:
-        twin = type(self)(self.nodes.values(), self.components, self.device)
-        twin._warned_of = self._warned_of
-        if precision in ("int8", "bf16"):
-            from nnet.runtime.precision.calibration import measured_precisions
+    # Its runners
 
-            twin.precisions = measured_precisions(twin, precision)
-        else:
-            twin.precisions = fixed_precisions(twin, precision)
-        return twin
+    def runner(self, node: str = "output", precision: str | None = None) -> Runner:
+        """The runner whose output is this node. It is the same object at each call, until the nodes are edited."""
+        runner = self._runners.get(node, self._precisions_named(precision))
+        runner.profile = self.profile
+        return runner
+
+    def computation(
+        self,
+        inputs: Mapping[str, Keys],
+        outputs: Mapping[str, Keys],
+        sequences: int = 1,
+        deriv_times: DerivTimes = None,
+    ) -> Computation:
+        """Short for `runner().computation`."""
+        return self.runner().computation(inputs, outputs, sequences, deriv_times)
+
+    @cached_property
+    def _runners(self) -> Runners:
+        # Given the network itself, they would see its edits, and the cycle would delay freeing device memory.
+        return Runners(_shallow_copy(self, RunnableGraph))
+
+    def _precisions_named(self, precision: str | None) -> Precisions:
+        return (
+            self.precisions
+            if precision is None or precision == self.precisions.usual
+            else self._runners.precisions(precision)
+        )
 
     # Using one
 
@@ -154,7 +184,7 @@ class Network(RunnableGraph):
         feats = as_array(feats, "the features")
         if feats.ndim != 3 or not len(feats):
             return next(compute_all(self, [("", feats, ivector)], precision=precision, **options))[1]
-        ivectors = [None] * len(feats) if ivector is None else list(inference.ivectors_of_batch(ivector, len(feats)))
+        ivectors = [None] * len(feats) if ivector is None else list(ivectors_of_batch(ivector, len(feats)))
         utterances = zip(map(str, range(len(feats))), feats, ivectors)
         return np.stack([output for _, output in compute_all(self, utterances, precision=precision, **options)])
 
@@ -181,7 +211,7 @@ class Network(RunnableGraph):
             use_priors=use_priors,
             node=node,
         )
-        return Stream(self.with_precision(precision), options)
+        return Stream(self.runner(options.node, precision), options, OutputScaling(self, options))
 
     def embed(
         self,
@@ -201,7 +231,7 @@ class Network(RunnableGraph):
         from nnet.runtime.inference.embedding import embed
 
         options = EmbedOptions(chunk_size, min_chunk_size, pad_input, node)
-        return embed(self.with_precision(precision).ending_at(node), feats, options)
+        return embed(self.runner(options.node, precision), feats, options)
 
     def forward(
         self,
@@ -223,6 +253,13 @@ class Network(RunnableGraph):
         from nnet.runtime.execution.gradients import forward
 
         return forward(self.ending_at(node), x, ivector, training, frame_subsampling_factor, embedding, rng)
+
+
+def _shallow_copy(network: Network, kind: type[AnyGraph]) -> AnyGraph:
+    """`copy.copy` would check the nodes and sort them again, as unpickling does."""
+    copy = kind.__new__(kind)
+    vars(copy).update(vars(network))
+    return copy
 
 
 def _plain_lines(config: Config, existing_dims: Mapping[str, int]) -> list[ConfigLine]:
@@ -251,12 +288,11 @@ def read_acoustic_model(path: FileOrName, device: str | Device = "cpu") -> Netwo
 
 def compute_all(
     network: Network,
-    utterances: Iterable[inference.KeyedInput],
+    utterances: Iterable[KeyedInput],
     *,
     precision: str | None = None,
     **options: Unpack[ComputeKeywords],
 ) -> Iterator[tuple[str, np.ndarray]]:
     """(key, output) for each (key, feats) or (key, feats, ivector), in order. The keywords are nnet-compute's flags."""
-    return inference.compute_outputs(
-        network.with_precision(precision), utterances, ComputeOptions.from_keywords(options)
-    )
+    chosen = ComputeOptions.from_keywords(options)
+    return compute_outputs(network.runner(chosen.node, precision), utterances, chosen, OutputScaling(network, chosen))

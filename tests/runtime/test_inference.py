@@ -148,7 +148,7 @@ def test_one_recording_serves_all_long_utterances(device):
     lengths = rng.integers(300, 1300, 30 * device.batch_factor)
     utterances = [(str(number), rng.standard_normal((length, 3))) for number, length in enumerate(lengths)]
     outputs = dict(nnet.compute_all(network, utterances))
-    assert network.replays.replays >= 6
+    assert network.runner().replays.replays >= 6
     for key, feats in utterances[-5:]:
         assert_allclose(outputs[key], by_definition(network, feats, 1), atol=1e-4)
 

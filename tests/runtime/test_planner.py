@@ -211,7 +211,7 @@ def test_a_stream_computes_only_new_frames_and_carries_those_that_will_be_read_a
         component-node name=b component=mix input=Append(Offset(a, -1), a)
         output-node name=output input=b
     """
-    plan = network_of(nodes).stream_planner("output", subsampling=1).plan(position=1, count=2)
+    plan = network_of(nodes).runner().stream_planner(subsampling=1).plan(position=1, count=2)
     assert {node: times(keys) for node, keys in plan.state.before.items()} == {"input": [0, 1], "a": [0]}
     assert times(plan.inputs["input"]) == [2, 3]
     assert steps(plan) == [("a", [1, 2], [1, 2]), ("b", [1, 2], [1, 2])]

@@ -123,7 +123,7 @@ def test_silence_first_changes_nothing():
 def test_a_twin_follows_its_network():
     network = network_for(TDNN, "cpu", "int8")
     twin = network.with_precision("int8")
-    assert network.with_precision("int8") is twin
+    assert network.with_precision("int8").runner() is twin.runner() is network.runner(precision="int8")
     network.scale(0.5)
     assert error_of(twin.compute(FEATS), network.compute(FEATS)) < BOUNDS["int8"]
     assert_array_equal(twin.compute(FEATS, precision="float32"), network.compute(FEATS))

@@ -105,7 +105,7 @@ def test_a_recording_holds_the_loop_and_replays_it(device, layer, delay, monkeyp
     monkeypatch.setattr(device, "compile", lambda commands: lengths.append(len(commands)) or compile_list(commands))
     network, utterances = network_of(layer, delay, device), features(5, 201)
     outputs = [network.compute(feats, frames_per_chunk=201) for feats in utterances]
-    assert network.replays.replays > 0
+    assert network.runner().replays.replays > 0
     assert max(lengths) < 200
     assert_array_equal(outputs[-1], network_of(layer, delay, device).compute(utterances[-1], frames_per_chunk=201))
 

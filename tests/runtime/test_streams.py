@@ -315,7 +315,7 @@ def test_a_steady_push_replays_its_commands_without_the_executor(monkeypatch):
 def test_a_replay_follows_changes_to_the_components(change):
     network = network_of("tdnnf").copy()
     check(network, [12] * 8, 3)
-    assert network.replays.replays
+    assert network.runner().replays.replays
     change(network)
     check(network, [12] * 4, 3)
 

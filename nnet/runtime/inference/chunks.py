@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from nnet.components.contract.across_time import ReadsOffsets
 from nnet.graph import descriptor as d
+from nnet.graph.graph import Graph
 from nnet.graph.topology import Topology
 from nnet.indexes import Keys, frames
 from nnet.integers import ceil_div, round_up, round_up_coarsely
-from nnet.runtime.execution.runnable import RunnableGraph
 from nnet.runtime.options import ComputeKeywords as ComputeKeywords
 from nnet.runtime.options import ComputeOptions as ComputeOptions
 from nnet.runtime.planning.plan import Plan
@@ -35,7 +35,7 @@ class Chunker:
     If it `is_free`, no cut can change the answer, so the flags are ignored and chunks are as long as is quickest.
     """
 
-    def __init__(self, network: RunnableGraph, options: ComputeOptions) -> None:
+    def __init__(self, network: Graph, options: ComputeOptions) -> None:
         self._network = network
         self._options = options
         self._left, self._right = network.context()

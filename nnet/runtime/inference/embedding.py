@@ -10,20 +10,21 @@ from nnet.components.standalone import as_array
 from nnet.errors import ConfigError
 from nnet.graph.topology import Topology
 from nnet.indexes import frames
-from nnet.runtime.execution.runnable import Computation, RunnableGraph
-from nnet.runtime.inference.utterances import checked_array
+from nnet.runtime.inputs import checked_array
 from nnet.runtime.options import EmbedOptions
+from nnet.runtime.runner import Computation, Runner
 
 _NO_POOLING = "nothing in the network pools over time"
 
 
-def embed(network: RunnableGraph, feats: ArrayLike, options: EmbedOptions) -> np.ndarray:
+def embed(runner: Runner, feats: ArrayLike, options: EmbedOptions) -> np.ndarray:
     """The mean over chunks, weighted by length, of the output at frame 0."""
+    network = runner.graph
     chunk_size, min_chunk_size = options.chunk_size, options.min_chunk_size
     if "input" not in network.input_dims:
         raise ConfigError("the network has no input node 'input'")
     feats = as_array(feats, "the features")
-    check_pooling(network, max([min_chunk_size, *feats.shape[:1]]))
+    check_pooling(runner, max([min_chunk_size, *feats.shape[:1]]))
     feats = checked_array(feats, "the features", 2, network.dim("input"))
 
     size = len(feats) if chunk_size < 0 else chunk_size
@@ -32,7 +33,7 @@ def embed(network: RunnableGraph, feats: ArrayLike, options: EmbedOptions) -> np
         chunks = [chunk for chunk in chunks if len(chunk) >= min_chunk_size]
     if not chunks:
         raise ConfigError(f"{min(size, len(feats))} frames are fewer than min-chunk-size={min_chunk_size}")
-    outputs = [_embed_chunk(network, _padded(chunk, min_chunk_size)) for chunk in chunks]
+    outputs = [_embed_chunk(runner, _padded(chunk, min_chunk_size)) for chunk in chunks]
     if len(feats) < min_chunk_size:
         network.warn_once(
             "padding",
@@ -53,21 +54,22 @@ def pools_over_time(topology: Topology) -> bool:
     )
 
 
-def check_pooling(network: RunnableGraph, length: int) -> None:
+def check_pooling(runner: Runner, length: int) -> None:
     """Refuse an acoustic model. If it has an output at frame 0 all the same, Kaldi gives that, so only warn.
 
     A backward recurrence passes: its frame 0 has seen the whole utterance.
     """
-    if pools_over_time(network.topology):
+    if pools_over_time(runner.graph.topology):
         return
     try:
-        frames_read = len(first_frame(network, length).plan.used_keys("input"))
+        frames_read = len(first_frame(runner, length).plan.used_keys("input"))
     except ConfigError as error:
         raise ConfigError(
             f"{_NO_POOLING}, so it gives no embedding ({error}); nnet-compute runs an acoustic model"
         ) from None
     if frames_read < length:
-        network.warn_once("pooling", f"{_NO_POOLING}: an embedding comes from only {frames_read} of {length} frames")
+        cause = f"{_NO_POOLING}: an embedding comes from only {frames_read} of {length} frames"
+        runner.graph.warn_once("pooling", cause)
 
 
 def _padded(chunk: np.ndarray, length: int) -> np.ndarray:
@@ -77,10 +79,10 @@ def _padded(chunk: np.ndarray, length: int) -> np.ndarray:
     return np.pad(chunk, ((missing // 2, missing - missing // 2), (0, 0)), "edge")
 
 
-def first_frame(network: RunnableGraph, length: int) -> Computation:
-    return network.computation({"input": frames(0, length)}, {"output": frames(0, 1)})
+def first_frame(runner: Runner, length: int) -> Computation:
+    return runner.computation({"input": frames(0, length)}, {"output": frames(0, 1)})
 
 
-def _embed_chunk(network: RunnableGraph, chunk: np.ndarray) -> np.ndarray:
-    inputs = {"input": network.device.matrix(chunk)}
-    return first_frame(network, len(chunk)).forward(inputs).outputs["output"].numpy()[0]
+def _embed_chunk(runner: Runner, chunk: np.ndarray) -> np.ndarray:
+    inputs = {"input": runner.device.matrix(chunk)}
+    return first_frame(runner, len(chunk)).forward(inputs).outputs["output"].numpy()[0]

@@ -11,21 +11,23 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnet.components.standalone import as_array
-from nnet.devices import Expr, Matrix, exp, kernel
+from nnet.devices import Matrix
 from nnet.errors import ConfigError, NnetError, located
 from nnet.integers import ceil_div
-from nnet.runtime.execution.checks import check_ivector_use
-from nnet.runtime.execution.runnable import RunnableGraph
-from nnet.runtime.inference.chunks import Chunk, Chunker, ComputeOptions
+from nnet.runtime.inference.chunks import Chunk, Chunker
 from nnet.runtime.inference.packing import Filled, PackedUtterances
+from nnet.runtime.inference.scaling import OutputScaling
+from nnet.runtime.inputs import check_ivector_use
+from nnet.runtime.inputs import checked_array as checked_array
+from nnet.runtime.inputs import ivectors_of_batch as ivectors_of_batch
+from nnet.runtime.options import ComputeOptions
+from nnet.runtime.runner import Runner
 
 CACHED_ROWS = 2300  # of input in a batch; with more, a layer's matrices would leave a CPU's cache
 _MANY_ROWS = 4 * CACHED_ROWS
 _MAX_NUMBERS = 7 << 20  # in a batch's widest matrix, and in the outputs that wait for their turn
 _LEAST_FILL = 0.85  # of its batch's length, for a chunk that could as well run in another batch
 _IVECTOR_SLACK = 50  # frames by which online i-vectors may end early
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 # (key, feats) or (key, feats, ivector). That is one vector, or a row for every `online_ivector_period` frames.
 KeyedInput: TypeAlias = tuple[str, ArrayLike] | tuple[str, ArrayLike, ArrayLike | None]
@@ -63,60 +65,22 @@ class _BatchKind(NamedTuple):
     right: int
 
 
-@kernel
-def _scaled_output(y: Expr, log_priors: Expr, scale: Expr, apply_exp: bool) -> Expr:
-    scaled = (y - log_priors) * scale
-    return exp(scaled) if apply_exp else scaled
-
-
-def checked_array(values: ArrayLike, what: str, ndim: int, dim: int) -> np.ndarray:
-    """Finite numbers of shape [frames, dim] or [dim]. It may be the caller's own array."""
-    array = as_array(values, what)
-    if array.ndim != ndim or array.dtype.kind not in "fiub" or not len(array):
-        form = "[frames, dim]" if ndim == 2 else "[dim]"
-        raise ConfigError(f"{what} must be numbers of shape {form}, not {array.dtype} of shape {list(array.shape)}")
-    if array.shape[-1] != dim:
-        raise ConfigError(f"the dimension of {what} is {array.shape[-1]}, but the network takes {dim}")
-    if not (float(array.min()) >= -_FLOAT32_MAX and float(array.max()) <= _FLOAT32_MAX):  # a NaN fails both
-        raise ConfigError(f"NaN or infinity in {what}")
-    return array
-
-
-def ivectors_of_batch(ivectors: ArrayLike, sequences: int) -> np.ndarray:
-    """With an entry for each sequence."""
-    array = np.atleast_2d(as_array(ivectors, "the i-vectors"))
-    if len(array) != sequences:
-        raise ConfigError(f"there are {len(array)} i-vectors for a batch of {sequences}")
-    return array
-
-
-def log_priors(network: RunnableGraph) -> np.ndarray | None:
-    """None if the network has no priors."""
-    if not len(network.priors):
-        return None
-    if len(network.priors) != network.dim("output"):
-        raise ConfigError(f"{len(network.priors)} priors do not fit {network.dim('output')} outputs")
-    with np.errstate(divide="ignore"):
-        return np.log(network.priors)
-
-
 def compute_outputs(
-    network: RunnableGraph, utterances: Iterable[KeyedInput], options: ComputeOptions
+    runner: Runner, utterances: Iterable[KeyedInput], options: ComputeOptions, scaling: OutputScaling
 ) -> Iterator[tuple[str, np.ndarray]]:
     """(key, output) for each utterance, in order."""
-    return _Computer(network.ending_at(options.node), options).run(utterances)
+    return _Computer(runner, options, scaling).run(utterances)
 
 
 class _Computer:
-    def __init__(self, network: RunnableGraph, options: ComputeOptions) -> None:
-        self._network = network = network.pinned()  # the caller may edit it between outputs
+    def __init__(self, runner: Runner, options: ComputeOptions, scaling: OutputScaling) -> None:
+        self._runner, self._scaling = runner, scaling
+        network = runner.graph
         self._options = options
         self._device = network.device
         self._chunker = Chunker(network, options)
         self._input_dims = network.input_dims
         self._output_dim = network.dim("output")
-        priors = log_priors(network) if options.use_priors else None
-        self._log_priors: Matrix | float = 0.0 if priors is None else self._device.matrix(priors)
 
         # A recurrence gets larger batches, as each of its steps has only one row of each chunk.
         is_recurrent = any(stage.recurrent for stage in network.topology.stages(["output"]))
@@ -244,11 +208,9 @@ class _Computer:
 
     @contextmanager
     def _outputs(self, shape: Chunk, inputs: dict[str, np.ndarray], sequences: int) -> Iterator[Matrix]:
-        options = self._options
-        with self._network.computation(*self._chunker.keys(shape), sequences).inferred(inputs) as outputs:
+        with self._runner.computation(*self._chunker.keys(shape), sequences).inferred(inputs) as outputs:
             y = outputs["output"]
-            if self._log_priors or options.acoustic_scale != 1 or options.apply_exp:
-                _scaled_output(y, self._log_priors, options.acoustic_scale, options.apply_exp, out=y)
+            self._scaling.apply(y)
             yield y
 
     def _ivector(self, job: _Job, chunk: Chunk) -> np.ndarray:

@@ -14,12 +14,14 @@ import numpy as np
 
 from nnet.devices.resources.cache import CodeCache
 from nnet.errors import ConfigError
+from nnet.graph.graph import Graph
 from nnet.runtime.execution.profile import Profile
-from nnet.runtime.execution.runnable import RunnableGraph
 from nnet.runtime.inference.embedding import embed, first_frame, pools_over_time
+from nnet.runtime.inference.scaling import OutputScaling
 from nnet.runtime.inference.utterances import compute_outputs
 from nnet.runtime.options import ComputeOptions, EmbedOptions
 from nnet.runtime.precision.precisions import Precisions, input_layers, layers
+from nnet.runtime.runner import Runner
 
 
 class _Budget(NamedTuple):
@@ -41,8 +43,8 @@ _FINGERPRINT_FRAMES = 32  # if it does not pool
 log = logging.getLogger("nnet")
 
 
-def measured_precisions(graph: RunnableGraph, precision: str) -> Precisions:
-    """It changes `graph.precisions` as it tries them. That takes a run for each layer, so the choice is cached."""
+def measured_precisions(graph: Graph, precision: str) -> Precisions:
+    """The precision of each layer. To choose them takes a run for each, so the choice is cached on disk."""
     probe = _Probe(graph, precision)
     candidates = layers(graph) - input_layers(graph)
     if not graph.is_simple:
@@ -86,9 +88,10 @@ def _choose(probe: _Probe, candidates: frozenset[str]) -> tuple[list[str], float
 class _Probe:
     """It runs a network on noise, with the layers that it is given in the precision, and the rest in a finer one."""
 
-    def __init__(self, graph: RunnableGraph, precision: str) -> None:
+    def __init__(self, graph: Graph, precision: str) -> None:
         self._graph, self._precision = graph, precision
-        self._pools = _gives_embeddings(graph)
+        self._runner = Runner(graph)  # its own, since it changes the precisions from run to run
+        self._pools = _gives_embeddings(self._runner)
         self.finer = "int16" if "int16" in graph.device.precisions else "float32"
 
     def precisions(self, names: frozenset[str]) -> Precisions:
@@ -96,14 +99,14 @@ class _Probe:
 
     def fingerprint(self, names: frozenset[str]) -> bytes:
         """One short output, which depends on all the weights, and on how this device rounds them."""
-        self._graph.precisions = self.precisions(names)
+        self._runner.precisions = self.precisions(names)
         length = _POOLED_FRAMES if self._pools else _FINGERPRINT_FRAMES
         return self._run(_noise(length, self._graph.dim("input"))).tobytes()
 
     def outputs(self, names: frozenset[str]) -> np.ndarray:
         """A row for each frame, or for each embedding."""
         graph = self._graph
-        graph.precisions = self.precisions(names)
+        self._runner.precisions = self.precisions(names)
         if self._pools:
             utterances = np.split(_noise(_EMBEDDINGS * _POOLED_FRAMES, graph.dim("input")), _EMBEDDINGS)
             return np.array([self._run(feats) for feats in utterances], np.float64)
@@ -113,9 +116,9 @@ class _Probe:
 
     def exact_outputs(self) -> tuple[np.ndarray, dict[str, float]]:
         """With each component's share of the multiplications."""
-        self._graph.profile = profile = Profile(self._graph)
+        self._runner.profile = profile = Profile(self._graph)
         outputs = self.outputs(frozenset())
-        self._graph.profile = None
+        self._runner.profile = None
         return outputs, {name: flops / max(1, profile.flops.total()) for name, flops in profile.flops.items()}
 
     @np.errstate(all="ignore")
@@ -129,18 +132,19 @@ class _Probe:
     def _run(self, feats: np.ndarray) -> np.ndarray:
         graph, dims = self._graph, self._graph.input_dims
         if self._pools:
-            return embed(graph, feats, EmbedOptions(min_chunk_size=1))
+            return embed(self._runner, feats, EmbedOptions(min_chunk_size=1))
         ivector = _noise(1, dims["ivector"])[0] if "ivector" in dims else None
-        ((_, output),) = compute_outputs(graph, [("", feats, ivector)], ComputeOptions(frames_per_chunk=len(feats)))
+        options = ComputeOptions(frames_per_chunk=len(feats))
+        ((_, output),) = compute_outputs(self._runner, [("", feats, ivector)], options, OutputScaling(graph, options))
         return output
 
 
-def _gives_embeddings(graph: RunnableGraph) -> bool:
+def _gives_embeddings(runner: Runner) -> bool:
     """An acoustic model may pool too, but it needs frames before the first."""
-    if not pools_over_time(graph.topology):
+    if not pools_over_time(runner.graph.topology):
         return False
     try:
-        first_frame(graph, _POOLED_FRAMES)
+        first_frame(runner, _POOLED_FRAMES)
     except ConfigError:
         return False
     return True

@@ -13,11 +13,12 @@ from nnet.components.standalone import as_array
 from nnet.devices import Matrix
 from nnet.errors import ConfigError, located
 from nnet.integers import ceil_div
-from nnet.runtime.execution.checks import check_ivector_use
-from nnet.runtime.execution.runnable import Computation, RunnableGraph
-from nnet.runtime.inference.utterances import CACHED_ROWS, checked_array, log_priors
+from nnet.runtime.inference.scaling import OutputScaling
+from nnet.runtime.inference.utterances import CACHED_ROWS
+from nnet.runtime.inputs import check_ivector_use, checked_array
 from nnet.runtime.options import StreamOptions
 from nnet.runtime.planning.plan import Plan, state_in, state_out
+from nnet.runtime.runner import Computation, Runner
 from nnet.runtime.streaming.stream_plan import StreamPlanner
 
 _MAX_EXACT_COUNT = 64  # outputs; a longer advance is cut into powers of two, so that few plans serve all lengths
@@ -30,14 +31,11 @@ class Stream:
     All that `push` and `finish` return, in order, is what `compute` gives for the whole utterance as one chunk.
     """
 
-    def __init__(self, network: RunnableGraph, options: StreamOptions) -> None:
-        self._network = network
-        self._options = options
-        self._planner = planner = network.stream_planner(options.node, options.frame_subsampling_factor)
-        self._dtype = network.device.dtype
-        self._dims = {name: planner.topology.dim(name) for name in (*network.input_dims, "output")}
-        uses_priors = options.use_priors and options.node == "output"
-        self._log_priors = log_priors(network) if uses_priors else None
+    def __init__(self, runner: Runner, options: StreamOptions, scaling: OutputScaling) -> None:
+        self._runner, self._scaling = runner, scaling
+        self._planner = runner.stream_planner(options.frame_subsampling_factor)
+        self._dtype = runner.device.dtype
+        self._dims = {**runner.graph.input_dims, "output": runner.graph.dim("output")}
 
         self._frames_pushed = 0
         self._outputs_given = 0
@@ -103,16 +101,6 @@ class Stream:
         count = outputs - self._outputs_given
         self._owes_rows = True
         return _PendingStep(self, np.empty((count, self._dims["output"]), self._dtype), count)
-
-    def _scaled(self, rows: np.ndarray) -> np.ndarray:
-        if self._log_priors is not None:
-            rows -= self._log_priors
-        if self._options.acoustic_scale != 1:
-            rows *= self._options.acoustic_scale
-        if self._options.apply_exp:
-            with np.errstate(over="ignore"):
-                np.exp(rows, out=rows)
-        return rows
 
 
 @dataclass
@@ -180,7 +168,7 @@ def _run(advances: list[_PendingStep], is_last: bool) -> list[np.ndarray]:
                 _run_batch(plan, batch)
     for advance in advances:
         advance.stream._owes_rows = False
-    return [advance.stream._scaled(advance.rows) for advance in advances]
+    return [advance.rows for advance in advances]
 
 
 def _next_count(counts: set[int]) -> int:
@@ -197,14 +185,14 @@ def _next_count(counts: set[int]) -> int:
 
 def _batches(advances: list[_PendingStep], frames_each: int) -> list[list[_PendingStep]]:
     """Of even size, and no larger than stays in the cache."""
-    most = max(CACHED_ROWS * advances[0].stream._network.device.batch_factor // frames_each, 1)
+    most = max(CACHED_ROWS * advances[0].stream._runner.device.batch_factor // frames_each, 1)
     count = ceil_div(len(advances), most)
     return [advances[start::count] for start in range(count)]
 
 
 def _run_batch(plan: Plan, batch: list[_PendingStep]) -> None:
     streams = [advance.stream for advance in batch]
-    computation = Computation(streams[0]._network, plan, len(streams))
+    computation = Computation(streams[0]._runner, plan, len(streams))
     with computation.inferred(_inputs(plan, streams)) as outputs:
         _deliver(plan, outputs, batch)
 
@@ -239,9 +227,10 @@ def _deliver(plan: Plan, outputs: Mapping[str, Matrix], batch: list[_PendingStep
     count, frames_fed = len(plan.outputs["output"]), len(plan.inputs.get("input", ()))
     for number, (advance, state) in enumerate(zip(batch, np.concatenate(states, axis=1))):
         start = len(advance.rows) - advance.remaining
-        outputs["output"][number::sequences].numpy(out=advance.rows[start : start + count])
+        stream, rows = advance.stream, outputs["output"][number::sequences]
+        stream._scaling.apply(rows)  # after the states are read, as one of them may be a view of these rows
+        rows.numpy(out=advance.rows[start : start + count])
         advance.remaining -= count
-        stream = advance.stream
         stream._outputs_given += count
         stream._state = state.copy()  # a view would keep the whole batch's alive
         stream._waiting = stream._waiting[frames_fed:]
