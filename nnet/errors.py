@@ -10,9 +10,14 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_LINE_START, _LINE_END = 500, 300  # bytes that are kept of a very long line
+
 
 class NnetError(Exception):
     """Base of every error that a user can cause. Its message is fit to print as it is."""
+
+    def __str__(self) -> str:
+        return shortened(super().__str__())
 
 
 class FormatError(NnetError):
@@ -40,6 +45,17 @@ def located(place: str) -> Iterator[None]:
         if place and not str(error).startswith(place):
             error.args = (f"{place}: {error}",)
         raise
+
+
+def shortened(message: str) -> str:
+    """Cut the middle out of each very long line. Its start says where the fault is, and its end what to do."""
+    lines = []
+    for line in message.split("\n"):
+        data = line.encode(errors="backslashreplace")
+        if len(data) > _LINE_START + _LINE_END + len(" ... "):
+            line = (data[:_LINE_START] + b" ... " + data[-_LINE_END:]).decode(errors="ignore")
+        lines.append(line)
+    return "\n".join(lines)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

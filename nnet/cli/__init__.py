@@ -16,6 +16,7 @@ from nnet.cli.console import flush_or_drop_output, logging_as, print_any_text
 from nnet.cli.parsing.origins import naming_origins
 from nnet.cli.programs import NAMESAKES, PROGRAMS, module_of
 from nnet.errors import ConfigError, NnetError, suggest
+from nnet.formats.io.jobs import job
 
 __all__ = ["main"]
 
@@ -47,7 +48,7 @@ def run(argv: Sequence[str]) -> int:
         argv = [*NAMESAKES[argv[0]], *argv[1:]]
     with logging_as(f"nnet-{argv[0]}" if argv and argv[0] in PROGRAMS else "nnet"):
         try:
-            with naming_origins():
+            with job(), naming_origins():
                 status = _dispatch(argv)
             sys.stdout.flush()
             return status

@@ -10,7 +10,8 @@ from pathlib import Path
 from nnet.cli.parsing import audio_flags
 from nnet.cli.parsing.flags import Flags, one_of, to_input
 from nnet.errors import ConfigError
-from nnet.formats.io.files import open_output, read_text
+from nnet.formats.io.files import open_output
+from nnet.formats.io.jobs import allow_replacing
 from nnet.speech.features.options import FEATURE_TYPES, FeatureOptions
 from nnet.speech.folders.options import FileOptions
 
@@ -58,12 +59,13 @@ def save_feature_conf(features: FeatureOptions | None, subsampling: int, out: Pa
     """Make a run's folder one that nnet-compute takes. An earlier run's conf is removed, but never a user's own."""
     for name, kind in FEATURE_TYPES.items():
         conf = out / f"{name}.conf"
-        if conf.is_file() and read_text(conf).startswith(_CONF_HEADING):
+        if conf.is_file() and conf.read_text().startswith(_CONF_HEADING):
             conf.unlink()
         if isinstance(features, kind) and not conf.exists():
             with open_output(conf) as file:
                 file.write((_CONF_HEADING + features.as_conf()).encode())
     if features:
+        allow_replacing(out / "frame_subsampling_factor")
         with open_output(out / "frame_subsampling_factor") as file:
             file.write(f"{subsampling}\n".encode())
 

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from nnet.errors import shortened
 from nnet.progress import write_line
 from nnet.system import use_plain_text
 
@@ -51,7 +52,7 @@ class KaldiLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = {logging.DEBUG: "VLOG", logging.INFO: "LOG"}.get(record.levelno, record.levelname)
         try:
-            write_line(f"{level} ({self._program}) {self.format(record)}")
+            write_line(f"{level} ({self._program}) {shortened(self.format(record))}")
         except OSError:  # a full or closed log is no reason to lose the job
             self.handleError(record)
 

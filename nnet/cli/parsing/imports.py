@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from nnet.errors import ConfigError, NnetError, suggest
+from nnet.formats.io.jobs import note_input
 
 _modules: list[ModuleType] = []  # those of the program that is running
 
@@ -39,6 +40,7 @@ def imported_name(name: str) -> Any:
 
 
 def _import_file(path: Path) -> ModuleType:
+    note_input(path)
     source = path.read_bytes()
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that it can import its neighbours

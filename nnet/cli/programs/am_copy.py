@@ -12,6 +12,7 @@ import nnet
 from nnet.cli import changes
 from nnet.cli.parsing.flags import Flags, to_input
 from nnet.formats.io.files import input_name, output_name
+from nnet.formats.io.jobs import allow_replacing
 from nnet.network import read_acoustic_model
 
 log = logging.getLogger("nnet")
@@ -27,6 +28,7 @@ def main(argv: list[str]) -> None:
     changes.add_change_options(flags)
     args = flags.parse(argv)
 
+    allow_replacing(args.mdl_in)
     network = read_acoustic_model(args.mdl_in)
     if args.set_raw_nnet:
         other = nnet.read(args.set_raw_nnet)

@@ -12,6 +12,7 @@ import nnet
 from nnet.cli import changes
 from nnet.cli.parsing.flags import Flags
 from nnet.formats.io.files import input_name, output_name
+from nnet.formats.io.jobs import allow_replacing
 
 
 def main(argv: list[str]) -> None:
@@ -21,6 +22,7 @@ def main(argv: list[str]) -> None:
     changes.add_change_options(flags)
     args = flags.parse(argv)
 
+    allow_replacing(args.model_in)
     network = nnet.read(args.model_in)
     changes.apply_config(network, args)
     changes.apply_learning_rate(network, args)

@@ -19,7 +19,7 @@ from typing import IO, TYPE_CHECKING, BinaryIO, cast
 
 from nnet import system
 from nnet.errors import FormatError
-from nnet.formats.io.jobs import forget_input, note_input, refuse_if_input
+from nnet.formats.io.jobs import allow_replacing, note_input, refuse_if_input
 from nnet.formats.io.kinds import describe
 from nnet.formats.io.stream import Array, Reader, Writer, decode
 from nnet.formats.text.quoting import name_lookalikes
@@ -109,6 +109,7 @@ def _input(source: FileOrName) -> AbstractContextManager[BinaryIO]:
     name = source if isinstance(source, str) else Path(source)
     _refuse_specifier(name)
     if name == "-":
+        note_input("/dev/stdin")  # the shell may have opened a file for it
         return nullcontext(sys.stdin.buffer)
     if is_input_command(name):
         from nnet.formats.io.pipes import output_of
@@ -225,8 +226,8 @@ def _replacing(target: str) -> Iterator[BinaryIO]:
                 file.flush()
             os.fsync(file.fileno())
         refuse_if_input(target)  # the job may have read the file since the draft was opened
-        forget_input(target)
         system.replace_file(draft, target)
+        allow_replacing(target)
     except BaseException:
         with suppress(OSError):
             os.unlink(draft)

@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nnet.errors import ConfigError
+from nnet.errors import ConfigError, FormatError
 
 FileId = tuple[int, int]  # the device and inode, which are the same by any name or link
 
@@ -24,8 +24,9 @@ LOCK_NAME = ".nnet.lock"
 
 @dataclass
 class _Job:
-    inputs: dict[FileId, str] = field(default_factory=dict)  # with the name by which each was read
+    inputs: dict[FileId, str] = field(default_factory=dict)  # with the absolute name by which each was last read
     replaceable: set[str] = field(default_factory=set)  # real paths
+    locked: set[str] = field(default_factory=set)  # real paths of folders
 
 
 _current: ContextVar[_Job | None] = ContextVar("job", default=None)
@@ -44,29 +45,23 @@ def job() -> Iterator[None]:
 def note_input(path: str | os.PathLike[str]) -> None:
     """Record that the job reads a file. `open_input` does this; call it for a file that a library opens."""
     if (current := _current.get()) and (file := _file_id(path)):
-        current.inputs.setdefault(file, os.fspath(path))
+        current.inputs[file] = os.path.abspath(path)
 
 
 def allow_replacing(path: str | os.PathLike[str]) -> None:
-    """Let the job write a file that it reads: a model that is edited in place, or the run's own checkpoint."""
+    """Let the job write a file that it reads: a model that is edited in place, or a file that the job itself wrote."""
     if current := _current.get():
         current.replaceable.add(os.path.realpath(path))
 
 
 def refuse_if_input(path: str | os.PathLike[str]) -> None:
     current, file = _current.get(), _file_id(path)
-    if current is None or file is None:
+    if current is None or file not in current.inputs or os.path.realpath(path) in current.replaceable:
         return
-    if file in current.inputs and os.path.realpath(path) not in current.replaceable:
-        read_as = current.inputs[file]
-        alias = "" if read_as == os.fspath(path) else f" ({read_as})"
+    read_as = current.inputs[file]
+    if _file_id(read_as) == file:  # otherwise the input was deleted, and the system gave its inode to a new file
+        alias = "" if read_as == os.path.abspath(path) else f" ({read_as})"
         raise ConfigError(f"{path}: this output is also an input{alias}, which would be lost; choose another name")
-
-
-def forget_input(path: str | os.PathLike[str]) -> None:
-    """Call before a file is replaced or deleted, because the system may give its inode to a new file."""
-    if (current := _current.get()) and (file := _file_id(path)):
-        current.inputs.pop(file, None)
 
 
 @contextmanager
@@ -74,12 +69,22 @@ def locked(folder: Path) -> Iterator[None]:
     """Hold a folder, which must exist, for this job alone. The system ends the lock if the process dies."""
     import filelock
 
+    held, name = (_current.get() or _Job()).locked, os.path.realpath(folder)
+    if name in held:
+        yield
+        return
     try:
-        held = filelock.FileLock(folder / LOCK_NAME).acquire(blocking=False)
+        lock = filelock.FileLock(folder / LOCK_NAME).acquire(blocking=False)
     except filelock.Timeout:
         raise ConfigError(f"{folder}: another run is using this folder; wait for it, or choose another") from None
-    with held:
-        yield
+    except OSError as cause:
+        raise FormatError(f"{folder}: cannot write: {cause.strerror or cause}") from None
+    held.add(name)
+    try:
+        with lock:
+            yield
+    finally:
+        held.remove(name)
 
 
 def _file_id(path: str | os.PathLike[str]) -> FileId | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nnet.errors import ConfigError, FormatError, import_extra
 from nnet.formats.io.files import check_writable, open_output, reporting
+from nnet.formats.io.jobs import allow_replacing
 from nnet.formats.io.stream import encode
 from nnet.network import Network
 from nnet.training.options import TrainOptions
@@ -35,6 +36,7 @@ class RunFolder:
 
     def unfinished(self, settings: Mapping[str, object], rank: int) -> checkpoint.State | None:
         """The state of a run with these settings that stopped here, if there is one."""
+        allow_replacing(self.checkpoint)
         if not self.checkpoint.exists():
             return None
         try:
