@@ -4,7 +4,7 @@
         xent_regularize: float = option(0.0, "the weight of the cross-entropy branch", at_least=0)
 
 That line gives the Python keyword, the flag `--xent-regularize`, the line in a conf, the check, and the entry in
-`--help` and in the reference. Every value passes through `Option.checked`, so `"false"`, `-1` or `"0.1"` means the
+`--help` and in the reference. Every value passes through `Option.read`, so `"false"`, `-1` or `"0.1"` means the
 same, or gets the same error, however it comes in.
 """
 
@@ -14,17 +14,19 @@ import dataclasses
 import functools
 import operator
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 from nnet.errors import ConfigError, suggest
-from nnet.scalars import as_bool, as_float, as_int, plain, to_flag, to_float, to_int
+from nnet.scalars import plain, to_flag, to_float, to_int
 
 T = TypeVar("T")
 
 InputName = str  # a file in Kaldi's extended sense, which may be `-` or `command |`
 TableName = str  # a table to read, such as `scp:feats.scp`
+Seed = int  # any integer of 64 bits, where an `int` must fit in 32
 
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 
@@ -77,20 +79,28 @@ class Option(NamedTuple):
         return self._checked_item(value)
 
     def _checked_item(self, given: object) -> Any:
+        """A Python value is spelt as a flag would spell it, and then read like one."""
         value = plain(given)
-        from_text, from_python = _READERS[self.kind]
+        if isinstance(value, os.PathLike) and self.kind in _FILE_KINDS:
+            return Path(value)  # it stays a Path, because a Path is never taken for a command
+        if isinstance(value, float) and value.is_integer() and self.kind != "float":
+            value = int(value)
         try:
-            value = from_text(value) if isinstance(value, str) else from_python(value, f"--{self.flag}")
-            self._require_allowed(value)
+            if not isinstance(value, str) and self.kind in ("str", *_FILE_KINDS):
+                raise ValueError("expected a string")
+            return self.read(as_text(value))
         except ValueError as cause:
-            raise ConfigError(f"--{self.flag}={given}: {cause}") from None
-        return value
+            raise ConfigError(f"--{self.flag}={as_text(value)}: {cause}") from None
 
-    def _require_allowed(self, value: Any) -> None:
+    def read(self, text: str) -> Any:
+        """One value from text. It raises ValueError with what it expected."""
+        value = _READERS[self.kind](text)
         if self.choices and value not in self.choices:
             raise ValueError(f"expected one of {', '.join(self.choices)}{suggest(value, self.choices)}")
         if not all(_BOUNDS[words](value, limit) for words, limit in self.bounds.items()):
-            raise ValueError("expected " + " and ".join(f"{words} {limit:g}" for words, limit in self.bounds.items()))
+            limits = (f"{words} {limit:.10g}" for words, limit in self.bounds.items())
+            raise ValueError("expected " + " and ".join(limits))
+        return value
 
 
 @dataclass_transform(frozen_default=True)
@@ -131,7 +141,8 @@ class Options:
         lines = []
         for name, declared in self.declared().items():
             if (value := getattr(self, name)) != declared.default:
-                lines += [f"--{declared.flag}={as_text(item)}\n" for item in (value if declared.repeats else [value])]
+                items = value if declared.repeats else [value]
+                lines += [f"--{declared.flag}={_quoted(as_text(item))}\n" for item in items]
         return "".join(lines)
 
 
@@ -157,23 +168,10 @@ def _described(field: dataclasses.Field[Any]) -> Option:
     return Option(field.name, kind=kind, optional=optional, repeats=repeats, default=field.default, **details)
 
 
-def _as_finite(value: object, name: str) -> float:
-    return to_float(repr(as_float(value, name)))
-
-
-def _as_small_int(value: object, name: str) -> int:
-    return to_int(str(as_int(value, name)))
-
-
-def _as_file_name(value: object, name: str) -> Path:
-    """A Path stays one, since a Path is never taken for a command."""
-    if not isinstance(value, os.PathLike):
-        raise ValueError("expected a file name")
-    return Path(value)
-
-
-def _refuse_other_than_text(value: object, name: str) -> str:
-    raise ValueError("expected a string")
+def _quoted(text: str) -> str:
+    """Text that a conf would otherwise cut short, at a `#` or a space, goes between quotes."""
+    quote = "'" if '"' in text else '"'
+    return f"{quote}{text}{quote}" if re.search(r"""[#\s"']""", text) else text
 
 
 def _to_path(text: str) -> Path:
@@ -182,13 +180,16 @@ def _to_path(text: str) -> Path:
     return Path(text)
 
 
-# For each annotation: how to read a value from text, and from any other Python object.
-_READERS: dict[str, tuple[Callable[[str], Any], Callable[[object, str], Any]]] = {
-    "bool": (to_flag, as_bool),
-    "int": (to_int, _as_small_int),
-    "float": (to_float, _as_finite),
-    "str": (str, _refuse_other_than_text),
-    "Path": (_to_path, _as_file_name),
-    "InputName": (str, _as_file_name),
-    "TableName": (str, _as_file_name),
+_FILE_KINDS = ("Path", "InputName", "TableName")
+
+# For each annotation, how to read a value from text.
+_READERS: dict[str, Callable[[str], Any]] = {
+    "bool": to_flag,
+    "int": to_int,
+    "Seed": functools.partial(to_int, bits=64),
+    "float": to_float,
+    "str": str,
+    "Path": _to_path,
+    "InputName": str,
+    "TableName": str,
 }

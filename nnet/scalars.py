@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 
-def to_int(text: str) -> int:
+def to_int(text: str, bits: int = 32) -> int:
     if not re.fullmatch(r"\s*[-+]?[0-9]+\s*", text):
         raise ValueError("expected an integer")
-    if len(text) > 100 or not -(1 << 31) <= int(text) < 1 << 31:
-        raise ValueError("expected an integer that fits in 32 bits")
+    if len(text) > 100 or not -(1 << bits - 1) <= int(text) < 1 << bits - 1:
+        raise ValueError(f"expected an integer that fits in {bits} bits")
     return int(text)
 
 

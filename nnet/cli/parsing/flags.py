@@ -1,37 +1,39 @@
-"""Kaldi's style of command line, on argparse.
+"""Kaldi's style of command line.
 
 Flags are `--name=value`, and may stand before or after the arguments, or in a file. A bare boolean flag is true.
-argparse gets the flags one at a time, so that an error can name the line that holds it.
+Flags are applied one at a time, so that an error can name the line that holds the flag.
 """
 
 from __future__ import annotations
 
-import argparse
 import logging
 import shlex
-import textwrap
+from argparse import Namespace as Arguments
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import nnet
-from nnet.cli.parsing.conf import read_config_file
+from nnet.cli.parsing.conf import read_config_file, refuse_grants
+from nnet.cli.parsing.help import Argument, Flag, format_help, usage
 from nnet.cli.parsing.imports import import_all
 from nnet.cli.parsing.kaldi_flags import CACHE_FLAGS, COMPUTATION_FLAGS, CUDA_FLAGS
 from nnet.cli.parsing.origins import note_origin
 from nnet.cli.parsing.values import (
+    Convert,
     at_least,
+    converter_for,
+    hash_is_in_file_name,
     one_of,
     text_to_convert,
     to_input,
     to_module,
     to_path,
     to_table,
-    without_comment,
 )
 from nnet.errors import ConfigError, located, suggest
 from nnet.formats.text.quoting import name_lookalikes
-from nnet.formats.text.settings import Convert, Setting, converter_for
+from nnet.formats.text.settings import Setting, without_comments
 from nnet.options import Options
 from nnet.progress import write_line
 from nnet.scalars import to_flag as boolean
@@ -42,7 +44,7 @@ __all__ = [
     "CACHE_FLAGS",
     "COMPUTATION_FLAGS",
     "CUDA_FLAGS",
-    "Convert",
+    "Arguments",
     "Flags",
     "Setting",
     "at_least",
@@ -55,7 +57,7 @@ __all__ = [
     "to_table",
 ]
 
-_METAVARS: dict[object, str] = {
+_METAVARS: dict[Convert, str] = {
     boolean: "BOOL",
     to_int: "N",
     to_float: "X",
@@ -63,23 +65,24 @@ _METAVARS: dict[object, str] = {
     to_input: "FILE",
     to_table: "TABLE",
 }
+# By an option's kind. These converters also mark a flag as one that may be bare, or that names a file.
+_CONVERTERS: dict[str, Convert] = {"bool": boolean, "Path": to_path, "InputName": to_input, "TableName": to_table}
+_KIND_METAVARS = {"int": "N", "Seed": "N", "float": "X"}
+
+# A program with one of these flags may be given a downloaded model's mfcc.conf or ivector_extractor.conf as --config.
+_FRONT_END_FLAGS = ("sample-frequency", "ivector-period")
+_DASHES = "-\u2010\u2011\u2013\u2014\u2212"
 
 
-_CONVERTERS: dict[str, Convert] = {
-    "bool": boolean,
-    "int": to_int,
-    "float": to_float,
-    "str": str,
-    "Path": to_path,
-    "InputName": to_input,
-    "TableName": to_table,
-}
-
-
-def keywords(args: argparse.Namespace, *classes: type[Options]) -> dict[str, Any]:
+def keywords(args: Arguments, *classes: type[Options]) -> dict[str, Any]:
     """The options of these classes that the user set, as keywords for the function that does the program's job."""
     given = (declared for options in classes for declared in options.declared().values() if declared.flag in args.given)
-    return {declared.name: getattr(args, declared.flag.replace("-", "_").replace(".", "_")) for declared in given}
+    return {declared.name: getattr(args, attribute_of(declared.flag)) for declared in given}
+
+
+def attribute_of(flag: str) -> str:
+    """The name under which `Flags.parse` gives a flag's value."""
+    return flag.replace("-", "_").replace(".", "_")
 
 
 def split(argv: Sequence[str]) -> tuple[list[Setting], list[str]]:
@@ -91,121 +94,78 @@ def split(argv: Sequence[str]) -> tuple[list[Setting], list[str]]:
     return settings, [*arguments, *argv[end + 1 :]]
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        message = message.replace(": -- ", ": ", 1)  # `parse` put that `--` there, not the user
-        raise ConfigError(f"{name_lookalikes(message)}; {self.format_usage().strip()}")
-
-
-class _KaldiHelp(argparse.RawDescriptionHelpFormatter):
-    def __init__(self, prog: str) -> None:
-        super().__init__(prog, max_help_position=38, width=120)  # so that nearly every flag takes one line
-
-    def _format_action_invocation(self, action: argparse.Action) -> str:
-        """`--name=VALUE`, for `--name VALUE` would not work."""
-        return super()._format_action_invocation(action).replace(" ", "=")
-
-
 class Flags:
-    """The command line of one program. `parse` gives a namespace, with underscores for hyphens and dots."""
+    """The command line of one program."""
 
     def __init__(self, program: str, description: str | None) -> None:
-        self._program, self._description = program, description
-        self._argument_parser = _Parser(program, "%(prog)s [options]", add_help=False)
-        self._option_parser = _Parser(program, add_help=False)
-        self._group = self._option_parser.add_argument_group("options")
-        self._groups = {"options": self._group}
-        self._options: dict[str, tuple[Convert, str]] = {}  # the converter and the metavar of each
-        self._defaults: dict[str, object] = {}
+        self._program, self._description = program, description or ""
+        self._arguments: list[Argument] = []
+        self._flags: dict[str, Flag] = {}
         self._ignored: set[str] = set()
+        self._group = "options"
 
     def argument(self, name: str, help: str, count: str | None = None) -> None:
         """`count` is "?" for an optional argument, "+" for one or more, and "*" for any number."""
-        parser, shown = self._argument_parser, f"<{name}>"
-        parser.add_argument(name.replace("-", "_"), metavar=shown, nargs=count, help=help.replace("%", "%%"))
-        usage = {None: shown, "?": f"[{shown}]", "+": f"{shown}...", "*": f"[{shown}...]"}[count]
-        parser.usage = f"{parser.usage} {usage}"
-
-    def option(self, name: str, default: object, help: str, convert: Convert | None = None, metavar: str = "") -> None:
-        """The default's type tells how to read a value, unless `convert` does. If it is a list, the flag may repeat.
-
-        Give a file name `to_path`, `to_input` or `to_table`: then `~` works, and in a conf it is relative to the conf.
-        """
-        convert = convert or converter_for(default)
-        metavar = metavar or _METAVARS.get(convert) or _METAVARS.get(converter_for(default), "VALUE")
-        if default not in (None, "", []):
-            help += f" (default: {str(default).lower() if isinstance(default, bool) else default})"
-        action = self._group.add_argument(
-            f"--{name}",
-            action="append" if isinstance(default, list) else "store",
-            dest=name.replace("-", "_").replace(".", "_"),
-            default=argparse.SUPPRESS,  # argparse would convert a default that is a string
-            type=_refusing(convert),
-            metavar=metavar,
-            help=help.replace("%", "%%"),
-        )
-        self._options[name] = convert, metavar
-        self._defaults[action.dest] = default
+        self._arguments.append(Argument(name, help, count))
 
     def options(self, *classes: type[Options]) -> None:
-        """Add a flag for each option of these classes. `keywords` then gives the values."""
+        """Add a flag for each option of these classes, unless it is there already. `keywords` then gives the values."""
         for options in classes:
             self.ignore(*options.IGNORED_FLAGS)
             for declared in options.declared().values():
-                default = list(declared.default) if declared.repeats else declared.default
-                convert = one_of(*declared.choices) if declared.choices else _CONVERTERS[declared.kind]
-                with self.group(declared.group or self._group.title or ""):
-                    self.option(declared.flag, default, declared.help, convert)
+                if declared.flag not in self._flags:
+                    default = list(declared.default) if declared.repeats else declared.default
+                    convert = _CONVERTERS.get(declared.kind, declared.read)
+                    metavar = "NAME" if declared.choices else _KIND_METAVARS.get(declared.kind, "")
+                    with self.group(declared.group or self._group):
+                        self.option(declared.flag, default, declared.help, convert, metavar)
+
+    def option(self, name: str, default: object, help: str, convert: Convert | None = None, metavar: str = "") -> None:
+        """Add a flag that is no Python keyword. If its default is a list, it may be given several times.
+
+        The default's type tells how to read a value, unless `convert` does. Give a file name `to_path`, `to_input` or
+        `to_table`: then `~` works, and in a conf the name is relative to the conf.
+        """
+        convert = convert or converter_for(default)
+        metavar = metavar or _METAVARS.get(convert) or _METAVARS.get(converter_for(default), "VALUE")
+        self._flags[name] = Flag(name, default, help, convert, metavar, self._group)
 
     @contextmanager
     def group(self, title: str) -> Iterator[None]:
-        """--help lists the options that are added inside under this title, which may have been used before."""
-        if title not in self._groups:
-            self._groups[title] = self._option_parser.add_argument_group(title)
-        outer, self._group = self._group, self._groups[title]
+        """--help lists the flags that are added inside under this title, which may have been used before."""
+        outer, self._group = self._group, title
         yield
         self._group = outer
 
     def ignore(self, *names: str) -> None:
-        """Accept flags of Kaldi's that have no meaning here. An option of the same name comes first."""
+        """Accept flags of Kaldi's that have no meaning here. A declared flag of the same name keeps its meaning."""
         self._ignored.update(names)
 
     def table_options(self) -> None:
         """Pass `args.allow_pipes` to tables. It is None unless given, which leaves the choice to the environment."""
         self.option("allow-pipes", None, "run commands found in scp files; so does NNET_ALLOW_PIPES=1", boolean)
 
-    def parse(self, argv: Sequence[str], conf: Iterable[Setting] = ()) -> argparse.Namespace:
-        """`--config` files override `conf`, and the command line both. `args.given` has the names that were set."""
-        if "config" not in self._options:
-            self._add_standard_options()
-        typed, arguments = split(argv)
+    def parse(self, argv: Sequence[str], conf: Iterable[Setting] = ()) -> Arguments:
+        """The values of the flags and arguments, and in `given` the names of the flags that were set.
+
+        `--config` files override `conf`, and the command line overrides both.
+        """
+        self._add_standard_options()
+        typed, words = split(argv)
         self._answer_help_and_version(typed)
-        args = argparse.Namespace(given=set(), **self._defaults)
-        self._apply_all(list(conf), args)
+        args = Arguments(given=set(), **{attribute_of(name): flag.default for name, flag in self._flags.items()})
+        self._apply_all(without_comments(conf, self._hash_is_in_file_name), args)
         self._apply_all(typed, args)
         if "--" not in argv:
-            self._refuse_flags_among(arguments)
-        self._argument_parser.parse_args(["--", *arguments] if arguments else [], args)
+            self._refuse_flags_among(words)
+        self._assign_arguments(words, args)
         self._obey_standard_options(args, argv)
         return args
 
     def format_help(self) -> str:
-        return argparse.ArgumentParser(
-            self._program,
-            self._argument_parser.usage,
-            self._description,
-            self._list_ignored(),
-            parents=[self._argument_parser, self._option_parser],
-            formatter_class=_KaldiHelp,
-            add_help=False,
-        ).format_help()
-
-    def _list_ignored(self) -> str | None:
-        names = {f"{name.partition('.')[0]}.*" if "." in name else name for name in self._ignored - set(self._options)}
-        if not names:
-            return None
-        lines = textwrap.wrap(" ".join(f"--{name}" for name in sorted(names)), 76, break_on_hyphens=False)
-        return "\n  ".join(["Kaldi's flags that have no meaning here, and are accepted and ignored:", *lines])
+        self._add_standard_options()
+        ignored = self._ignored - self._flags.keys()
+        return format_help(self._program, self._description, self._arguments, self._flags.values(), ignored)
 
     def _add_standard_options(self) -> None:
         with self.group("standard options"):
@@ -213,8 +173,6 @@ class Flags:
             self.option("import", [], "a Python file or module with your components or objectives", to_module, "FILE")
             self.option("print-args", False, "print the command line to standard error")
             self.option("verbose", 0, "1 logs more; -1 logs only warnings and errors")
-            self._group.add_argument("--version", action="version", help="print the version and exit")
-            self._group.add_argument("--help", action="help", help="print this and exit")
 
     def _answer_help_and_version(self, typed: list[Setting]) -> None:
         names = {setting.name for setting in typed}
@@ -225,83 +183,80 @@ class Flags:
             print(f"{self._program} {nnet.__version__}")
             raise SystemExit(0)
 
-    def _apply_all(self, settings: list[Setting], args: argparse.Namespace) -> None:
-        """First come the contents of any `--config` files among the settings."""
-        settings = list(self._without_comments(settings))
-        for config in settings:
-            if config.name == "config" and config.value:
-                self._apply(config, args)
-                self._apply_all(read_config_file(args.config[-1]), args)
+    def _hash_is_in_file_name(self, setting: Setting) -> bool:
+        return setting.name in self._flags and hash_is_in_file_name(setting, self._flags[setting.name].convert)
+
+    def _apply_all(self, settings: list[Setting], args: Arguments) -> None:
+        """The contents of any `--config` files are applied first, so that the other settings override them."""
+        configs = [setting for setting in settings if setting.name == "config" and setting.value]
+        for config in configs:
+            self._apply(config, args)
+            contents = read_config_file(args.config[-1], self._hash_is_in_file_name)
+            if any(name in self._flags for name in _FRONT_END_FLAGS):
+                refuse_grants(contents)
+            self._apply_all(contents, args)
         for setting in settings:
-            if setting.name != "config" or not setting.value:
+            if setting not in configs:
                 self._apply(setting, args)
 
-    def _without_comments(self, settings: list[Setting]) -> Iterator[Setting]:
-        """Only an option's type tells whether a `#` in its value starts a comment, which then takes the whole line."""
-        ended_line = None
-        for setting in settings:
-            if setting.place != ended_line:
-                convert = self._options[setting.name][0] if setting.name in self._options else str
-                kept = without_comment(setting, convert)
-                if kept != setting:
-                    ended_line = setting.place
-                yield kept
-
-    def _apply(self, setting: Setting, args: argparse.Namespace) -> None:
+    def _apply(self, setting: Setting, args: Arguments) -> None:
         with located(setting.place):
-            if setting.name in self._options:
-                self._set_option(setting, args)
+            if setting.name in self._flags:
+                self._set(self._flags[setting.name], setting, args)
             elif setting.name not in self._ignored:
                 raise self._unknown(setting.name)
 
-    def _set_option(self, setting: Setting, args: argparse.Namespace) -> None:
-        name = setting.name
-        convert, metavar = self._options[name]
-        if setting.value is None and convert is boolean:
+    def _set(self, flag: Flag, setting: Setting, args: Arguments) -> None:
+        if setting.value is None and flag.convert is boolean:
             setting = setting._replace(value="true")
+        if setting.value in (None, "--"):
+            raise ConfigError(f"--{flag.name} needs a value, as in --{flag.name}={flag.metavar}")
         try:
-            text = text_to_convert(setting, convert)
-            if setting.value is None or text == "--":  # argparse would drop a `--`
-                raise ConfigError(f"--{name} needs a value, as in --{name}={metavar}")
-            self._option_parser.parse_args([f"--{name}={text}"], args)
-        except (ValueError, _RefusedValue) as cause:
-            raise ConfigError(name_lookalikes(f"--{name}={setting.value}: {cause}")) from None
-        args.given.add(name)
-        note_origin(name, setting.place)
+            value = flag.convert(text_to_convert(setting, flag.convert))
+        except ValueError as cause:
+            raise ConfigError(name_lookalikes(f"--{flag.name}={setting.value}: {cause}")) from None
+        attribute = attribute_of(flag.name)
+        setattr(args, attribute, [*getattr(args, attribute), value] if isinstance(flag.default, list) else value)
+        args.given.add(flag.name)
+        note_origin(flag.name, setting.place)
 
     def _unknown(self, name: str) -> ConfigError:
         flag, first_word = name_lookalikes(f"--{name}"), name.partition(" ")[0]
-        if first_word in self._options:
+        if first_word in self._flags:
             return ConfigError(f"{flag}: expected '=' between --{first_word} and its value")
-        hint = suggest(name, [*self._options, *self._ignored]).replace("'", "'--", 1)
+        hint = suggest(name, [*self._flags, *self._ignored]).replace("'", "'--", 1)
         return ConfigError(f"unknown option {flag}{hint or f'; see {self._program} --help'}")
 
-    def _refuse_flags_among(self, arguments: list[str]) -> None:
-        """Such as `-binary=false`, or `--binary=false` after a word processor has made its hyphens a dash."""
-        for word in arguments:
-            rest = word.lstrip("-\u2010\u2011\u2013\u2014\u2212")
-            if rest != word and Setting.parse(rest).name in self._options:
+    def _refuse_flags_among(self, words: list[str]) -> None:
+        """Refuse `-binary=false`, or `--binary=false` after a word processor has made its hyphens a dash."""
+        for word in words:
+            rest = word.lstrip(_DASHES)
+            if rest != word and Setting.parse(rest).name in self._flags:
                 raise ConfigError(f"unknown option {name_lookalikes(word)}; did you mean '--{rest}'?")
 
-    def _obey_standard_options(self, args: argparse.Namespace, argv: Sequence[str]) -> None:
+    def _assign_arguments(self, words: list[str], args: Arguments) -> None:
+        """Each required argument takes a word. The spare words go to the first arguments that can take them."""
+        required = [f"<{argument.name}>" for argument in self._arguments if argument.fewest]
+        spare = len(words) - len(required)
+        if spare < 0:
+            raise self._misuse(f"the following arguments are required: {', '.join(required[len(words) :])}")
+        for argument in self._arguments:
+            extra = {None: 0, "?": min(spare, 1)}.get(argument.count, spare)
+            taken, words = words[: argument.fewest + extra], words[argument.fewest + extra :]
+            spare -= extra
+            is_list = argument.count in ("+", "*")
+            setattr(args, attribute_of(argument.name), taken if is_list else next(iter(taken), None))
+        if words:
+            raise self._misuse(f"unrecognized arguments: {' '.join(words)}")
+
+    def _misuse(self, cause: str) -> ConfigError:
+        return ConfigError(f"{name_lookalikes(cause)}; {usage(self._program, self._arguments)}")
+
+    def _obey_standard_options(self, args: Arguments, argv: Sequence[str]) -> None:
         logging.getLogger("nnet").setLevel(_log_level(args.verbose))
         if args.print_args:
             write_line(shlex.join([self._program, *argv]))
         import_all(getattr(args, "import"))
-
-
-class _RefusedValue(Exception):
-    """It gets past argparse, which would replace the reason of a ValueError by "invalid value"."""
-
-
-def _refusing(convert: Convert) -> Convert:
-    def checked(text: str) -> object:
-        try:
-            return convert(text)
-        except ValueError as cause:
-            raise _RefusedValue(cause) from None
-
-    return checked
 
 
 def _log_level(verbose: int) -> int:

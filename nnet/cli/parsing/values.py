@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from nnet.errors import suggest
 from nnet.formats.tables.specifiers import TABLE_PREFIX
-from nnet.formats.text.settings import QUOTES, Convert, Setting, converter_for
+from nnet.formats.text.settings import QUOTES, Setting
+from nnet.scalars import to_flag, to_float, to_int
 from nnet.system import command_in_folder
 
+Convert = Callable[[str], Any]
+
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
+
+
+def converter_for(example: object) -> Convert:
+    """How to read values of the example's type."""
+    by_type: dict[type, Convert] = {bool: to_flag, int: to_int, float: to_float}
+    return by_type.get(type(example), str)
 
 
 def at_least(minimum: float) -> Convert:
@@ -61,19 +72,16 @@ def to_module(text: str) -> str | Path:
     return text if _is_module_name(text) else to_path(text)
 
 
-def without_comment(setting: Setting, convert: Convert) -> Setting:
-    """In a file, a `#` that touches a value starts a comment, as in `--num-epochs=2#was 3`, but for in a file's name.
+def hash_is_in_file_name(setting: Setting, convert: Convert) -> bool:
+    """Whether the `#` that touches a value belongs to a file's name, as in `--out=exp/run#2`.
 
-    A file to read shows which was meant: in `--model=final.mdl#old`, the one that exists has no `#`.
+    For a file to read, the disk shows which was meant: `--model=final.mdl#old` has a comment if only final.mdl exists.
     """
     text = setting.value or ""
-    if not setting.place or setting.quoted or "#" not in text or convert is to_path:
-        return setting
     shorter = setting._replace(value=text.partition("#")[0].rstrip())
     if convert in (to_input, to_table) or (convert is to_module and not _is_module_name(shorter.value or "")):
-        is_comment = not text.endswith("|") and _is_there(shorter, convert) and not _is_there(setting, convert)
-        return shorter if is_comment else setting
-    return shorter
+        return text.endswith("|") or _is_there(setting, convert) or not _is_there(shorter, convert)
+    return convert is to_path
 
 
 def _is_there(setting: Setting, convert: Convert) -> bool:

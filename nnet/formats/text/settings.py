@@ -1,22 +1,29 @@
-"""Options that are written `--name=value`, and the files that hold them."""
+"""Options that are written `--name=value`, and the files that hold them: confs, `--config` files, mfcc.conf.
+
+Outside quotes, `#` starts a comment. The one exception is a `#` inside a file's name, as in `--out=exp/run#2`. Only a
+program's flags know which values are file names, so a line is read in two steps: `settings_in_line` drops a comment
+that a space sets apart, and `without_comments` drops one that touches a value.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nnet.errors import ConfigError
+from nnet.errors import ConfigError, located, suggest
 from nnet.formats.io.files import input_name, numbered_lines, read_text
-from nnet.formats.text.quoting import shown
+from nnet.formats.text.quoting import name_lookalikes, shown
+from nnet.options import Options
 from nnet.scalars import to_flag, to_float, to_int
 
 Convert = Callable[[str], Any]  # it raises ValueError with what it expected
 
 QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}  # the last two come from word processors
 
-# A `#` in the middle of a word, as in exp/run#2, starts no comment. Nor does one between quotes.
+_STANDARD_FLAGS = ("print-args", "verbose")  # every Kaldi program takes these, so any file of flags may hold them
+
 _QUOTATION = "|".join(f"(?<=[\\s=:/]){start}[^{end}]*{end}" for start, end in QUOTES.items())
 _COMMENT = re.compile(rf"{_QUOTATION}|(?P<found>(?<![^\s|])#|#+\s+\S)")
 _NEXT_OPTION = re.compile(rf"{_QUOTATION}|(?P<found>\s--[a-zA-Z])")
@@ -44,7 +51,9 @@ def converter_for(example: object) -> Convert:
     return by_type.get(type(example), str)
 
 
-def read_settings(rxfilename: str | Path) -> list[Setting]:
+def read_settings(
+    rxfilename: str | Path, hash_is_in_file_name: Callable[[Setting], bool] = lambda setting: False
+) -> list[Setting]:
     """A file that holds nothing but options and comments, as Kaldi's `--config` files and mfcc.conf do."""
     settings = []
     for place, line in placed_lines(rxfilename):
@@ -52,7 +61,39 @@ def read_settings(rxfilename: str | Path) -> list[Setting]:
             settings += settings_in_line(line, place)
         elif line and not line.startswith("#"):
             raise ConfigError(f"{place}: expected --option=value, found {shown(line)}")
-    return settings
+    return without_comments(settings, hash_is_in_file_name)
+
+
+def without_comments(settings: Iterable[Setting], hash_is_in_file_name: Callable[[Setting], bool]) -> list[Setting]:
+    """Drop each comment that touches a value, as in `--num-epochs=2#was 3`, with the rest of its line."""
+    kept = []
+    commented_line = None
+    for setting in settings:
+        if setting.place == commented_line:
+            continue
+        if setting.value and "#" in setting.value and not setting.quoted and not hash_is_in_file_name(setting):
+            commented_line = setting.place
+            setting = setting._replace(value=setting.value.partition("#")[0].rstrip())
+        kept.append(setting)
+    return kept
+
+
+def keywords_of(settings: Iterable[Setting], *classes: type[Options]) -> dict[str, Any]:
+    """The settings as checked keywords of these classes. Any other flag is refused, unless a class ignores it."""
+    declared = {each.flag: each for options in reversed(classes) for each in options.declared().values()}
+    ignored = {*_STANDARD_FLAGS, *(flag for options in classes for flag in options.IGNORED_FLAGS)}
+    keywords: dict[str, Any] = {}
+    for setting in settings:
+        with located(setting.place):
+            if option := declared.get(setting.name):
+                if setting.value is None and option.kind != "bool":
+                    raise ConfigError(f"--{option.flag} needs a value, as in --{option.flag}=VALUE")
+                value = option.checked("true" if setting.value is None else setting.value)
+                keywords[option.name] = keywords.get(option.name, ()) + value if option.repeats else value
+            elif setting.name not in ignored:
+                hint = suggest(setting.name, declared).replace("'", "'--", 1)
+                raise ConfigError(f"unknown option {name_lookalikes('--' + setting.name)}{hint}")
+    return keywords
 
 
 def placed_lines(rxfilename: str | Path) -> Iterator[tuple[str, str]]:
