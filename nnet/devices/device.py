@@ -27,7 +27,7 @@ buffer_numbers = count()
 
 
 class Buffer:
-    """A block of a device's memory, which goes back to the pool when its last view is dropped."""
+    """A block of a device's memory, borrowed from the pool. It goes back when its last view is dropped."""
 
     __slots__ = ("__weakref__", "capacity", "derived", "device", "number", "packings", "shared", "size", "storage")
 
@@ -122,6 +122,10 @@ class Matrix:
     def moved(self, distance: int) -> Matrix:
         """The same shape, this many elements further on in the buffer."""
         return Matrix(self.buffer, self.offset + distance, self.rows, self.cols, self.stride)
+
+    def upside_down(self) -> Matrix:
+        """A view of the rows from the last to the first. Only `ArcSums` takes one."""
+        return Matrix(self.buffer, self.offset + (self.rows - 1) * self.stride, self.rows, self.cols, -self.stride)
 
     def widened(self, count: int, step: int) -> Matrix:
         """A view that covers `count` of it, each moved `step` on from the last."""
@@ -294,6 +298,26 @@ class ArcSums(NamedTuple):
     def sequences(self) -> int:
         return self.out.cols // self.arcs.targets
 
+    def reads(self) -> list[Matrix]:
+        return [_upright(self.left), _upright(self.right)]
+
+    def writes(self) -> list[Matrix]:
+        return [_upright(matrix) for matrix in (self.out, self.totals) if matrix]
+
+    def mapped(self, replace: Callable[[Matrix], Matrix]) -> ArcSums:
+        def moved(matrix: Matrix) -> Matrix:
+            return replace(matrix) if matrix.stride >= 0 else replace(matrix.upside_down()).upside_down()
+
+        totals = self.totals and moved(self.totals)
+        return ArcSums(moved(self.out), moved(self.left), moved(self.right), self.arcs, totals)
+
+    def issue(self, device: Device) -> None:
+        device.sum_arcs(self)
+
+
+def _upright(matrix: Matrix) -> Matrix:
+    return matrix if matrix.stride >= 0 else matrix.upside_down()
+
 
 class Device:
     """Commands take effect in order, perhaps later; `download` and `synchronize` wait for them.
@@ -304,6 +328,7 @@ class Device:
     name: str
     dtype: type[np.floating[Any]] = np.float32
     batch_factor = 1  # how many times larger than a CPU's its batches should be
+    sequences_side_by_side = True  # how sums over arcs lay out a frame; see arcs/graphs.py
     precisions: tuple[str, ...] = ("float32",)  # of products: those that it has instructions for
 
     def __init__(self, name: str) -> None:
@@ -362,6 +387,10 @@ class Device:
 
     def sum_arcs(self, sums: ArcSums) -> None:
         """Compute `ArcSums`. Only chain training and alignment need it."""
+        raise NotImplementedError
+
+    def pick(self, narrow: Matrix, wide: Matrix, columns: Matrix, scale: float, put_back: bool) -> None:
+        """Carry out a `Pick`. Only a device whose sequences are not side by side needs it."""
         raise NotImplementedError
 
     def start_download(self, matrix: Matrix, out: np.ndarray | None = None) -> Callable[[], np.ndarray]:

@@ -75,6 +75,11 @@ def call_to(routine: Routine, groups: int, arguments: list[Any]) -> DeviceCall:
     return DeviceCall(routine.launch, groups, arguments, routine.program)
 
 
+def first_byte(matrix: Matrix) -> int:
+    """Where a matrix starts in its buffer. The offset may be a numpy integer, which cupy refuses in an address."""
+    return FLOAT_BYTES * int(matrix.offset)
+
+
 def layout(matrix: Matrix) -> tuple[Any, int, int]:
     """The arguments for a program's `matrix` parameters. A stride of 0 broadcasts a single row."""
     return matrix.buffer.storage, matrix.offset, matrix.stride if matrix.rows > 1 else 0

@@ -13,7 +13,16 @@ import numpy as np
 from nnet import system
 from nnet.devices.device import ArcSums, Command, Device, Matrix, Product
 from nnet.devices.errors import OutOfMemoryError
-from nnet.devices.gpu.calls import FLOAT_BYTES, DeviceCall, GroupTooLargeError, Launcher, Replay, Routine, launch_all
+from nnet.devices.gpu.calls import (
+    FLOAT_BYTES,
+    DeviceCall,
+    GroupTooLargeError,
+    Launcher,
+    Replay,
+    Routine,
+    first_byte,
+    launch_all,
+)
 from nnet.devices.gpu.codegen.program import Program
 from nnet.devices.gpu.geometry import Geometry, power_of_two_within
 from nnet.devices.gpu.lowering import Lowering
@@ -49,6 +58,7 @@ class GpuDevice(Device):
     """All commands join one queue, in order, so a buffer may be reused as soon as its last command is queued."""
 
     _forked: set[type] = set()  # the kinds that were open in a parent process; using one would hang
+    sequences_side_by_side = False
     blas: Launcher | None = None  # a library's product, if there is one
     address_of: Callable[[Any], int] | None = None  # of a storage, if a kernel can read addresses from memory
 
@@ -151,7 +161,7 @@ class GpuDevice(Device):
         target = matrix if matrix.is_contiguous else self.empty(*matrix.shape)
         with self.guard:
             self.traffic.uploads += 1
-            self._write(target.buffer.storage, FLOAT_BYTES * target.offset, values)
+            self._write(target.buffer.storage, first_byte(target), values)
             if target is not matrix:
                 _copy(target, out=matrix)
 
@@ -162,7 +172,7 @@ class GpuDevice(Device):
             if source is not matrix:
                 _copy(matrix, out=source)
             self.traffic.downloads += 1
-            self._read(source.buffer.storage, FLOAT_BYTES * source.offset, values)
+            self._read(source.buffer.storage, first_byte(source), values)
             self.synchronize()
         array[...] = values
 
@@ -176,7 +186,7 @@ class GpuDevice(Device):
             if source is not matrix:
                 _copy(matrix, out=source)
             self.traffic.downloads += 1
-            wait = self._start_read(source.buffer.storage, FLOAT_BYTES * source.offset, source.size)
+            wait = self._start_read(source.buffer.storage, first_byte(source), source.size)
 
         def result() -> np.ndarray:
             try:
@@ -263,6 +273,9 @@ class GpuDevice(Device):
 
     def sum_arcs(self, sums: ArcSums) -> None:
         self._issue(Lowering.sum_arcs, sums)
+
+    def pick(self, narrow: Matrix, wide: Matrix, columns: Matrix, scale: float, put_back: bool) -> None:
+        self._issue(Lowering.pick, narrow, wide, columns, scale, put_back)
 
     def multiply(self, product: Product) -> None:
         self._issue(Lowering.multiply, product)

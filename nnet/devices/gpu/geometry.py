@@ -55,7 +55,9 @@ class Patches(NamedTuple):
 class Geometry(NamedTuple):
     lanes: int  # threads in a work-group, a power of two; they take neighbouring columns
     patch: int  # elements that are worth a work-group
-    tile: GroupTile  # the sums over arcs also take work-groups of its size
+    tile: GroupTile
+    max_lanes: int = 1  # the most threads that a work-group may have, a power of two
+    shared_floats: int = 0  # the most shared memory that a work-group may have
 
     def patches(self, rows: int, cols: int, whole_rows: bool = False, summed: bool = False) -> Patches:
         """The cut depends on the shape alone, so sums are always taken in the same order.
@@ -73,7 +75,8 @@ class Geometry(NamedTuple):
 CPU_GEOMETRY = Geometry(lanes=1, patch=8192, tile=GroupTile(side=1, blocks=32, rows=2, cols=64, depth=32))
 
 
-def gpu_geometry(max_threads: int) -> Geometry:
-    """For a GPU whose work-groups may have this many threads."""
+def gpu_geometry(max_threads: int, shared_bytes: int = 32 << 10) -> Geometry:
+    """For a GPU whose work-groups may have this many threads, and this much shared memory."""
     tile = GroupTile(side=16, blocks=1, rows=4, cols=4, depth=16)
-    return Geometry(lanes=min(power_of_two_within(max_threads), 64), patch=256, tile=tile.within(max_threads))
+    max_lanes = power_of_two_within(min(max_threads, 1024))
+    return Geometry(min(max_lanes, 64), 256, tile.within(max_threads), max_lanes, shared_bytes // 4)

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from nnet.devices.commands import Launch, matrices_of
 from nnet.devices.device import ArcSums, Command, Device, Matrix, Product
-from nnet.devices.gpu.arcs import arc_calls
+from nnet.devices.gpu.arcs import arc_calls, pick_call
 from nnet.devices.gpu.calls import BlasFactor, DeviceCall, Launcher, Target, call_to, layout
 from nnet.devices.gpu.codegen.kernel_code import (
     gather_program,
@@ -107,6 +107,9 @@ class Lowering:
     def sum_arcs(self, sums: ArcSums) -> None:
         for call in arc_calls(self._target, sums):
             self._add_stage(call)
+
+    def pick(self, narrow: Matrix, wide: Matrix, columns: Matrix, scale: float, put_back: bool) -> None:
+        self._add_stage(pick_call(self._target, narrow, wide, columns, scale, put_back))
 
     def multiply(self, product: Product) -> None:
         blas = self._target.blas

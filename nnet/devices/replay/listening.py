@@ -107,7 +107,7 @@ class Listener:
         self._pass_on(command, self._receiver.run, command)
 
     def sum_arcs(self, sums: ArcSums) -> None:
-        self._pass_on(None, self._receiver.sum_arcs, sums)
+        self._pass_on(sums, self._receiver.sum_arcs, sums)
 
     def download(self, matrix: Matrix, array: np.ndarray) -> None:
         self._pass_on(None, self._receiver.download, matrix, array)

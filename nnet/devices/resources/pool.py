@@ -21,13 +21,18 @@ def _rounded(size: int) -> int:
 
 
 class Pool:
-    """Hands out the smallest free block that fits, and holds little more than the most that was ever in use."""
+    """Hands out the smallest free block that fits, and holds little more than the most that was ever in use.
+
+    The pool owns every block, even one that is lent. A block is freed when the pool drops it, and never with its
+    borrower: the collector finalises a cycle's members in any order, and would both free the block and return it.
+    """
 
     def __init__(self, allocate: Callable[[int], Any]) -> None:
         self._allocate = allocate
         self.lock = threading.Lock()
         self.returned: deque[tuple[int, Any]] = deque()  # finalisers append here, at any moment, without the lock
         self._free: list[tuple[int, Any]] = []  # (capacity, storage), by capacity
+        self._lent: dict[int, Any] = {}  # the storage of the blocks in use, by its id
         self._held = 0  # elements in all the blocks, free or not
         self._in_use = 0
         self._peak = 0  # the most that was in use at once
@@ -49,6 +54,7 @@ class Pool:
             self._held = self._peak = self._in_use
 
     def _reclaim(self, capacity: int, storage: Any) -> None:
+        self._lent.pop(id(storage), None)
         self._in_use -= capacity
         place = bisect_left(self._free, capacity, key=_capacity)  # ahead of its equals, as it may be in the cache
         self._free.insert(place, (capacity, storage))
@@ -57,6 +63,7 @@ class Pool:
         place = bisect_left(self._free, size, key=_capacity)
         fits = place < len(self._free) and self._may_waste(self._free[place][0] - size, size)
         capacity, storage = self._free.pop(place) if fits else self._new(_rounded(size))
+        self._lent[id(storage)] = storage
         self._in_use += capacity
         self._peak = max(self._peak, self._in_use)
         return capacity, storage

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import inspect
 import re
+import threading
 import time
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
@@ -192,6 +193,45 @@ def test_the_pool_is_freed_when_memory_runs_out(machine):
     idle.append(idle)  # so that only the collector finds them
     del idle
     assert device.zeros(1, 7 * MIB // 4).numpy().sum() == 0
+
+
+def test_a_matrix_that_dies_in_a_cycle_is_not_freed_and_also_lent_again(machine):
+    device = get_device("cuda:1")
+    cycle = [device.empty(300, 300)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    first, second = (device.matrix(np.full((300, 300), value)) for value in (2, 3))
+    assert (first.numpy() == 2).all() and (second.numpy() == 3).all()
+    del first, second
+    device.pool.release_idle()
+    assert not machine.violations and sum(block.size > 300 * 300 * 4 for block in machine.freed) == 2
+
+
+@pytest.mark.parametrize("integer", [np.int32, np.int64])
+def test_numpy_integers_may_place_a_view(integer, machine):
+    device = get_device("cuda:1")
+    x, y = device.zeros(130, 128), device.empty(128, 128)
+    view = x.row_range(integer(2), integer(128)).columns(integer(0), integer(128))
+    view.set(np.ones((128, 128)))
+    matmul(y, view, view)
+    assign(view, y, add=True)
+    for values in (view.numpy(), device.start_download(view)(), device.share(view)):
+        assert (values == 129).all()
+
+
+def test_the_host_goes_on_while_kernels_compile(machine, monkeypatch):
+    device, may_finish, compile_kernel = get_device("cuda:1"), threading.Event(), stand_in_cupy.RawKernel.compile
+    monkeypatch.setattr(stand_in_cupy.RawKernel, "compile", lambda self: may_finish.wait(60) and compile_kernel(self))
+    x, y = device.matrix(np.ones((128, 128))), device.empty(128, 128)
+    launches = machine.launches
+    shapes.summed(x, out=(x, None, None))
+    matmul(y, x, x)
+    x.set(np.full(x.shape, 5))
+    assign(y, x, add=True)
+    assert machine.launches == launches
+    may_finish.set()
+    assert (y.numpy() == 2 * 2 * 128 + 5).all()
 
 
 def test_running_out_of_memory_loses_nothing(machine):

@@ -22,7 +22,17 @@ def oclgrind(tmp_path):
 
     def run(*arguments):
         log = tmp_path / "findings"
-        command = ["oclgrind", *CHECKS, "--max-errors", "3", "--log", log, sys.executable, "-m", "devices.shapes"]
+        command = [
+            "oclgrind",
+            *CHECKS,
+            "--max-errors",
+            "3",
+            "--log",
+            log,
+            sys.executable,
+            "-m",
+            "support.devices.shapes",
+        ]
         env = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", "NNET_CACHE_DIR": str(tmp_path)}
         done = subprocess.run([*command, *arguments], env=env, capture_output=True, text=True)
         return done, log.read_text() if log.exists() else None

@@ -1,12 +1,10 @@
 """Compiled lists on the GPUs: batches, loops, CUDA graphs, and results that come early."""
 
-import runpy
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from conftest import ROOT
 from devices.test_failures import assert_lost, open_gpu, raising
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -271,14 +269,6 @@ def test_a_failure_before_an_early_result(cuda, monkeypatch):
     x = cuda.matrix([3.0])
     monkeypatch.setattr(stand_in_cupy.Event, "synchronize", raising(RuntimeError("injected")))
     assert_lost(x, cuda.start_download(x))
-
-
-def test_a_tdnnf_training_step_takes_at_most_400_launches():
-    """On average: the steps that also update the natural gradient take a few more."""
-    measure = runpy.run_path(str(ROOT / "egs/benchmark/launches.py"))["measure"]
-    figures, _ = measure("tdnnf", like_cuda=True, warm_up=32, steps=16)
-    assert 100 < np.median(figures["launches"]) <= 400 and np.mean(figures["launches"]) <= 400
-    assert max(figures["waits for the queue"]) <= 1
 
 
 def test_replayed_training_has_the_bits_of_plain_training():

@@ -5,19 +5,29 @@ and streams follow cupy's source and CUDA 12, where selecting a GPU, or any call
 
 During a capture, kernels and products are kept for the graph, and do not run. A call that allocates, frees, waits,
 copies or loads code spoils the capture, in whichever thread. That is at least as strict as CUDA.
+
+As on a GPU, a freed address serves the next allocation of its size, and until then any use of it is an error.
 """
 
 import ctypes
+import re
 import sys
 import threading
+from bisect import bisect_right
 from functools import partial
 from types import SimpleNamespace as Namespace
 
 import numpy as np
+import pytest
 
 from nnet.devices.gpu.codegen.program import CUDA
 from nnet.devices.gpu.cuda.cublas import PROTOTYPES, WORKSPACE_BYTES
 from nnet.devices.gpu.opencl.device import OpenClDevice
+from nnet.devices.gpu.opencl.drivers import opencl_hardware, pyopencl
+from nnet.errors import DeviceError
+
+SHARED_BYTES, USUAL_SHARED_BYTES = 227 << 10, 48 << 10  # of a work-group: if it asks, as on an H100, and if not
+ALIGNMENT = 256  # of an allocation
 
 
 class Machine:
@@ -28,7 +38,8 @@ class Machine:
         self.taken = set()  # by other processes, in exclusive mode
         self.contexts = set()  # the GPUs on which this process has one
         self.driver_version = 12040
-        self.blocks = {}  # by address: the GPU, and the floats
+        self.blocks = {}  # by address: the GPU, and the bytes
+        self.freed = []  # the blocks that wait to serve again
         self.generation = 8
         self.capturing = None  # the stream
         self.violations = []  # the calls that have spoilt a capture
@@ -52,11 +63,22 @@ machine, thread, host = Machine([]), Thread(), None
 earlier_machines = []
 
 
+def opencl_cpu():
+    """The name of an OpenCL device whose kernels can follow the host's addresses. Without one, the test is skipped."""
+    try:
+        kinds = [hardware.type for hardware in opencl_hardware()]
+    except DeviceError as error:
+        pytest.skip(str(error))
+    if pyopencl().device_type.CPU not in kinds:
+        pytest.skip("there is no OpenCL CPU device")
+    return f"opencl:{kinds.index(pyopencl().device_type.CPU)}"
+
+
 def install(monkeypatch, free=(2**30,)):
     """Stand in for cupy, in a process that has opened no device, on a machine whose GPUs have this much to spare."""
     global machine, thread, host
-    earlier_machines.append(machine)  # their blocks stay, so that no address serves twice
-    host = host or OpenClDevice("opencl:0")
+    earlier_machines.append(machine)  # their blocks stay, as their owners may still free them
+    host = host or OpenClDevice(opencl_cpu())
     machine, thread = Machine(free), Thread()
     monkeypatch.setitem(sys.modules, "cupy", sys.modules[__name__])
     monkeypatch.setattr("nnet.devices.gpu.cuda.cublas.library", lambda: blas)
@@ -181,39 +203,69 @@ class Stream:
         current_gpu()
 
 
+def require_integers(*values):
+    """cupy takes no numpy integer for an address."""
+    if any(type(value) is not int for value in values):
+        raise TypeError("an integer is required")
+
+
 def malloc(size):
+    require_integers(size)
     not_during_capture("cudaMalloc")
     gpu = current_gpu()
     if size > machine.free[gpu]:
         raise RuntimeError("cudaErrorMemoryAllocation: out of memory")
     machine.free[gpu] -= size
-    block = np.empty(size // 4, np.float32)
+    sizes = [block.size for block in machine.freed]
+    if size in sizes:
+        block = machine.freed.pop(sizes.index(size))
+    else:
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        block = memory[-memory.ctypes.data % ALIGNMENT :][:size]
     if size != WORKSPACE_BYTES:  # whose pages are never touched, and so cost nothing
-        block.fill(np.nan)
+        block.fill(255)  # NaN, as float32 and as bf16
     machine.blocks[block.ctypes.data] = gpu, block
     return block.ctypes.data
 
 
 def free(ptr):
-    if ptr in machine.blocks:  # or else it is an earlier test's
-        not_during_capture("cudaFree")
-        current_gpu()
-        gpu, block = machine.blocks.pop(ptr)
-        machine.free[gpu] += block.nbytes
+    require_integers(ptr)
+    if any(ptr in earlier.blocks for earlier in earlier_machines):
+        return
+    if ptr not in machine.blocks:
+        machine.violations.append("cudaFree of a freed address")  # as a finaliser cannot raise
+        raise RuntimeError("cudaErrorInvalidValue: invalid argument")
+    not_during_capture("cudaFree")
+    current_gpu()
+    gpu, block = machine.blocks.pop(ptr)
+    machine.free[gpu] += block.size
+    block.fill(255)
+    machine.freed = [block, *machine.freed[:15]]
 
 
-def floats(address, count):
-    return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
+def device_bytes(address, size):
+    """They must lie within one block of the current GPU that has not been freed."""
+    start = address
+    if address not in machine.blocks:
+        starts = sorted(machine.blocks)
+        start = starts[bisect_right(starts, address) - 1]
+    gpu, block = machine.blocks[start]
+    if gpu != current_gpu() or not start <= address <= start + block.size - size:
+        raise RuntimeError("cudaErrorInvalidValue: invalid argument")
+    return block[address - start :][:size]
 
 
 def copy(dst, src, size, kind, stream):
+    require_integers(dst, src, size, kind, stream)
     not_during_capture("cudaMemcpyAsync")
     assert machine.streams[stream].gpu == current_gpu()
+    device_bytes(dst if kind == cuda.runtime.memcpyHostToDevice else src, size)
     ctypes.memmove(dst, src, size)
 
 
 class Pinned(bytearray):
     def __init__(self, size):
+        require_integers(size)
         super().__init__(size)
         not_during_capture("cudaHostAlloc")
         current_gpu()
@@ -222,6 +274,7 @@ class Pinned(bytearray):
 
 class UnownedMemory:
     def __init__(self, ptr, size, owner, device_id):
+        require_integers(ptr, size, device_id)
         gpu, block = machine.blocks[ptr]
         assert (gpu, block.nbytes) == (device_id, size)
         self.owner = owner
@@ -232,39 +285,53 @@ def ndarray(shape, dtype, memptr, strides):
     return np.ndarray(shape, dtype, np.asarray(memptr.mem), memptr.offset, strides)
 
 
-class RawKernel:
-    """The addresses in a batch's table are the host's, which PoCL's kernels can follow."""
+def with_host_addresses(source):
+    """The kernel in OpenCL, with numbers for its pointers. On a CPU, OpenCL's kernels can follow the host's."""
+    head, body = source.removeprefix(CUDA).split("{", 1)
+    pointer = r"GLOBAL float\* (\w+)"
+    casts = "".join(f"GLOBAL float* {name} = (GLOBAL float*){name}_address;" for name in re.findall(pointer, head))
+    return host._dialect + re.sub(pointer, r"ulong \1_address", head) + "{" + casts + body
 
+
+class RawKernel:
     built = {}  # by source
+    compiling = threading.Lock()
+    max_dynamic_shared_size_bytes = USUAL_SHARED_BYTES
 
     def __init__(self, code, name, options):
         assert "--fmad=false" in options  # which OpenCL's dialect has as a pragma
-        self.source, self.name, self.function = code.replace(CUDA, host._dialect), name, None
+        self.code, self.name, self.function = code, name, None
+        room = re.search(r"SHARED_ROOM\((\d+)\)", code)
+        self.shared_bytes = 4 * int(room[1]) if room else 0
 
     def compile(self):
         not_during_capture("cuModuleLoadData")
-        if self.source not in self.built:
-            self.built[self.source] = host._cl.Kernel(host._compile(self.source), self.name)
-        self.function = self.built[self.source]
+        current_gpu()
+        with self.compiling:
+            if self.code not in self.built:
+                self.built[self.code] = host._cl.Kernel(host._compile(with_host_addresses(self.code)), self.name)
+        self.function = self.built[self.code]
 
-    def __call__(self, grid, block, args):
+    def __call__(self, grid, block, args, shared_mem=0):
+        require_integers(*grid, *block, shared_mem)
+        if not self.shared_bytes <= shared_mem <= self.max_dynamic_shared_size_bytes <= SHARED_BYTES or grid[0] < 1:
+            raise RuntimeError("CUDA_ERROR_INVALID_VALUE: invalid argument")
         if not self.function:
             self.compile()
         thread.stream.submit(partial(self.run, grid, block, args))
 
     def run(self, grid, block, args):
-        cl, context, queue = host._cl, host._context, host._queue
-        arrays = {arg: machine.blocks[int(arg)][1] for arg in args if arg.dtype == np.uint64}
-        buffers = {key: cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=array) for key, array in arrays.items()}
-        self.function(queue, (grid[0] * block[0],), block, *(buffers[a] if a.dtype == np.uint64 else a for a in args))
-        for key, array in arrays.items():
-            cl.enqueue_copy(queue, array, buffers[key])
+        for arg in args:
+            if arg.dtype == np.uint64:
+                device_bytes(int(arg), 0)
+        self.function(host._queue, (grid[0] * block[0],), block, *args).wait()
 
 
 def column_major(address, rows, cols, leading):
     if leading < max(1, rows):
         raise RuntimeError("CUBLAS_STATUS_INVALID_VALUE")
-    return np.lib.stride_tricks.as_strided(floats(address, leading * (cols - 1) + rows), (rows, cols), (4, 4 * leading))
+    memory = device_bytes(address, 4 * (leading * (cols - 1) + rows))
+    return np.ndarray((rows, cols), np.float32, memory, strides=(4, 4 * leading))
 
 
 class Blas:
@@ -326,13 +393,14 @@ blas = Blas()
 
 
 def properties(device):
-    return {"name": b"stand-in", "totalGlobalMem": 2**30, "maxThreadsPerBlock": 1024, "major": machine.generation}
+    limits = {"maxThreadsPerBlock": 1024, "sharedMemPerBlockOptin": SHARED_BYTES}
+    return {"name": b"stand-in", "totalGlobalMem": 2**30, "major": machine.generation} | limits
 
 
 cuda = Namespace(
     Device=Device,
     Event=Event,
-    MemoryPointer=lambda mem, offset: Namespace(mem=mem, offset=offset),
+    MemoryPointer=lambda mem, offset: require_integers(offset) or Namespace(mem=mem, offset=offset),
     Stream=Stream,
     UnownedMemory=UnownedMemory,
     alloc_pinned_memory=Pinned,

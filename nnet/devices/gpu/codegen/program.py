@@ -10,6 +10,7 @@ CUDA = """\
 #define KERNEL(size) extern "C" __global__ __launch_bounds__(size) void
 #define GLOBAL
 #define SHARED __shared__
+#define SHARED_ROOM(size) extern __shared__ float shared_room[]
 #define GROUP blockIdx.x
 #define LANE threadIdx.x
 #define BARRIER __syncthreads()
@@ -26,6 +27,7 @@ OPENCL = """\
 #define KERNEL(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1))) void
 #define GLOBAL __global
 #define SHARED __local
+#define SHARED_ROOM(size) __local float shared_room[size]
 #define GROUP get_group_id(0)
 #define LANE get_local_id(0)
 #define BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
@@ -62,8 +64,10 @@ class Program(NamedTuple):
     lanes: int
     parameters: list[Parameter]
     body: str  # in which `group` is the number of the work-group
+    shared_floats: int = 0  # the size of the array `shared_room`, which may be past CUDA's usual 48 KiB
 
     def source(self, dialect: str) -> str:
         parameters = ", ".join(f"{kind} {name}" for kind, name in self.parameters)
         head = f"{dialect}\nKERNEL({self.lanes}) {self.name}({parameters})"
-        return f"{head} {{\nIndex group = GROUP;\n{self.body}\n}}\n"
+        room = f"SHARED_ROOM({self.shared_floats});\n" if self.shared_floats else ""
+        return f"{head} {{\n{room}Index group = GROUP;\n{self.body}\n}}\n"

@@ -79,5 +79,5 @@ class Cublas:
 
 
 def _described(factor: BlasFactor, count: int) -> list[int]:
-    matrix = [int(factor.storage.address + FLOAT_BYTES * factor.offset), _FLOAT32, int(factor.leading)]
+    matrix = [factor.storage.address + FLOAT_BYTES * int(factor.offset), _FLOAT32, int(factor.leading)]
     return matrix if count == 1 else [*matrix, int(factor.step)]

@@ -23,6 +23,7 @@ class Gpu(NamedTuple):
     name: str
     memory: int  # bytes
     max_threads: int  # in a work-group
+    shared_memory: int  # the most bytes that a work-group may ask for
     generation: int  # the major number of its compute capability
 
 
@@ -44,7 +45,8 @@ def cuda_hardware() -> list[Gpu]:
         raise DeviceError(f"there is no CUDA device: {error}{advice}") from None
     if not found:
         raise DeviceError("there is no CUDA device")
-    return [Gpu(gpu["name"].decode(), gpu["totalGlobalMem"], gpu["maxThreadsPerBlock"], gpu["major"]) for gpu in found]
+    numbers = "totalGlobalMem", "maxThreadsPerBlock", "sharedMemPerBlockOptin", "major"
+    return [Gpu(gpu["name"].decode(), *(gpu[key] for key in numbers)) for gpu in found]
 
 
 def installation_advice() -> str:

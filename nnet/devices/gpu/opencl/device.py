@@ -42,7 +42,7 @@ def _geometry_for(hardware: Any) -> Geometry:
     kinds = pyopencl().device_type
     if hardware.type & kinds.CPU and not hardware.type & kinds.GPU:
         return CPU_GEOMETRY
-    return gpu_geometry(min(hardware.max_work_group_size, hardware.max_work_item_sizes[0]))
+    return gpu_geometry(min(hardware.max_work_group_size, hardware.max_work_item_sizes[0]), hardware.local_mem_size)
 
 
 class OpenClDevice(GpuDevice):
