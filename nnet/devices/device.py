@@ -328,6 +328,7 @@ class Device:
     name: str
     dtype: type[np.floating[Any]] = np.float32
     batch_factor = 1  # how many times larger than a CPU's its batches should be
+    uses_host_cores = True  # whether its commands run on the host's own processor
     sequences_side_by_side = True  # how sums over arcs lay out a frame; see arcs/graphs.py
     precisions: tuple[str, ...] = ("float32",)  # of products: those that it has instructions for
 
@@ -397,6 +398,19 @@ class Device:
         """A function that gives what the matrix holds now, in `out` if given. It need not wait for later commands."""
         array = matrix.numpy(out)
         return lambda: array
+
+    def host_array(self, rows: int, cols: int) -> np.ndarray:
+        """An empty array of the kind that `start_downloads` fills most quickly."""
+        return np.empty((rows, cols), self.dtype)
+
+    def start_downloads(self, copies: Sequence[tuple[Matrix, np.ndarray]]) -> Callable[[], None]:
+        """Copy each matrix to its array, perhaps while later commands run. The function waits for the copies.
+
+        The matrices must not be written to again. Contiguous rows of a `host_array` need no second copy on the host.
+        """
+        for matrix, array in copies:
+            matrix.numpy(array)
+        return lambda: None
 
     def arrange(self, commands: list[Command]) -> list[Command]:
         """The device's own pass over a recorded list, before its temporaries are given memory."""

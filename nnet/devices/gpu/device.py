@@ -6,7 +6,7 @@ import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -38,6 +38,14 @@ from nnet.integers import ceil_div
 
 _FORKED = "a driver does not survive a fork; start the process with multiprocessing's 'spawn' method"
 
+_Result = TypeVar("_Result")
+
+
+def _is_one_copy(matrix: Matrix, array: np.ndarray) -> bool:
+    """Whether the matrix's bytes, as they lie, are the array's."""
+    is_plain_array = array.dtype == np.float32 and array.flags.c_contiguous and array.flags.writeable
+    return matrix.is_contiguous and is_plain_array and array.shape == matrix.shape
+
 
 @kernel
 def _copy(x: Expr) -> Expr:
@@ -58,6 +66,8 @@ class GpuDevice(Device):
     """All commands join one queue, in order, so a buffer may be reused as soon as its last command is queued."""
 
     _forked: set[type] = set()  # the kinds that were open in a parent process; using one would hang
+    batch_factor = 16
+    uses_host_cores = False
     sequences_side_by_side = False
     blas: Launcher | None = None  # a library's product, if there is one
     address_of: Callable[[Any], int] | None = None  # of a storage, if a kernel can read addresses from memory
@@ -130,6 +140,12 @@ class GpuDevice(Device):
 
         return wait
 
+    def _start_reads(self, copies: list[tuple[Matrix, np.ndarray]]) -> Callable[[], None]:
+        """Queue copies straight into the arrays. The function waits for them, and a driver should wait for no more."""
+        for matrix, array in copies:
+            self._read(matrix.buffer.storage, first_byte(matrix), array)
+        return self._finish
+
     def bind(self, calls: list[DeviceCall]) -> Replay:
         """A function that launches the calls, as cheaply as the driver allows. Both run inside the guard."""
         return partial(launch_all, calls)
@@ -186,20 +202,32 @@ class GpuDevice(Device):
             if source is not matrix:
                 _copy(matrix, out=source)
             self.traffic.downloads += 1
-            wait = self._start_read(source.buffer.storage, first_byte(source), source.size)
+            wait = self._start_read(source.buffer.storage, first_byte(source), int(source.size))
 
         def result() -> np.ndarray:
-            try:
-                values = wait()  # outside the guard, so that other threads may queue commands meanwhile
-            except self._failures:
-                with self.guard:
-                    raise
-            with self.guard:
-                self.traffic.early_waits += 1
-                self._check()
-            array[...] = values.reshape(shape)  # the driver's memory may be page-locked, which is scarce
+            array[...] = self._awaited(wait).reshape(shape)  # the driver's memory may be page-locked, which is scarce
             return array
 
+        return result
+
+    def start_downloads(self, copies: Sequence[tuple[Matrix, np.ndarray]]) -> Callable[[], None]:
+        if not all(_is_one_copy(matrix, array) for matrix, array in copies):
+            return super().start_downloads(copies)
+        with self.guard:
+            self.traffic.downloads += len(copies)
+            wait = self._start_reads([(matrix, array) for matrix, array in copies if matrix.size])
+        return partial(self._awaited, wait)
+
+    def _awaited(self, wait: Callable[[], _Result]) -> _Result:
+        """The driver's wait runs outside the guard, so that other threads may queue commands meanwhile."""
+        try:
+            result = wait()
+        except self._failures:
+            with self.guard:
+                raise
+        with self.guard:
+            self.traffic.early_waits += 1
+            self._check()
         return result
 
     def _check(self) -> None:

@@ -246,6 +246,16 @@ def test_an_early_result_is_what_the_matrix_held_then(gpu):
     assert gpu.traffic.synchronizations == waits
 
 
+@pytest.mark.parametrize("columns", [slice(None), slice(1, None)])
+def test_several_downloads_fill_rows_of_a_host_array(columns, gpu):
+    x = gpu.matrix(np.arange(12).reshape(4, 3))[:, columns]
+    array = gpu.host_array(4, x.cols)
+    wait = gpu.start_downloads([(x[2:], array[:2]), (x[:0], array[:0]), (x[:2], array[2:])])
+    wait()
+    wait()
+    assert np.array_equal(array, np.roll(x.numpy(), 2, axis=0))
+
+
 def test_cuda_waits_for_an_early_result_and_not_for_its_stream(cuda):
     waits = stand_in_cupy.machine.stream_waits
     assert cuda.start_download(cuda.matrix([3.0]))().item() == 3

@@ -197,6 +197,9 @@ class Stream:
         assert self.gpu == event.gpu == current_gpu()
         return event
 
+    def wait_event(self, event):
+        assert self.gpu == event.gpu == current_gpu()
+
     def synchronize(self):
         not_during_capture("cudaStreamSynchronize")
         machine.stream_waits += 1

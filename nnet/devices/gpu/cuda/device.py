@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -25,6 +27,7 @@ from nnet.devices.gpu.geometry import gpu_geometry
 from nnet.errors import DeviceError
 
 _AMPERE = 8  # the first generation whose tensor cores take bf16 and tf32
+_MAX_HOST_ARRAYS = 1 << 30  # bytes of page-locked memory that callers may hold
 
 
 def describe() -> list[str]:
@@ -35,8 +38,6 @@ def describe() -> list[str]:
 class CudaDevice(GpuDevice):
     """It has its own stream and cuBLAS handle, and makes a context on no GPU but its own."""
 
-    batch_factor = 16
-
     def __init__(self, name: str) -> None:
         self.refuse_if_forked(name)
         hardware = cuda_hardware()
@@ -46,6 +47,8 @@ class CudaDevice(GpuDevice):
         failures = (*FAILURES, self._cuda.compiler.CompileException)
         super().__init__(name, gpu_geometry(gpu.max_threads, gpu.shared_memory), failures, is_out_of_memory)
         self._staged: deque[tuple[Any, Any]] = deque()  # (event, host memory) of the copies still under way
+        self._downloads: deque[tuple[Any, object]] = deque()  # (event, matrices and arrays), on the second stream
+        self._host_arrays: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()  # page-locked, by their ids
         self.blas = self._multiply
         self.address_of = attrgetter("address")
         self.precisions = ("float32", "tf32", "bf16") if gpu.generation >= _AMPERE else ("float32",)
@@ -53,6 +56,7 @@ class CudaDevice(GpuDevice):
             self._queue = Queue(self._context)
             self._workspace = self._reserve(WORKSPACE_BYTES)
             with self._context.selected():
+                self._download_stream = self._cuda.Stream(non_blocking=True)
                 self._cublas = Cublas(self._queue.stream.ptr, self._workspace.address)
             self._capturer = GraphCapturer(name, self._queue)
             try_out(self)
@@ -103,11 +107,46 @@ class CudaDevice(GpuDevice):
             copied = self._hold(pinned)
 
         def wait() -> np.ndarray:
-            with self._context.selected():
-                copied.synchronize()
+            self._wait_for(copied)
             return values
 
         return wait
+
+    def host_array(self, rows: int, cols: int) -> np.ndarray:
+        """Page-locked, unless callers hold too much such memory already, or the driver has no more."""
+        size = int(rows * cols)
+        with self.guard:
+            held = sum(array.nbytes for array in self._host_arrays.values())
+            if size and held + FLOAT_BYTES * size <= _MAX_HOST_ARRAYS:
+                with suppress(*FAILURES), self._context.selected():
+                    _, values = self._pinned(size)
+                    self._host_arrays[id(values)] = values
+                    return values.reshape(rows, cols)
+        return super().host_array(rows, cols)
+
+    def _start_reads(self, copies: list[tuple[Matrix, np.ndarray]]) -> Callable[[], None]:
+        """On a second stream, so that the copy engine works while the next commands run."""
+        runtime, stream = self._cuda.runtime, self._download_stream
+        self._queue.flush()
+        self._check()
+        with self._context.selected():
+            stream.wait_event(self._queue.stream.record(self._cuda.Event(disable_timing=True)))
+            for matrix, array in copies:
+                source = matrix.buffer.storage.address + first_byte(matrix)
+                runtime.memcpyAsync(array.ctypes.data, source, array.nbytes, runtime.memcpyDeviceToHost, stream.ptr)
+            copied = stream.record(self._cuda.Event(disable_timing=True))
+        self._downloads.append((copied, copies))
+        return partial(self._wait_for, copied)
+
+    def _wait_for(self, event: Any) -> None:
+        with self._context.selected():
+            event.synchronize()
+
+    def _check(self) -> None:
+        """Let go of the matrices and arrays of the downloads that are done."""
+        with self._context.selected():
+            while self._downloads and self._downloads[0][0].done:
+                self._downloads.popleft()
 
     def share(self, matrix: Matrix) -> Any:
         """The other library has its own stream, so its user must synchronise the two."""
@@ -126,7 +165,9 @@ class CudaDevice(GpuDevice):
         self._queue.flush()
         with self._context.selected():
             self._queue.stream.synchronize()
+            self._download_stream.synchronize()
             self._staged.clear()
+            self._downloads.clear()
 
     def _multiply(self, count: int, arguments: list[Any]) -> None:
         self._queue.submit(partial(self._cublas.multiply, count, arguments))

@@ -26,7 +26,9 @@ def try_out(device: GpuDevice) -> None:
     routine = device.routine(_largest_group_program, geometry.shared_floats, lanes=geometry.max_lanes)
     with device.guard:
         launch_all([call_to(routine, 1, [last_lane.buffer.storage])])
-    if not np.array_equal(square.numpy(), values @ values + 10 * values) or last_lane.item() != routine.lanes - 1:
+    downloaded = device.host_array(*square.shape)
+    device.start_downloads([(square, downloaded)])()
+    if not np.array_equal(downloaded, values @ values + 10 * values) or last_lane.item() != routine.lanes - 1:
         raise DeviceError("a kernel and a product gave wrong numbers")
 
 

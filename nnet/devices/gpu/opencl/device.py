@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nnet.devices.device import Matrix
 from nnet.devices.errors import OutOfMemoryError
 from nnet.devices.gpu.calls import FLOAT_BYTES, DeviceCall, GroupTooLargeError, Launcher, Replay
 from nnet.devices.gpu.codegen.program import FLOAT, INDEX, POINTER, Program
@@ -54,6 +55,9 @@ class OpenClDevice(GpuDevice):
         hardware = opencl_hardware()[self.number(name, len(opencl_hardware()))]
         super().__init__(name, geometry or _geometry_for(hardware), (cl.Error,), is_out_of_memory)
         self._hardware = hardware
+        self.uses_host_cores = bool(hardware.type & cl.device_type.CPU)
+        if self.geometry.lanes == 1:
+            self.batch_factor = 1
         self._cache = CodeCache()
         self._compiler = hardware.platform.version, hardware.name, hardware.version, hardware.driver_version
         self._events: deque[Any] = deque()  # of the commands not yet known to have succeeded
@@ -109,6 +113,13 @@ class OpenClDevice(GpuDevice):
             copied.wait()
             return values
 
+        return wait
+
+    def _start_reads(self, copies: list[tuple[Matrix, np.ndarray]]) -> Callable[[], None]:
+        super()._start_reads(copies)
+        copied = self._cl.enqueue_marker(self._queue)
+        self._queue.flush()
+        wait: Callable[[], None] = copied.wait
         return wait
 
     def _compile(self, source: str) -> Any:
