@@ -6,14 +6,18 @@ F + alpha * mean(eigenvalues) * I is I - R^T diag(e) R. See docs/training-step.m
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from math import isqrt
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-Eigen: TypeAlias = tuple[np.ndarray, np.ndarray]  # values from small to large, and vectors as columns
+from nnet import system
 
+T = TypeVar("T")
+
+MOST_THREADS = 16
 _SMALLEST = 1e-10  # floor of d and rho
 _SMALLEST_RATIO = 5e-4  # and their floor relative to the largest eigenvalue
 _LARGEST_CONDITION = 1e6
@@ -21,23 +25,35 @@ _TOLERATED_SKEW = 1e-3  # in R R^T - I
 
 
 class Spectrum(NamedTuple):
-    dim: int
+    """The eigenvalues of one estimate, or of a stack of estimates of one rank. The last axis of dim and rho is 1."""
+
+    dim: np.ndarray
     d: np.ndarray
-    rho: float
+    rho: np.ndarray
+
+    @classmethod
+    def of(cls, dim: int, d: np.ndarray, rho: float) -> Spectrum:
+        return cls(np.array([dim]), d, np.array([rho]))
 
     @classmethod
     def initial(cls, dim: int, rank: int) -> Spectrum:
-        return cls(dim, np.full(rank, _SMALLEST), _SMALLEST)
+        return cls.of(dim, np.full(rank, _SMALLEST), _SMALLEST)
 
-    def shrinkage(self, alpha: float) -> np.ndarray:
+    def shrinkage(self, alpha: float | np.ndarray) -> np.ndarray:
         """e: the share of each direction of R that preconditioning takes away."""
-        return self.d / (self.d + self.rho * (1 + alpha) + alpha * self.d.sum() / self.dim)
+        return self.d / (self.d + self.rho * (1 + alpha) + alpha * _sums(self.d) / self.dim)
 
 
 class Advance(NamedTuple):
+    """A stack of updated estimates."""
+
     spectrum: Spectrum
     rotation: np.ndarray  # the new R is this times Y
-    skewed: bool  # whether rounding may leave the new R too far from orthonormal
+    skewed: np.ndarray  # whether rounding may leave the new R too far from orthonormal
+
+
+def _sums(rows: np.ndarray) -> np.ndarray:
+    return np.asarray(rows.sum(axis=-1, keepdims=True))
 
 
 def initial_directions(dim: int, rank: int) -> np.ndarray:
@@ -47,33 +63,47 @@ def initial_directions(dim: int, rank: int) -> np.ndarray:
     return directions / np.linalg.norm(directions, axis=1, keepdims=True)
 
 
-def decompose(grams: Sequence[np.ndarray]) -> list[Eigen]:
-    """Of square matrices, each given as one row. Those of one size make one batch."""
-    found: dict[int, Eigen] = {}
-    for size in {gram.size for gram in grams}:
-        numbers = [number for number, gram in enumerate(grams) if gram.size == size]
-        batch = np.stack([grams[number] for number in numbers]).reshape(-1, isqrt(size), isqrt(size))
-        found |= zip(numbers, zip(*np.linalg.eigh(batch)))
-    return [found[number] for number in range(len(grams))]
+@cache
+def _workers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MOST_THREADS, "nnet-fisher")
 
 
-def advance(old: Spectrum, gram: np.ndarray, eigen: Eigen, mean_square: float, eta: float, precision: float) -> Advance:
+system.register_at_fork(after_in_child=_workers.cache_clear)
+
+
+def in_threads(function: Callable[[np.ndarray], T], arrays: Sequence[np.ndarray], threads: int) -> list[T]:
+    """The function of each array. LAPACK releases the GIL, so threads share its work."""
+    return list(map(function, arrays) if threads == 1 else _workers().map(function, arrays))
+
+
+def decompose(grams: np.ndarray, threads: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each matrix of a stack: its eigenvalues from large to small, and its eigenvectors as rows."""
+    shares = np.array_split(grams, min(threads, len(grams)))
+    values, vectors = map(np.concatenate, zip(*in_threads(np.linalg.eigh, shares, len(shares))))
+    return values[:, ::-1], vectors.swapaxes(1, 2)[:, ::-1]
+
+
+def advance(
+    old: Spectrum, grams: np.ndarray, mean_square: np.ndarray, eta: np.ndarray, rounding: float, threads: int
+) -> Advance:
     """One step of the power method on T = eta * X^T X / rows + (1 - eta) * F, given Y Y^T for Y = R T.
 
-    `mean_square` is |X|^2 / rows, and `precision` is the rounding error of the numbers that made `gram`.
+    It takes a stack of estimates. `mean_square` is |X|^2 / rows; it and `eta` are columns. `rounding` is the relative
+    error of the numbers that made `grams`.
     """
-    values, vectors = eigen
-    values, vectors = values[::-1], vectors[:, ::-1]
+    values, vectors = decompose(grams, threads)
     lowest = (old.rho * (1 - eta)) ** 2
     roots = np.sqrt(np.maximum(values, lowest))
-    trace = eta * mean_square + (1 - eta) * (old.dim * old.rho + old.d.sum())
-    rho = (trace - roots.sum()) / (old.dim - len(roots))  # so that F keeps the trace of T
-    floor = max(_SMALLEST, _SMALLEST_RATIO * roots[0])
-    spectrum = Spectrum(old.dim, np.maximum(roots - rho, floor), float(max(rho, floor)))
-    rotation = vectors.T / roots[:, None]
-    ill_conditioned = values[0] > _LARGEST_CONDITION * values[-1]
-    skew = precision * (rotation**2 @ gram.diagonal()).max()  # gram[i, j] is off by precision * |Y_i| * |Y_j|
-    return Advance(spectrum, rotation, bool(values[-1] < lowest or (ill_conditioned and skew > _TOLERATED_SKEW)))
+    trace = eta * mean_square + (1 - eta) * (old.dim * old.rho + _sums(old.d))
+    rho = (trace - _sums(roots)) / (old.dim - roots.shape[1])  # so that F keeps the trace of T
+    floor = np.maximum(_SMALLEST, _SMALLEST_RATIO * roots[:, :1])
+    spectrum = Spectrum(old.dim, np.maximum(roots - rho, floor), np.maximum(rho, floor))
+    rotation = vectors / roots[:, :, None]
+
+    ill_conditioned = values[:, 0] > _LARGEST_CONDITION * values[:, -1]
+    # gram[i, j] is off by rounding * |Y_i| * |Y_j|.
+    skew = rounding * np.einsum("nij,nij,njj->ni", rotation, rotation, grams).max(axis=1)
+    return Advance(spectrum, rotation, (values[:, -1] < lowest[:, 0]) | (ill_conditioned & (skew > _TOLERATED_SKEW)))
 
 
 def orthonormalised(rows: np.ndarray) -> np.ndarray:

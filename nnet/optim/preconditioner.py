@@ -6,12 +6,14 @@ With the basis W = diag(sqrt(e)) R, rows X become X - H W, where H = X W^T. See 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnet import system
 from nnet.devices import (
     Device,
     Expr,
@@ -185,7 +187,7 @@ class Preconditioner:
             return {}
         estimate = self._current()
         _, d, rho = estimate.spectrum
-        return {"calls": self._calls, "basis": estimate.basis.numpy(), "d": d.copy(), "rho": rho}
+        return {"calls": self._calls, "basis": estimate.basis.numpy(), "d": d.copy(), "rho": rho.item()}
 
     def restore(self, state: dict[str, Any], device: Device) -> None:
         self._calls, self._estimate, self._pending_rows = 0, None, 0
@@ -201,22 +203,16 @@ class Preconditioner:
         if not valid or not np.isfinite(basis.sum() + d.sum() + rho):
             raise FormatError("the natural gradient's saved state is damaged, or belongs to another component")
         self._calls = calls
-        self._adopt(fisher.Spectrum(dim, d, rho), basis, device)
+        self._adopt(fisher.Spectrum.of(dim, d, rho), basis, device)
 
     def _adopt(self, spectrum: fisher.Spectrum, basis: np.ndarray, device: Device) -> None:
         self._estimate = _Estimate(spectrum, device.matrix(basis))
-        self._estimate.vectors.set(self._vectors(spectrum))
-
-    def _vectors(self, spectrum: fisher.Spectrum) -> np.ndarray:
-        return np.concatenate([spectrum.shrinkage(self.alpha), spectrum.d + spectrum.rho])
-
-    def _row_scales(self, spectrum: fisher.Spectrum) -> np.ndarray:
-        """What turns R into W."""
-        return np.sqrt(spectrum.shrinkage(self.alpha))[:, None]
+        self._estimate.vectors.set(np.concatenate([spectrum.shrinkage(self.alpha), spectrum.d + spectrum.rho]))
 
     def _current(self) -> _Estimate:
-        if self._pending_rows:
-            finish_updates([self])
+        """The estimate, after any update that nobody has finished yet."""
+        if report := self.report:
+            finish_updates({self: report.numpy()})
         assert self._estimate
         return self._estimate
 
@@ -225,7 +221,8 @@ class Preconditioner:
         """A few updates on the first rows are quicker than their eigenvalue decomposition."""
         rank = min(self.rank, x.cols - 1)
         spectrum = fisher.Spectrum.initial(x.cols, rank)
-        self._adopt(spectrum, self._row_scales(spectrum) * fisher.initial_directions(x.cols, rank), device)
+        row_lengths = np.sqrt(spectrum.shrinkage(self.alpha))[:, None]
+        self._adopt(spectrum, row_lengths * fisher.initial_directions(x.cols, rank), device)
         for _ in range(3 if x.rows > rank else 1):
             estimate = self._current()
             self._begin_update(x, estimate, *_project(x, estimate.basis))
@@ -251,29 +248,10 @@ class Preconditioner:
 
         on_host(note_pending)
 
-    # The host's part of an update: `finish_updates` shows the order
-
     @property
     def report(self) -> Matrix | None:
-        """What the host needs, if an update waits for it."""
+        """What `finish_updates` needs, if an update waits for it."""
         return self._estimate.report if self._estimate and self._pending_rows else None
-
-    def _solve(self, report: np.ndarray, eigenvalues: np.ndarray, eigenvectors: np.ndarray) -> _Solution:
-        estimate, rows = self._estimate, self._pending_rows
-        assert estimate
-        gram, energy = report[:-1].reshape(eigenvectors.shape), report[-1]
-        eta, precision = self._forgetting_rate(rows), float(np.finfo(estimate.basis.device.dtype).eps)
-        advance = fisher.advance(estimate.spectrum, gram, (eigenvalues, eigenvectors), energy / rows, eta, precision)
-        estimate.spectrum = advance.spectrum
-        lengths = self._row_scales(advance.spectrum)
-        numbers = np.append(lengths * advance.rotation, self._vectors(advance.spectrum))
-        return _Solution(estimate, numbers, lengths if advance.skewed else None)
-
-
-class _Solution(NamedTuple):
-    estimate: _Estimate
-    numbers: np.ndarray  # the rotation that makes Y the new basis, and then the new vectors
-    row_lengths: np.ndarray | None  # of the new basis, if it has to be made orthogonal again
 
 
 def _project(x: Spliced, basis: Matrix) -> tuple[Matrix, Matrix]:
@@ -303,32 +281,54 @@ def _splice(out: Matrix, x: Spliced) -> None:
         assign(out.columns(start, block.cols), block)
 
 
-def finish_updates(preconditioners: Iterable[Preconditioner], alongside: Sequence[Matrix] = ()) -> list[np.ndarray]:
-    """Finish the pending updates of preconditioners on one device, with one transfer each way.
-
-    The matrices `alongside` travel to the host in the same transfer, and are returned.
-    """
-    waiting = {each: each.report for each in preconditioners if each.report}
-    fetched = fetch([*waiting.values(), *alongside])
-    finish_reported(dict(zip(waiting, fetched)))
-    return fetched[len(waiting) :]
-
-
-def finish_reported(reports: Mapping[Preconditioner, np.ndarray], replays: Replays | None = None) -> None:
-    """Given the host's copy of each one's `report`. Any that has been finished since is passed over."""
-    waiting = {each: report.ravel() for each, report in reports.items() if each.report}
-    # If a report is not finite, training has diverged and will say so.
-    finite = {each: report for each, report in waiting.items() if np.isfinite(report).all()}
-    decompositions = fisher.decompose([report[:-1] for report in finite.values()])
-    solutions = [each._solve(report, *eigen) for (each, report), eigen in zip(finite.items(), decompositions)]
-    for each in waiting:
-        each._pending_rows = 0
+def finish_updates(reports: Mapping[Preconditioner, np.ndarray], replays: Replays | None = None) -> None:
+    """The host's part of the updates on one device, given its copy of each `report`. The results go in one upload."""
+    by_rank: dict[int, dict[Preconditioner, np.ndarray]] = defaultdict(dict)
+    for preconditioner, report in reports.items():
+        # If a report is not finite, training has diverged and will say so.
+        if preconditioner.report and np.isfinite(report).all():
+            by_rank[math.isqrt(report.size - 1)][preconditioner] = report.ravel()
+    solutions = [_solve(rank, alike) for rank, alike in by_rank.items()]
+    for preconditioner in reports:
+        preconditioner._pending_rows = 0
     if solutions:
-        estimates = tuple(solution.estimate for solution in solutions)
-        numbers = np.concatenate([solution.numbers for solution in solutions])
+        estimates = tuple(estimate for solution in solutions for estimate in solution.estimates)
+        numbers = np.concatenate([solution.numbers for solution in solutions], axis=None)
         with (replays or Replays(estimates[0].basis.device)).run(estimates) as run:
             run.section(partial(_install, estimates), {"numbers": numbers})
-        _straighten([solution for solution in solutions if solution.row_lengths is not None])
+        _straighten({estimate: lengths for solution in solutions for estimate, lengths in solution.skewed.items()})
+
+
+class _Solution(NamedTuple):
+    """The updates of some estimates of one rank."""
+
+    estimates: list[_Estimate]
+    numbers: np.ndarray  # for each: the rotation that makes Y the new basis, then a row of e, then one of d + rho
+    skewed: dict[_Estimate, np.ndarray]  # those whose new basis must be made orthogonal again, with its rows' lengths
+
+
+def _solve(rank: int, reports: Mapping[Preconditioner, np.ndarray]) -> _Solution:
+    estimates = [each._estimate for each in reports if each._estimate]
+    device = estimates[0].basis.device
+    settings = [(each._pending_rows, each._forgetting_rate(each._pending_rows), each.alpha) for each in reports]
+    rows, eta, alpha = np.hsplit(np.array(settings), 3)
+    stacked = np.array(list(reports.values()), np.float64)
+    grams, energies = stacked[:, :-1].reshape(-1, rank, rank), stacked[:, -1:]
+    old = fisher.Spectrum(*map(np.array, zip(*(estimate.spectrum for estimate in estimates))))
+    rounding = float(np.finfo(device.dtype).eps)
+    new, rotation, is_skewed = fisher.advance(old, grams, energies / rows, eta, rounding, _host_threads(device))
+    for estimate, *spectrum in zip(estimates, *new):
+        estimate.spectrum = fisher.Spectrum(*spectrum)
+
+    shrinkage = new.shrinkage(alpha)
+    lengths = np.sqrt(shrinkage)[:, :, None]
+    numbers = np.concatenate([lengths * rotation, shrinkage[:, None], (new.d + new.rho)[:, None]], axis=1)
+    return _Solution(estimates, numbers, {estimates[number]: lengths[number] for number in np.flatnonzero(is_skewed)})
+
+
+def _host_threads(device: Device) -> int:
+    """While a GPU works, the host's cores are idle. The cpu device's own threads are on them."""
+    return 1 if getattr(device, "uses_host_cores", True) else min(system.usable_cores(), fisher.MOST_THREADS)
 
 
 @rounding_to("float32")
@@ -343,7 +343,9 @@ def _install(estimates: Sequence[_Estimate], inputs: dict[str, Matrix]) -> dict[
     return {}
 
 
-def _straighten(skewed: list[_Solution]) -> None:
-    """Make bases orthogonal again. Few need it after their first updates."""
-    for solution, rows in zip(skewed, fetch([solution.estimate.basis for solution in skewed])):
-        solution.estimate.basis.set(solution.row_lengths * fisher.orthonormalised(rows))
+def _straighten(row_lengths: Mapping[_Estimate, np.ndarray]) -> None:
+    """Make these bases orthogonal again, which waits for the device. Few need it after their first updates."""
+    if bases := [estimate.basis for estimate in row_lengths]:
+        straight = fisher.in_threads(fisher.orthonormalised, fetch(bases), _host_threads(bases[0].device))
+        for basis, lengths, rows in zip(bases, row_lengths.values(), straight):
+            basis.set(lengths * rows)

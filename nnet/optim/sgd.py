@@ -1,14 +1,15 @@
-"""Plain stochastic gradient descent."""
+"""Plain stochastic gradient descent: as an optimiser of the training step, and for a loop that a user writes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from nnet.devices import Expr, Matrix, kernel
 from nnet.errors import ConfigError
+from nnet.optim.optimizer import ElementwiseOptimizer, Slot
 from nnet.scalars import as_float
 
 Tensor: TypeAlias = Matrix | np.ndarray
@@ -16,14 +17,35 @@ Tensor: TypeAlias = Matrix | np.ndarray
 
 @kernel
 def _descend(
-    value: Expr, gradient: Expr, velocity: Expr | None, rate: Expr, decay: Expr, momentum: Expr, nesterov: bool
-) -> tuple[Expr, Expr]:
-    """The new value and velocity. Being only arithmetic, it runs on numpy arrays as well."""
+    value: Expr, gradient: Expr, velocities: tuple[Expr, ...], rate: Expr, decay: Expr, momentum: Expr, nesterov: Expr
+) -> tuple[Expr, ...]:
+    """The new value, and the new velocity if there is one. Being only arithmetic, it runs on numpy arrays as well."""
     change = rate * (gradient + decay * value)
-    if velocity is None:
-        return value - change, change
-    velocity = momentum * velocity + change
-    return value - (momentum * velocity + change if nesterov else velocity), velocity
+    if not velocities:
+        return (value - change,)
+    velocity = momentum * velocities[0] + change
+    return value - (nesterov * (momentum * velocity + change) + (1 - nesterov) * velocity), velocity
+
+
+class SgdOptimizer(ElementwiseOptimizer):
+    """`Sgd` gives the formula."""
+
+    rule = staticmethod(_descend)
+
+    def __init__(self, momentum: float, weight_decay: float, nesterov: bool) -> None:
+        super().__init__()
+        self.momentum, self.weight_decay, self.nesterov = momentum, weight_decay, nesterov
+        self.num_moments = 1 if momentum else 0
+
+    def coefficients(self, learning_rate: float, moves: int) -> Sequence[float]:
+        return learning_rate, self.weight_decay, self.momentum, float(self.nesterov)
+
+    def state(self) -> dict[str, Any]:
+        """A checkpoint holds each velocity alone, as the count of moves makes no difference."""
+        return {name: velocities[0] for name, (_, *velocities) in super().state().items() if velocities}
+
+    def restore(self, state: Mapping[str, Any], slots: Iterable[Slot]) -> None:
+        super().restore({name: [1, velocity] for name, velocity in state.items()}, slots)
 
 
 class Sgd:
@@ -50,31 +72,23 @@ class Sgd:
         if isinstance(value, Matrix):
             gradient = gradient if isinstance(gradient, Matrix) else value.device.matrix(gradient)
         elif isinstance(value, np.ndarray) and value.dtype.kind == "f":
-            gradient = gradient.numpy() if isinstance(gradient, Matrix) else np.asarray(gradient)
+            gradient = np.asarray(gradient)
         else:
             raise ConfigError(f"'{name}' must be a matrix or a numpy array of floats, to be changed in place")
-        velocity = self._velocity(name, value) if self.momentum else None
-        for kind, other in (("gradient", gradient), ("velocity", velocity)):
-            if other is not None and other.shape != value.shape:
+        velocities = (self._velocity(name, value),) if self.momentum else ()
+        for kind, other in zip(("gradient", "velocity"), (gradient, *velocities)):
+            if other.shape != value.shape:
                 raise ConfigError(f"'{name}' has shape {value.shape}, but its {kind} has shape {other.shape}")
         momentum = float(self.momentum(step)) if callable(self.momentum) else self.momentum
-        arguments = value, gradient, velocity, float(learning_rate), self.weight_decay, momentum, bool(self.nesterov)
+        coefficients = float(learning_rate), self.weight_decay, momentum, float(bool(self.nesterov))
         if isinstance(value, Matrix):
-            _descend(*arguments, out=(value, velocity))
+            _descend(value, gradient, velocities, *coefficients, out=(value, *velocities))
         else:
-            value[...], latest = _descend(*arguments)
-            if velocity is not None:
-                velocity[...] = latest
-
-    def state(self) -> dict[str, np.ndarray]:
-        """A copy of each name's velocity."""
-        return {name: h.numpy() if isinstance(h, Matrix) else h.copy() for name, h in self._velocities.items()}
-
-    def restore(self, state: dict[str, np.ndarray]) -> None:
-        """Each velocity moves to its value's device when it is next used."""
-        self._velocities = {name: np.array(velocity) for name, velocity in state.items()}
+            for array, new in zip((value, *velocities), _descend(value, gradient, velocities, *coefficients)):
+                array[...] = new
 
     def _velocity(self, name: str, value: Tensor) -> Any:
+        """Of the same kind as the value."""
         velocity = self._velocities.get(name)
         if velocity is None:
             velocity = value.device.zeros(*value.shape) if isinstance(value, Matrix) else np.zeros_like(value)

@@ -3,7 +3,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import nnet
-from nnet.optim import Adam
+from nnet.optim.adam import AdamOptimizer
+from nnet.optim.optimizer import Slot
 
 
 def adamw(value, gradient_of, steps, rate, beta1=0.9, beta2=0.999, epsilon=1e-8, decay=0.0):
@@ -21,12 +22,13 @@ def adamw(value, gradient_of, steps, rate, beta1=0.9, beta2=0.999, epsilon=1e-8,
 def test_it_follows_the_formula_across_a_checkpoint(device, settings):
     start, *gradients = np.random.default_rng(0).standard_normal((9, 3, 5))
     gradients[0][0] = 0
-    adam, value = Adam(*settings), device.matrix(start)
+    adam, value, one = AdamOptimizer(*settings), device.matrix(start), device.matrix([1.0])
     for step, gradient in enumerate(gradients):
+        slot = Slot("w", value, device.matrix(-gradient), lambda: 0.05)
         if step == 4:
-            state, adam = adam.state(), Adam(*settings)
-            adam.restore(state, {"w": value})
-        adam.apply(step, 0.05, "w", device.matrix(gradient), value)
+            state, adam = adam.state(), AdamOptimizer(*settings)
+            adam.restore(state, [slot])
+        adam.move(slot, None, one, one)
     assert_allclose(value.numpy(), adamw(start, lambda step, _: gradients[step], 8, 0.05, *settings), atol=2e-6)
 
 

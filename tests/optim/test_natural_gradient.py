@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 
 from nnet.devices import Spliced, get_device
 from nnet.errors import ConfigError, FormatError
-from nnet.optim import Preconditioner, add_natural_gradient, finish_updates
+from nnet.optim import Preconditioner, fisher
+from nnet.optim.natural_gradient import add_natural_gradient
+from nnet.optim.preconditioner import finish_updates
 
 
 class Textbook:
@@ -89,7 +91,7 @@ def check_affine(device, tolerance, rows, inputs, outputs, has_bias):
         spliced = Spliced(rows, inputs, [(0, whole[:, :3]), (4, whole[:, 4:])])
         add_natural_gradient(weights, bias if has_bias else None, spliced, derivative, 0.5, *ours)
         if step % 2:
-            finish_updates(ours)
+            finish_updates({each: each.report.numpy() for each in ours if each.report})
         wanted = 0.5 * textbook[1](dy).T @ textbook[0](np.c_[x, np.ones(rows)] if has_bias else x)
         found = np.c_[weights.numpy(), bias.numpy().T] - start
         assert error(found[:, : inputs + has_bias], wanted) < tolerance, step
@@ -141,3 +143,12 @@ def test_bad_settings_and_states_are_refused():
         Preconditioner(0)
     with pytest.raises(FormatError, match="damaged"):
         Preconditioner(2).restore({"calls": 1, "basis": np.ones((3, 9)), "d": np.ones(3), "rho": 1.0}, get_device())
+
+
+@given(st.integers(1, 7), st.integers(2, 9))
+def test_the_number_of_threads_changes_no_bit_of_a_decomposition(count, threads):
+    images = np.random.default_rng(count).standard_normal((count, 6, 10))
+    grams = images @ images.swapaxes(1, 2)
+    values, vectors = fisher.decompose(grams, threads)
+    assert all(map(np.array_equal, (values, vectors), fisher.decompose(grams, 1)))
+    np.testing.assert_allclose(vectors.swapaxes(1, 2) * values[:, None] @ vectors, grams, atol=1e-10)

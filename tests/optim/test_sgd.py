@@ -3,6 +3,8 @@ import pytest
 
 from nnet.errors import ConfigError
 from nnet.optim import DropoutSchedule, Sgd, exponential_decay
+from nnet.optim.optimizer import Slot
+from nnet.optim.sgd import SgdOptimizer
 
 # From a value of 1, with gradients 2 then 4 and a learning rate of 0.1.
 WORKED = [
@@ -25,12 +27,16 @@ def test_worked_values(device, settings, values):
         np.testing.assert_allclose(array, wanted, atol=1e-12)
 
 
-def test_the_velocity_survives_a_checkpoint(device):
-    first, second, value = Sgd(0.5), Sgd(0.5), device.matrix([1.0])
-    first.apply(0, 0.1, "w", [2.0], value)
-    second.restore(first.state())
-    second.apply(1, 0.1, "w", [4.0], value)
-    assert value.item() == pytest.approx(0.3)
+@pytest.mark.parametrize(("settings", "values"), [WORKED[number] for number in (0, 1, 3, 5)])
+def test_the_steps_optimizer_gives_them_too_across_a_checkpoint(device, settings, values):
+    settings = {"momentum": 0.0, "weight_decay": 0.0, "nesterov": False} | settings
+    value, one, state = device.matrix([1.0]), device.matrix([1.0]), {}
+    for gradient, wanted in zip([2.0, 4.0], values):
+        sgd, slot = SgdOptimizer(**settings), Slot("w", value, device.matrix([-gradient]), lambda: 0.1)
+        sgd.restore(state, [slot])
+        sgd.move(slot, None, one, one)
+        state = sgd.state()
+        assert value.item() == pytest.approx(wanted, abs=1e-6)
 
 
 def test_mistakes_are_named():

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from nnet.components.contract.base import Component
 from nnet.components.contract.flags import Property
-from nnet.components.contract.protocols import leaves
-from nnet.components.fields import BOOL, FLOAT, field
+from nnet.components.contract.protocols import Container, leaves
+from nnet.components.fields import BOOL, FLOAT, Role, field
 from nnet.components.options import Options, Seed
 from nnet.components.standalone import require_alike
 from nnet.components.summary import settings
@@ -128,23 +128,28 @@ def trained_leaves(component: Component) -> list[UpdatableComponent]:
 AnyComponent = TypeVar("AnyComponent", bound=Component)
 
 
-def _copy_without_parameters(component: AnyComponent) -> AnyComponent:
-    """Its own parameters are zeros, made on the device: `copy` alone would take their numbers through the host."""
-    device, fields = component.device, {entry.name for entry in component.fields}
-    shapes = {name: matrix.shape for name, matrix in component.parameters().items() if name in fields}
-    hollow = copy.copy(component)
-    for name in shapes:
-        setattr(hollow, name, device.empty(0, 0))
+def zeroed_copy(component: AnyComponent) -> AnyComponent:
+    """A copy whose parameters and statistics are zeros. `copy` would take their numbers through the host."""
+    device, hollow, shapes = component.device, copy.copy(component), {}
+    for entry in component.fields:
+        if entry.role not in (Role.SETTING, Role.LEGACY):
+            value = getattr(component, entry.name)
+            setattr(hollow, entry.name, device.empty(0, 0) if isinstance(value, Matrix) else 0.0)
+            if isinstance(value, Matrix):
+                shapes[entry.name] = value.shape
+    if isinstance(hollow, Container):
+        hollow.children = []
     twin = hollow.copy()
     for name, shape in shapes.items():
         setattr(twin, name, device.zeros(*shape))
+    if isinstance(twin, Container):
+        twin.children = [zeroed_copy(child) for child in leaves(component)]
     return twin
 
 
 def empty_gradient(component: AnyComponent) -> AnyComponent:
     """A copy to which backprop adds the plain gradient."""
-    twin = _copy_without_parameters(component)
-    twin.scale(0.0)
+    twin = zeroed_copy(component)
     if isinstance(twin, UpdatableComponent) and Property.UPDATABLE in twin.properties:
         twin.set_as_gradient()
     return twin

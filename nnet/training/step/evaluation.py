@@ -16,11 +16,11 @@ from nnet.errors import TrainingError, located
 from nnet.indexes import Keys
 from nnet.network import Network
 from nnet.objectives.accuracy import Accuracy, accuracy, names_classes, predictions
-from nnet.objectives.base import Objective, Score, add_scores, checked_verdict
+from nnet.objectives.base import Objective, Score, add_scores, checked_result
 from nnet.objectives.framewise import Framewise
 from nnet.objectives.targets import TargetRows
 from nnet.optim.transfer import fetch
-from nnet.runtime.execution.runnable import Pass
+from nnet.runtime.runner import ForwardResult
 from nnet.training.data.minibatch import Minibatch
 
 
@@ -55,10 +55,10 @@ def forward(
     deriv_times: tuple[int, int] | None = None,
     to_update: Mapping[str, Component] | None = None,
     store_stats: bool = True,
-) -> Pass:
+) -> ForwardResult:
     """Run a checked minibatch through the network: as in training if there is an `rng`."""
     input_keys = {name: rows.keys for name, rows in minibatch.inputs.items()}
-    computation = network.computation(input_keys, outputs, minibatch.sequences, deriv_times)
+    computation = network.runner().computation(input_keys, outputs, minibatch.sequences, deriv_times)
     inputs = {name: network.device.matrix(np.asarray(rows.values)) for name, rows in minibatch.inputs.items()}
     return computation.forward(inputs, training=rng is not None, rng=rng, to_update=to_update, store_stats=store_stats)
 
@@ -84,7 +84,7 @@ def evaluate(
 
 
 def _judge(objective: Objective[Any], outputs: Mapping[str, Matrix], minibatch: Minibatch) -> Evaluation:
-    terms = checked_verdict(objective(outputs, minibatch.supervision, differentiate=False), outputs).terms
+    terms = checked_result(objective(outputs, minibatch.supervision, differentiate=False), outputs).terms
     classified = {
         name: target
         for name, (_, _, target) in minibatch.supervision.items()

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from nnet.devices.precision import TRAINING_PRECISIONS
 from nnet.errors import ConfigError
+from nnet.optim.adam import AdamOptimizer
+from nnet.optim.kaldi import KaldiOptimizer
+from nnet.optim.optimizer import Optimizer
+from nnet.optim.sgd import SgdOptimizer
 from nnet.options import Options, option
 from nnet.runtime.execution.parts import STATISTICS_KEPT
 from nnet.scalars import convert_fields
 
-OPTIMIZERS = ("kaldi", "sgd", "adam")
+# The values of --optimizer, and how each is made from the options.
+OPTIMIZERS: dict[str, Callable[[StepOptions], Optimizer]] = {
+    "kaldi": lambda given: KaldiOptimizer(given.momentum, given.max_param_change),
+    "sgd": lambda given: SgdOptimizer(given.momentum, given.weight_decay, given.nesterov),
+    "adam": lambda given: AdamOptimizer(given.adam_beta1, given.adam_beta2, given.adam_epsilon, given.weight_decay),
+}
 
 _option = partial(option, group="the step")
 
@@ -86,7 +96,11 @@ class DeclaredStepOptions(Options):
     Learning rates, and each component's max-change and L2, belong to the network's components.
     """
 
-    optimizer: str = _option("kaldi", "kaldi (natural gradient and max-change), sgd or adam", choices=OPTIMIZERS)
+    optimizer: str = _option(
+        "kaldi",
+        f"one of {', '.join(OPTIMIZERS)}; only kaldi has the natural gradient and max-change",
+        choices=list(OPTIMIZERS),
+    )
     momentum: float = _option(0.0, "the share of each change that carries over to the next step", at_least=0, below=1)
     max_param_change: float = _option(2.0, "the longest step of the whole model; 0 for no limit", at_least=0)
     l2_regularize_factor: float = _option(1.0, "multiplies each component's l2-regularize", at_least=0)

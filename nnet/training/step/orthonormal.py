@@ -56,7 +56,7 @@ class Constraints:
     """Each layer's step is recorded by itself, as a different few are due each time."""
 
     def __init__(self, device: Device) -> None:
-        self._replays: dict[str, Replays] = defaultdict(partial(Replays, device))
+        self._replays: dict[str, Replays] = defaultdict(partial(Replays, device, patience=0))
 
     def apply(self, name: str, weights: Matrix, scale: float) -> None:
         def constrain(inputs: dict[str, Matrix]) -> dict[str, Matrix]:

@@ -1,35 +1,41 @@
-"""The device's part of one update: two sections of commands, with the objective between them. Both can be replayed."""
+"""The device's part of one update, as two sections of commands that can be replayed.
+
+`forward` ends with the objective, and `backward` with the move of the parameters. Between the two, while the device
+is busy, the host finishes the update before. An objective that cannot be replayed is called there too.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from nnet.components import Component
-from nnet.devices import Matrix
-from nnet.devices.replay.recording import Number
+from nnet.devices import Expr, Matrix, kernel, total
+from nnet.objectives.base import ObjectiveResult, Staged
 from nnet.optim import Preconditioner
+from nnet.optim.optimizer import Optimizer
 from nnet.optim.transfer import bundled, unbundled
-from nnet.runtime.execution.runnable import Computation, Pass
+from nnet.runtime.runner import Computation, ForwardResult
 from nnet.training.step.options import StepOptions
-from nnet.training.step.updates import MaxChange, Update
+from nnet.training.step.updates import Update
 
-OBJECTIVE = "(objective)"  # among the derivatives: a 1 x 1 matrix that is finite if the objective is
-REPORT = "report"
+VALUES = "(values)"  # a row with the value of each of the objective's terms
+REPORT = "(report)"
+_FINITE = "(finite)"  # a 1 x 1 matrix that is finite if all those values are
 
 
 class Move(NamedTuple):
-    """What one update multiplies by."""
+    """What one update multiplies the change by, and each component's L2."""
 
-    change: float
-    max_change: float
+    scale: float
     l2: float
 
 
 class Report(NamedTuple):
-    """All that the host learns of an update, in one transfer. The arrays have an entry for each active component."""
+    """What the host learns of an update. The arrays have an entry for each active component."""
 
     squared_norms: np.ndarray
     cuts: np.ndarray
@@ -37,64 +43,75 @@ class Report(NamedTuple):
     factors: np.ndarray
     of_preconditioners: dict[Preconditioner, np.ndarray]
 
+    @classmethod
+    def read(cls, bundle: np.ndarray, components: int, reports: Mapping[Preconditioner, Matrix]) -> Report:
+        """From the host's copy of the output of `Sections.backward`."""
+        rows, rest = np.split(bundle.ravel(), [4 * max(1, components)])
+        squared_norms, cuts, overall_cut, factors = rows.reshape(4, -1)
+        by_owner = dict(zip(reports, unbundled(rest, list(reports.values()))))
+        return cls(squared_norms[:components], cuts[:components], overall_cut[0], factors[:components], by_owner)
 
-class Passes:
-    """`to_update` is where each component's backprop adds: a delta, or for mere counts the component itself."""
 
-    def __init__(
-        self,
-        computation: Computation,
-        to_update: Mapping[str, Component],
-        active: Sequence[Update],
-        options: StepOptions,
-        move: Move,
-        rng: np.random.Generator,
-    ) -> None:
-        self._computation = computation
-        self._to_update = to_update
-        self._active = active
-        self._options = options
-        self._move = move
-        self._rng = rng
-        self._passes: list[Pass] = []  # the forward pass, until its backward pass takes it
+@dataclass
+class Sections:
+    computation: Computation
+    to_update: Mapping[str, Component]  # where each backprop adds: a delta, or for mere counts the component itself
+    active: Sequence[Update]
+    objective: Staged | None
+    optimizer: Optimizer
+    options: StepOptions
+    move: Move
+    rng: np.random.Generator
+    _forward: ForwardResult | None = None  # until the backward pass takes it
+    _derivatives: dict[str, Matrix] = field(default_factory=dict)  # of a staged objective, likewise
 
     def forward(self, inputs: dict[str, Matrix]) -> dict[str, Matrix]:
-        stores = self._options.store_component_stats
-        precisions = self._computation.graph.training_precisions(self._options.precision)
-        self._passes.append(
-            self._computation.forward(
-                inputs, True, self._rng, self._to_update, store_stats=stores, precisions=precisions
-            )
+        """Gives the VALUES of a staged objective, or else the network's outputs."""
+        computation, stores = self.computation, self.options.store_component_stats
+        precisions = computation.runner.training_precisions(self.options.precision)
+        features = {name: inputs[name] for name in computation.plan.inputs}
+        self._forward = computation.forward(
+            features, True, self.rng, self.to_update, store_stats=stores, precisions=precisions
         )
-        return dict(self._passes[0].outputs)
+        outputs = dict(self._forward.outputs)
+        if self.objective is None:
+            return outputs
+        values, self._derivatives = for_backward(self.objective.run(outputs, inputs), outputs)
+        return {VALUES: values}
 
     def backward(self, derivatives: dict[str, Matrix]) -> dict[str, Matrix]:
-        """Then L2 and max-change, and the parameters move. If anything is not finite, they stay as they are."""
-        objective = derivatives.pop(OBJECTIVE)
-        self._passes.pop().backward(derivatives)
-        squared_norms = objective.device.zeros(1, max(1, len(self._active)))
+        """Backprop, L2 and max-change, and then the parameters move. If anything is not finite, they stay."""
+        assert self._forward
+        derivatives, self._derivatives = derivatives or self._derivatives, {}
+        objective = derivatives.pop(_FINITE)
+        self._forward.backward(derivatives)
+        self._forward = None
+
+        squared_norms = objective.device.zeros(1, max(1, len(self.active)))
         columns = squared_norms.split(squared_norms.cols)
-        decays = [update.measure(self._move.l2, out) for update, out in zip(self._active, columns)]
-        limits = [update.component.max_change * self._move.max_change for update in self._active]
-        overall_limit = self._options.max_param_change * self._move.max_change
-        limited = MaxChange.of(squared_norms, limits or [0.0], overall_limit, self._move.change, objective)
-        if self._options.optimizer not in ("sgd", "adam"):
-            self._move_parameters(decays, limited)
+        decays = [update.measure(self.move.l2, out) for update, out in zip(self.active, columns)]
+        max_changes = [update.component.max_change for update in self.active] or [0.0]
+        limited = self.optimizer.limit(squared_norms, max_changes, self.move.scale, objective)
+        for number, (update, decay) in enumerate(zip(self.active, decays)):
+            update.move(decay, limited.factors.columns(number, 1), limited.is_finite.columns(number, 1))
         rows = squared_norms, limited.cuts, limited.overall_cut, limited.factors
-        return {REPORT: bundled([*rows, *self._waiting().values()])}
+        return {REPORT: bundled([*rows, *self.reports().values()])}
 
-    def _move_parameters(self, decays: list[Number | None], limited: MaxChange) -> None:
-        for number, (update, decay) in enumerate(zip(self._active, decays)):
-            factor, is_finite = limited.factors.columns(number, 1), limited.is_finite.columns(number, 1)
-            update.move(decay, factor, is_finite, self._options.momentum)
+    def reports(self) -> dict[Preconditioner, Matrix]:
+        """After `backward`: those of the estimates that it has begun to update."""
+        return {each: report for update in self.active for each in update.preconditioners if (report := each.report)}
 
-    def _waiting(self) -> dict[Preconditioner, Matrix]:
-        return {each: report for update in self._active for each in update.preconditioners if (report := each.report)}
 
-    def read(self, bundle: np.ndarray) -> Report:
-        """From the host's copy of the output of `backward`."""
-        count, waiting = len(self._active), self._waiting()
-        rows, rest = np.split(bundle.ravel().astype(np.float64), [4 * max(1, count)])
-        squared_norms, cuts, overall_cut, factors = rows.reshape(4, -1)
-        reports = dict(zip(waiting, unbundled(rest, list(waiting.values()))))
-        return Report(squared_norms[:count], cuts[:count], overall_cut[0], factors[:count], reports)
+@kernel
+def _nan_unless_finite(values: Expr) -> Expr:
+    return total(values * 0)
+
+
+def for_backward(result: ObjectiveResult, outputs: Mapping[str, Matrix]) -> tuple[Matrix, dict[str, Matrix]]:
+    """The VALUES, and the inputs of `Sections.backward`. Those have the same names whatever the objective gave."""
+    values = bundled([term.value for term in result.terms.values()])
+    device = values.device
+    derivatives = {name: result.derivatives.get(name) or device.zeros(*y.shape) for name, y in outputs.items()}
+    derivatives[_FINITE] = device.empty(1, 1)
+    _nan_unless_finite(values, out=derivatives[_FINITE])
+    return values, derivatives

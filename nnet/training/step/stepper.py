@@ -1,50 +1,74 @@
-"""Kaldi's training step. See docs/training-step.md."""
+"""Kaldi's training step. See docs/training-step.md.
+
+The host stays one update ahead of the device, so that a GPU never waits for Python:
+
+    host:    forward 2 | finish 1 | backward 2 | forward 3 | finish 2 | backward 3 | ...
+    device:  backward 1     | forward 2     | backward 2        | forward 3     | ...
+
+To finish an update is to wait for its results, check them, and work out the natural gradient's new estimates. Only the
+next backward pass needs those, so every number is the same as if the host had waited at the end of each step.
+"""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnet.components import Component
 from nnet.components.contract.protocols import LinearMap, RunningStatistics, leaves
-from nnet.devices import Expr, Matrix, kernel, total
+from nnet.devices import Matrix
 from nnet.devices.errors import memory_for_minibatch
-from nnet.devices.replay.routines import Replays
-from nnet.errors import FormatError, TrainingError
+from nnet.devices.replay.routines import Replays, Run
+from nnet.errors import FormatError, TrainingError, located
 from nnet.indexes import Keys, time_of
 from nnet.network import Network
-from nnet.objectives.base import Objective, Score, checked_verdict
+from nnet.objectives.base import Objective, Score, checked_result, staged
 from nnet.objectives.framewise import Framewise
-from nnet.optim import Adam, Preconditioner, Sgd
-from nnet.optim.preconditioner import finish_reported
-from nnet.optim.transfer import bundled
+from nnet.optim.preconditioner import Preconditioner, finish_updates
 from nnet.runtime.execution.parts import computed_components
-from nnet.runtime.execution.runnable import Computation
 from nnet.runtime.execution.watch import TrainingWatch
 from nnet.training.data.minibatch import Minibatch
 from nnet.training.run import snapshots
 from nnet.training.run.snapshots import PARAMETERS, STATISTICS
-from nnet.training.step.options import StepOptions
+from nnet.training.step.options import OPTIMIZERS, StepOptions
 from nnet.training.step.orthonormal import Constraints
-from nnet.training.step.sections import OBJECTIVE, REPORT, Move, Passes, Report
+from nnet.training.step.sections import REPORT, VALUES, Move, Report, Sections, for_backward
 from nnet.training.step.updates import Update
 
-__all__ = ["Minibatch", "StepOptions", "Stepper"]
+__all__ = ["Minibatch", "StepOptions", "StepResult", "Stepper"]
 
 _ORTHONORMAL_CHANCE = 0.25  # the weights drift slowly, so the constraint need not run at every step
 BACKSTITCH = "_backstitch"  # ends the name of a term that was measured after the step back
 WHOLE_MODEL = ""  # in `Stepper.limited`
 
 
+class StepResult(NamedTuple):
+    scores: dict[str, Score]  # the terms before the update; backstitch adds `NAME_backstitch`, after its step back
+    place: str  # the minibatch's
+
+
+class _Unfinished(NamedTuple):
+    """An update that the device has been given, and whose results the host has yet to read."""
+
+    step: int
+    place: str
+    is_step_back: bool
+    weights: dict[str, float]  # of the objective's terms
+    l2_decays: dict[Update, float]  # of the active components
+    reports: dict[Preconditioner, Matrix]
+    wait_for_values: Callable[[], np.ndarray]
+    wait_for_report: Callable[[], np.ndarray]
+
+
 class Stepper:
     """Trains a network in place, one minibatch at a time, at the learning rates that its components have then.
 
     The objective is that of each output node, unless one is given. A component is left exactly as it was until a
-    minibatch needs it. The orthonormal constraint passes over those that are named `frozen`.
+    minibatch needs it. The orthonormal constraint skips the components that are named `frozen`.
     """
 
     def __init__(
@@ -62,20 +86,23 @@ class Stepper:
         self.steps = 0
         self.updates = 0  # a backstitch step makes two
         self.limited: Counter[str] = Counter()  # the updates that max-change cut, by component or WHOLE_MODEL
+        self.replays = Replays(network.device, patience=0)
         self._frozen = frozen
         self._topology = network.topology
         self._input_dims, self._output_dims = network.input_dims, network.output_dims
         self._backstitch_phase = int(self.rng.integers(self.options.backstitch_training_interval))
-        self._optimizer = _plain_optimizer(self.options)
-        self._outputs: set[str] = set()  # those that it has begun to train
-        self._components: dict[str, Component] = {}  # those that they need
-        self._updates: dict[str, Update] = {}  # for the updatable ones among those
+        self._optimizer = OPTIMIZERS[self.options.optimizer](self.options)
+        self._outputs: set[str] = set()  # the output nodes that it has begun to train
+        self._components: dict[str, Component] = {}  # the components that those outputs need
+        self._updates: dict[str, Update] = {}  # for the updatable components among them
         self._draws = np.random.default_rng(0)  # for the components; each update seeds it again
-        self._reports: dict[Preconditioner, np.ndarray] = {}  # of the last update, which the next one works out
         self._watch = TrainingWatch([])
-        self.replays = Replays(network.device)
-        self._estimate_replays = Replays(network.device)
+        self._seen_shapes: set[int] = set()  # the hashes of the computations so far
+        self._estimate_replays = Replays(network.device, patience=0)
         self._constraints = Constraints(network.device)
+        self._unfinished: _Unfinished | None = None
+        self._scores_before_step_back: dict[str, Score] = {}
+        self._results: list[StepResult] = []  # that the caller has not had yet
 
     @property
     def computed(self) -> Collection[str]:
@@ -83,7 +110,7 @@ class Stepper:
         return self._components.keys()
 
     def begin(self, outputs: Iterable[str]) -> None:
-        """Take on the components that these outputs need. `step` does so for each output that is new."""
+        """Take on the components that these outputs need. A step does so for each output that is new."""
         self._outputs.update(outputs)
         updatable, updates = self.network.updatable(), {}
         needed = {name: self.network.components[name] for name in computed_components(self.network, self._outputs)}
@@ -91,29 +118,36 @@ class Stepper:
             if name not in self._components and self.options.zero_component_stats:
                 _zero_statistics(component)
             if name in updatable:
-                updates[name] = self._updates.get(name) or Update(updatable[name], self._optimizer is not None)
+                updates[name] = self._updates.get(name) or Update(name, updatable[name], self._optimizer)
         self._components, self._updates = needed, updates
         self._watch = TrainingWatch([*needed.values(), *(update.delta for update in updates.values())])
 
     def step(self, minibatch: Minibatch) -> dict[str, Score]:
-        """The objective's terms before the update. Backstitch adds `NAME_backstitch`, after its step back."""
+        """Train on a minibatch, and wait for its scores. A loop should use `submit`, which keeps a GPU busy."""
+        return [*self.submit(minibatch), *self.drain()][-1].scores
+
+    def submit(self, minibatch: Minibatch) -> list[StepResult]:
+        """Give the device a step. Returns the results that have come in since the last call, in order.
+
+        If the step before diverged, it raises, with the parameters as they were before that step's update.
+        Call `drain` before reading the model, `state`, `updates` or `limited`.
+        """
         options = self.options
-        if self.network.topology is not self._topology:
+        with located(minibatch.place):
             self._refuse_replaced_components()
-        minibatch = minibatch.checked(self._input_dims, self._output_dims)
-        outputs = self.objective.frames(minibatch.supervision)
+            minibatch = minibatch.checked(self._input_dims, self._output_dims)
+            outputs = self.objective.frames(minibatch.supervision)
         if not self._outputs.issuperset(outputs):
             self.begin(name for name in outputs if name in self.network.nodes)  # the planner reports any other
         seed = int(self.rng.integers(1 << 63))
         l2 = minibatch.sequences * options.l2_regularize_factor
         back = options.backstitch_training_scale
         if back and self.steps % options.backstitch_training_interval == self._backstitch_phase:
-            scores = self._update(minibatch, outputs, seed, Move(-back, back, 0.0))
+            self._update(minibatch, outputs, seed, Move(-back, 0.0))
             self._constrain()
-            later = self._update(minibatch, outputs, seed, Move(1 + back, 1 + back, l2 / (1 + back)))
-            scores |= {name + BACKSTITCH: score for name, score in later.items()}
+            self._update(minibatch, outputs, seed, Move(1 + back, l2 / (1 + back)))
         else:
-            scores = self._update(minibatch, outputs, seed, Move(1 - options.momentum, 1.0, l2))
+            self._update(minibatch, outputs, seed, Move(1.0, l2))
             self._constrain()
         for component in self._components.values():
             if isinstance(component, RunningStatistics) and not component.test_mode:
@@ -121,68 +155,95 @@ class Stepper:
         if self.network.profile:
             self.network.profile.lap("(update)", "backward")
         self.steps += 1
-        return scores
+        return self._take_results()
+
+    def drain(self) -> list[StepResult]:
+        """Wait for the last step, and return the results that `submit` has not."""
+        self._finish_update()
+        return self._take_results()
+
+    def _take_results(self) -> list[StepResult]:
+        results, self._results = self._results, []
+        return results
 
     def _refuse_replaced_components(self) -> None:
+        if self.network.topology is self._topology:
+            return
         for name, component in self._components.items():
             if self.network.components.get(name) is not component:
                 raise TrainingError(f"component '{name}' was replaced or removed during training, and would not learn")
         self._topology = self.network.topology
 
-    def _update(self, minibatch: Minibatch, outputs: dict[str, Keys], seed: int, move: Move) -> dict[str, Score]:
+    # Giving the device an update
+
+    def _update(self, minibatch: Minibatch, outputs: dict[str, Keys], seed: int, move: Move) -> None:
         for update in self._updates.values():
-            update.prepare(is_step_back=move.change < 0)
-        active = {name: update for name, update in self._updates.items() if not update.is_idle(self.options.momentum)}
+            update.prepare(is_step_back=move.scale < 0)
         self._draws.bit_generator.state = np.random.PCG64(seed).state
         with memory_for_minibatch(minibatch.sequences):
-            scores, report = self._run(minibatch, outputs, list(active.values()), move)
-        self._reports = report.of_preconditioners
-        if not np.isfinite([*report.squared_norms, *(score.total for score in scores.values())]).all():
-            raise self._diverged(scores, dict(zip(active, report.squared_norms)))
-        if self._optimizer:
-            for name, update in active.items():
-                update.descend(self._optimizer, move.l2, self.steps, name)
-        else:
-            for update, factor in zip(active.values(), report.factors.tolist()):
-                update.finish(move.l2, factor, self.options.momentum)
-            self.limited.update(name for name, cut in zip(active, report.cuts.tolist()) if cut < 1)
-            if report.overall_cut < 1:
-                self.limited[WHOLE_MODEL] += 1
-        self.updates += 1
-        return scores
+            with located(minibatch.place):
+                sections = self._sections(minibatch, outputs, move)
+            with self.replays.run(self._key(sections), self._watched, sections.computation.size) as run:
+                self._run(run, sections, minibatch)
+        # A profile times each part by itself, and the next forward pass must not read statistics that are out of date.
+        if self.network.profile or any(update.forward_reads_statistics for update in sections.active):
+            self._finish_update()
 
-    def _run(
-        self, minibatch: Minibatch, outputs: dict[str, Keys], active: list[Update], move: Move
-    ) -> tuple[dict[str, Score], Report]:
-        """The device gets all its commands, and only then does the host wait for it."""
+    def _sections(self, minibatch: Minibatch, outputs: dict[str, Keys], move: Move) -> Sections:
+        options = self.options
         last_frame = max(int(time_of(keys).max()) for keys in outputs.values())
         input_keys = {name: rows.keys for name, rows in minibatch.inputs.items()}
-        deriv_times = self.options.deriv_times(last_frame)
-        computation = self.network.computation(input_keys, outputs, minibatch.sequences, deriv_times)
+        runner = self.network.runner()
+        computation = runner.computation(input_keys, outputs, minibatch.sequences, options.deriv_times(last_frame))
         to_update = self._components | {name: update.delta for name, update in self._updates.items()}
-        passes = Passes(computation, to_update, active, self.options, move, self._draws)
-        inputs = {name: np.asarray(rows.values) for name, rows in minibatch.inputs.items()}
+        active = [update for update in self._updates.values() if not update.is_idle(options.momentum)]
+        objective = staged(self.objective, minibatch.supervision, self._output_dims, runner.device)
+        return Sections(computation, to_update, active, objective, self._optimizer, options, move, self._draws)
 
-        with self.replays.run(self._key(computation, move), self._watched, computation.size) as run:
-            results = run.section(passes.forward, inputs)
-            finish_reported(self._reports, self._estimate_replays)  # while the device is busy with that
-            terms, derivatives = checked_verdict(self.objective(results, minibatch.supervision), results)
-            values = bundled([term.value for term in terms.values()])
+    def _run(self, run: Run, sections: Sections, minibatch: Minibatch) -> None:
+        with located(minibatch.place):
+            weights, values, derivatives = self._forward(run, sections, minibatch)
             wait_for_values = run.device.start_download(values)
-            derivatives = _for_backward(results, derivatives, values)
-            del results  # so that backprop can free them
-            report = passes.read(run.section(passes.backward, derivatives)[REPORT].numpy())
-        totals = wait_for_values()[0].tolist()
-        return {name: Score(total, term.weight) for (name, term), total in zip(terms.items(), totals)}, report
+        self._finish_update()
+        with located(minibatch.place):
+            wait_for_report = run.device.start_download(run.section(sections.backward, derivatives)[REPORT])
+        self._unfinished = _Unfinished(
+            step=self.steps,
+            place=minibatch.place,
+            is_step_back=sections.move.scale < 0,
+            weights=weights,
+            l2_decays={update: update.l2_decay(sections.move.l2) for update in sections.active},
+            reports=sections.reports(),
+            wait_for_values=wait_for_values,
+            wait_for_report=wait_for_report,
+        )
 
-    def _key(self, computation: Computation, move: Move) -> Hashable | None:
-        """All that the commands of an update depend on, beside what `_watched` lists. None if it cannot be replayed."""
+    def _forward(
+        self, run: Run, sections: Sections, minibatch: Minibatch
+    ) -> tuple[dict[str, float], Matrix, dict[str, Matrix]]:
+        """The weights and the values of the objective's terms, and the inputs of the backward section."""
+        inputs = {name: np.asarray(rows.values) for name, rows in minibatch.inputs.items()}
+        if objective := sections.objective:
+            return objective.weights, run.section(sections.forward, inputs | objective.arrays)[VALUES], {}
+        outputs = run.section(sections.forward, inputs)
+        result = checked_result(self.objective(outputs, minibatch.supervision), outputs)
+        return {name: term.weight for name, term in result.terms.items()}, *for_backward(result, outputs)
+
+    def _key(self, sections: Sections) -> Hashable | None:
+        """All that the commands of an update depend on, beside what `_watched` lists. None if it is not to be recorded.
+
+        A shape that is new may never come again. Once it has, each variant of its update is recorded at first sight.
+        """
+        if (shape := hash(sections.computation)) not in self._seen_shapes:
+            self._seen_shapes.add(shape)
+            return None
         if self.network.profile or not self._watch.are_replayable():
             return None
         updates = self._updates.values()
         learning = tuple(update.learning() for update in updates)
         due = tuple(each.is_due for update in updates for each in update.preconditioners)
-        return computation, move, learning, due, self._watch.dropping()
+        objective = sections.objective and (sections.objective.key,)
+        return sections.computation, objective, sections.move, learning, due, self._watch.dropping()
 
     def _watched(self) -> list[object]:
         preconditioners = (each for update in self._updates.values() for each in update.preconditioners)
@@ -196,7 +257,40 @@ class Stepper:
                 if is_due and name not in self._frozen:
                     self._constraints.apply(name, layer.linear_params, layer.orthonormal_constraint)
 
-    def _diverged(self, scores: dict[str, Score], squared_norms: dict[str, float]) -> TrainingError:
+    # Reading its results
+
+    def _finish_update(self) -> None:
+        last, self._unfinished = self._unfinished, None
+        if last is None:
+            return
+        names = [update.name for update in last.l2_decays]
+        with located(last.place):
+            totals = last.wait_for_values()[0].tolist()
+            scores = {name: Score(total, weight) for (name, weight), total in zip(last.weights.items(), totals)}
+            report = Report.read(last.wait_for_report(), len(names), last.reports)
+            finish_updates(report.of_preconditioners, self._estimate_replays)
+            if not np.isfinite([*report.squared_norms, *totals]).all():
+                raise self._diverged(last.step, scores, dict(zip(names, report.squared_norms)))
+        for (update, l2_decay), factor in zip(last.l2_decays.items(), report.factors.tolist()):
+            update.add_statistics(l2_decay, factor)
+        self.limited.update(name for name, cut in zip(names, report.cuts.tolist()) if cut < 1)
+        if report.overall_cut < 1:
+            self.limited[WHOLE_MODEL] += 1
+        self.updates += 1
+        self._note_scores(scores, last)
+
+    def _note_scores(self, scores: dict[str, Score], update: _Unfinished) -> None:
+        """The two updates of a backstitch step make one result."""
+        before, self._scores_before_step_back = self._scores_before_step_back, {}
+        if update.is_step_back:
+            self._scores_before_step_back = scores
+        elif before:
+            after = {name + BACKSTITCH: score for name, score in scores.items()}
+            self._results.append(StepResult(before | after, update.place))
+        else:
+            self._results.append(StepResult(scores, update.place))
+
+    def _diverged(self, step: int, scores: dict[str, Score], squared_norms: dict[str, float]) -> TrainingError:
         """Find where it began, and clear whatever the step has spoilt."""
         components = self._components
         bad_weights = [name for name in self._updates if not snapshots.is_finite(components[name], PARAMETERS)]
@@ -212,15 +306,19 @@ class Stepper:
             components[name].zero_stats()
         for update in self._updates.values():
             update.delta.scale(0.0)
-        return TrainingError(f"step {self.steps}: NaN or infinity in {causes[0]}; try a lower learning rate")
+        self._scores_before_step_back = {}
+        return TrainingError(f"step {step}: NaN or infinity in {causes[0]}; try a lower learning rate")
+
+    # Checkpoints
 
     @property
     def _with_momentum(self) -> dict[str, Update]:
         """The updates whose deltas hold something between steps."""
-        return self._updates if self.options.momentum and not self._optimizer else {}
+        return self._updates if self._optimizer.change_kept else {}
 
     def state(self) -> dict[str, Any]:
         """All that is not in the model, as plain dicts, lists, numbers, strings and arrays."""
+        assert self._unfinished is None, "`drain` comes first"
         everything = (*PARAMETERS, *STATISTICS)
         return {
             "steps": self.steps,
@@ -230,11 +328,11 @@ class Stepper:
             "rng": json.dumps(self.rng.bit_generator.state),  # its integers have 128 bits
             "momentum": {name: snapshots.numbers(each.delta, everything) for name, each in self._with_momentum.items()},
             "natural_gradient": {name: snapshots.natural_gradient(each.delta) for name, each in self._updates.items()},
-            "optimizer": self._optimizer.state() if self._optimizer else {},
+            "optimizer": self._optimizer.state(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state`, after `begin` with the same outputs. The network must be the one of that moment."""
+        """Go on from `state`, after `begin` with the same outputs and before any step, with that moment's network."""
         try:
             self.steps, self.updates = int(state["steps"]), int(state["updates"])
             self.limited = Counter({name: int(count) for name, count in state["limited"].items()})
@@ -244,43 +342,15 @@ class Stepper:
                 snapshots.set_numbers(update.delta, (*PARAMETERS, *STATISTICS), state["momentum"][name])
             for name, update in self._updates.items():
                 snapshots.set_natural_gradient(update.delta, state["natural_gradient"][name])
-            if isinstance(self._optimizer, Adam):
-                slots = [slot for name, update in self._updates.items() for slot in update.slots(name)]
-                self._optimizer.restore(state["optimizer"], {slot.name: slot.value for slot in slots})
-            elif self._optimizer:
-                self._optimizer.restore(state["optimizer"])
+            slots = [slot for update in self._updates.values() for slot in update.slots()]
+            self._optimizer.restore(state["optimizer"], slots)
         except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as cause:
             message = f"the trainer's saved state is damaged, or belongs to another network ({cause})"
             raise FormatError(message) from None
 
 
-@kernel
-def _nan_unless_finite(values: Expr) -> Expr:
-    return total(values * 0)
-
-
-def _for_backward(
-    outputs: Mapping[str, Matrix], derivatives: Mapping[str, Matrix], values: Matrix
-) -> dict[str, Matrix]:
-    """The same names at every step, whichever derivatives and terms the objective gives."""
-    device = values.device
-    given = {name: derivatives.get(name) or device.zeros(*y.shape) for name, y in outputs.items()}
-    given[OBJECTIVE] = device.empty(1, 1)
-    _nan_unless_finite(values, out=given[OBJECTIVE])
-    return given
-
-
-def _plain_optimizer(options: StepOptions) -> Sgd | Adam | None:
-    """What follows the plain gradient, if Kaldi's update is not wanted."""
-    if options.optimizer == "sgd":
-        return Sgd(options.momentum, options.weight_decay, options.nesterov)
-    if options.optimizer == "adam":
-        return Adam(options.adam_beta1, options.adam_beta2, options.adam_epsilon, options.weight_decay)
-    return None
-
-
 def _zero_statistics(component: Component) -> None:
-    """But for those that define a function even in training: a batch-norm's in test mode."""
+    """A batch-norm in test mode keeps its statistics, as they define its function even in training."""
     for member in leaves(component):
         if not (isinstance(member, RunningStatistics) and member.test_mode):
             member.zero_stats()

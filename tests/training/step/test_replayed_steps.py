@@ -1,5 +1,7 @@
 """A replayed training step leaves the model exactly as a plain one does."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -38,16 +40,20 @@ def minibatch(network, rng, frames=6):
 
 
 def trained(network, is_replayed, steps=18, before_step=lambda network, step: None, **options):
-    """The model's bytes, each step's scores, and how many updates were replayed."""
+    """The model's bytes, each step's scores, and how many updates were replayed. Plain steps are also waited for."""
     network, rng = network.copy(), np.random.default_rng(0)
     stepper, scores = Stepper(network, StepOptions(max_param_change=0.1, **options), rng=1), []
     if not is_replayed:
-        stepper._key = lambda computation, move: None
+        stepper._key = lambda sections: None
     for step in range(steps):
         for component in network.updatable().values():
             component.set_learning_rate(0.01 * 0.95**step)
         before_step(network, step)
-        scores.append(stepper.step(minibatch(network, rng)))
+        scores += stepper.submit(minibatch(network, rng))
+        if not is_replayed:
+            scores += stepper.drain()
+    scores += stepper.drain()
+    assert len(scores) == steps
     return [each.to_bytes() for each in network.components.values()], scores, stepper.limited, stepper.replays.replays
 
 
@@ -89,11 +95,21 @@ def test_each_component(name, seed):
 
 @pytest.mark.parametrize(
     "options",
-    [{"momentum": 0.5}, {"backstitch_training_scale": 0.3, "backstitch_training_interval": 2}, {"optimizer": "adam"}],
-    ids=["momentum", "backstitch", "adam"],
+    [
+        {"momentum": 0.5},
+        {"backstitch_training_scale": 0.3, "backstitch_training_interval": 2},
+        {"optimizer": "adam"},
+        {"optimizer": "sgd", "momentum": 0.5, "nesterov": True},
+    ],
+    ids=["momentum", "backstitch", "adam", "sgd"],
 )
 def test_a_deep_network(options):
     assert check(nnet.Network.from_config(DEEP, rng=0), before_step=vary_dropout, **options) >= 6
+
+
+def test_replay_begins_with_the_third_step_and_goes_on_when_the_estimates_slow_down():
+    """Step 0 shows the shape, step 1 is recorded, and so is step 11, the first that updates no estimate."""
+    assert check(nnet.Network.from_config(DEEP.replace("fast-lstmp", "# fast-lstmp"), rng=0), steps=16) == 13
 
 
 def test_on_each_device(device):
@@ -152,26 +168,28 @@ def test_a_users_function_is_replayed_but_not_a_users_python():
     assert not check(around(Scheduled(dim=4)), steps=6)
 
 
-def test_a_replayed_step_that_diverges_leaves_the_weights_alone():
+@pytest.mark.parametrize("optimizer", ["kaldi", "sgd", "adam"])
+def test_a_replayed_step_that_diverges_is_named_by_the_next_and_leaves_the_weights_alone(optimizer):
     network, rng = around(component_types()["TanhComponent"](dim=4)), np.random.default_rng(0)
-    stepper = Stepper(network, rng=0)
+    stepper = Stepper(network, StepOptions(optimizer=optimizer), rng=0)
     for _ in range(6):
         stepper.step(minibatch(network, rng))
     before, replays = [each.vectorize() for each in network.updatable().values()], stepper.replays.replays
-    with pytest.raises(TrainingError, match="NaN or infinity"):
-        stepper.step(Minibatch.from_arrays(np.ones((3, 6, 3)), np.full((3, 6, 2), 1e30)))
+    stepper.submit(replace(Minibatch.from_arrays(np.ones((3, 6, 3)), np.full((3, 6, 2), 1e30)), place="bad"))
     assert stepper.replays.replays == replays + 1
+    with pytest.raises(TrainingError, match=r"^bad: step 6: NaN or infinity"):
+        stepper.submit(replace(minibatch(network, rng), place="good"))
     for component, weights in zip(network.updatable().values(), before):
         np.testing.assert_array_equal(component.vectorize(), weights)
 
 
 def test_a_component_that_is_replaced_in_mid_run_is_an_error():
-    def replace(network, step):
+    def add_another(network, step):
         if step == 1:
             network.add_config("component name=b type=AffineComponent input-dim=4 output-dim=2")
 
     with pytest.raises(TrainingError, match="'b' was replaced"):
-        trained(around(component_types()["TanhComponent"](dim=4)), True, before_step=replace)
+        trained(around(component_types()["TanhComponent"](dim=4)), True, before_step=add_another)
 
 
 def test_the_profile_says_what_prevents_replay():

@@ -14,11 +14,11 @@ from nnet.indexes import frames, time_of
 from nnet.objectives.accuracy import accuracy, predictions
 from nnet.objectives.base import Supervision
 from nnet.objectives.framewise import BUILT_IN
+from nnet.optim.max_change import MaxChange
 from nnet.overlap import read_ahead
 from nnet.training.data.egs import merge_ios
 from nnet.training.step.orthonormal import constrain_orthonormal
 from nnet.training.step.stepper import Minibatch, StepOptions, Stepper
-from nnet.training.step.updates import MaxChange
 
 
 @pytest.mark.parametrize("kind", ["linear", "quadratic"])
