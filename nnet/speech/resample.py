@@ -1,4 +1,4 @@
-"""Kaldi's resampler: a sinc filter under a Hann window, which cuts off at 99% of the lower Nyquist frequency.
+"""Kaldi's resampler: a sinc filter under a Hann window.
 
 Output j, at time t = j / new_rate, is the sum over i of x[i] * h(i / rate - t) / rate. The weights repeat with a period
 of 1 / gcd(rate, new_rate) seconds, so each of a period's outputs has one short filter, which serves all periods.
@@ -16,10 +16,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.integers import ceil_div
-from nnet.speech.features.options import checked_rate
-from nnet.speech.features.rows import overlapping_rows
+from nnet.speech.audio.samples import checked_rate
+from nnet.speech.forks import fork_waits
+from nnet.speech.rows import overlapping_rows
 
-_ZEROS = 6  # of the sinc, on each side
+# Where the filter cuts off, as a share of the lower Nyquist frequency.
+OFFLINE_BANDWIDTH = 0.99  # in compute-mfcc-feats
+ONLINE_BANDWIDTH = 1.0  # in Kaldi's online decoders, and so in Vosk
 _BLOCK = 1 << 17  # products that are formed at once, few enough to stay in the cache
 
 
@@ -31,29 +34,29 @@ class _Filters(NamedTuple):
     weights: np.ndarray  # of the same shape
 
 
-def _response(delay: np.ndarray, cutoff: float) -> np.ndarray:
-    """h at these delays in seconds."""
+def windowed_sinc(delay: np.ndarray, cutoff: float, zeros: int) -> np.ndarray:
+    """h at these delays in seconds, for a cutoff in Hz. The window spans `zeros` zeros of the sinc on each side."""
     phase = 2 * cutoff * delay.astype(np.float32).astype(np.float64)  # the sinc is 0 at whole numbers
-    window = np.where(abs(phase) < _ZEROS, 0.5 + 0.5 * np.cos(np.pi * phase / _ZEROS), 0)
+    window = np.where(abs(phase) < zeros, 0.5 + 0.5 * np.cos(np.pi * phase / zeros), 0)
     return window.astype(np.float32) * (2 * cutoff * np.sinc(phase)).astype(np.float32)
 
 
 @lru_cache(maxsize=8)
-def _design(rate: int, new_rate: int) -> _Filters:
-    cutoff = float(np.float32(0.99 * 0.5 * min(rate, new_rate)))
-    margin = math.ceil(_ZEROS / (2 * cutoff) * rate)
+def _design(rate: int, new_rate: int, cutoff: float, zeros: int) -> _Filters:
+    margin = math.ceil(zeros * rate / (2 * cutoff))
     periods_per_second = math.gcd(rate, new_rate)
     outputs = np.arange(new_rate // periods_per_second)[:, None]
     inputs = outputs * rate // new_rate + np.arange(1 - margin, margin + 1)
-    weights = _response(inputs / rate - outputs / new_rate, cutoff) / rate
+    weights = windowed_sinc(inputs / rate - outputs / new_rate, cutoff, zeros) / rate
     return _Filters(rate // periods_per_second, len(outputs), margin, inputs + margin, weights)
 
 
 class Resampler:
     """Takes a signal in pieces of any length. There is silence before and after it."""
 
-    def __init__(self, rate: int, new_rate: int) -> None:
-        self._filters = _design(checked_rate(rate), checked_rate(new_rate))
+    def __init__(self, rate: int, new_rate: int, bandwidth: float = OFFLINE_BANDWIDTH, zeros: int = 6) -> None:
+        rate, new_rate = checked_rate(rate), checked_rate(new_rate)
+        self._filters = _design(rate, new_rate, float(np.float32(bandwidth * min(rate, new_rate) / 2)), zeros)
         self._samples = np.zeros(self._filters.margin, np.float32)  # from the margin before the unfinished period
         self._given = 0  # outputs of that period that were already returned
 
@@ -73,6 +76,7 @@ class Resampler:
         self._samples = samples[finished * period_in :].copy()
         return new
 
+    @fork_waits()
     def _filtered(self, periods: np.ndarray) -> np.ndarray:
         """The outputs of whole periods, each of which is a row with its margins."""
         filters = self._filters
@@ -89,7 +93,7 @@ class Resampler:
         return result.ravel()
 
 
-def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
+def resample(samples: np.ndarray, rate: int, new_rate: int, bandwidth: float = OFFLINE_BANDWIDTH) -> np.ndarray:
     if rate == new_rate:
         return np.asarray(samples, np.float32)
-    return Resampler(rate, new_rate).push(samples, last=True)
+    return Resampler(rate, new_rate, bandwidth).push(samples, last=True)

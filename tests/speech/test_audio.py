@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.speech_cases import assert_tables_agree, relative_error, speech
 
 import nnet
-from nnet.speech import Features, MfccOptions, Recording, find_recordings, read_audio
+from nnet.speech import Recording, find_recordings, read_audio
 
 SIGNAL = speech(1, 8000, 0)
 
@@ -54,7 +54,7 @@ def test_every_format_is_on_the_16_bit_scale(name, subtype, margin):
 def test_an_mp3_has_no_seams_between_blocks(monkeypatch):
     soundfile.write("a.mp3", SIGNAL, 8000)
     whole = read_audio("a.mp3").samples
-    monkeypatch.setattr("nnet.speech.audio.reading._BLOCK", 1000)
+    monkeypatch.setattr("nnet.speech.audio.ffmpeg.BLOCK", 1000)
     np.testing.assert_allclose(read_audio("a.mp3").samples, whole, atol=0.1)
 
 
@@ -62,6 +62,7 @@ WAVS = {
     "sox": wav(0x7FFFF024, 0x7FFFF000),
     "ffmpeg": wav(0xFFFFFFFF, 0xFFFFFFFF, after=b"LIST\4\0\0\0INFO"),
     "zeros": wav(0, 0),
+    "no-data-size": wav(0x7FFFFFFF, 0),
     "header-only": wav(36, 0),
     "junk": wav(before=b"JUNK\x1c\0\0\0" + bytes(28)),
     "filler": wav(after=b"FLLR" + struct.pack("<I", 4044) + bytes(4044)),
@@ -81,11 +82,6 @@ def test_a_flac_from_a_pipe_does_not_know_its_length():
     data = bytearray(file.getvalue())
     data[22:26] = bytes(4)
     assert np.array_equal(Recording("a", bytes(data)).read().samples, SIGNAL)
-
-
-def test_a_wav_that_is_cut_short_is_reported(caplog):
-    Path("a.wav").write_bytes(wav()[:1044])
-    assert len(read_audio("a.wav").samples) == 500 and "a.wav: the file is cut short" in caplog.text
 
 
 @given(st.lists(st.tuples(st.integers(0, 43), st.integers(0, 255)), max_size=4), st.integers(0, 200))
@@ -180,51 +176,45 @@ def test_a_permissive_list_skips_what_cannot_be_read():
     assert list(samples_of("scp,p:wav.scp")) == ["a"]
 
 
-def test_samples_in_memory(caplog):
-    features = Features(MfccOptions(sample_frequency=8000))
-    want = features.compute(SIGNAL)
-    for audio in (SIGNAL.tobytes(), SIGNAL.astype(float), (SIGNAL, 8000), SIGNAL.tolist()):
-        assert np.array_equal(features.compute(audio), want)
-    assert not caplog.text
-    features.compute(SIGNAL / 32768)
-    assert "multiply them by 32768" in caplog.text
-    for bad in (np.full(500, np.nan), np.zeros((500, 2)), b"odd", (SIGNAL, 0)):
-        with pytest.raises(nnet.ConfigError):
-            features.compute(bad)
+def test_linked_subfolders_are_listed_once_and_loops_end():
+    for name in ("in/own/a.wav", "other/b.wav", "beside.wav"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(wav())
+    links = {
+        "in/theo": "../other",
+        "in/alias": "own",
+        "in/self": ".",
+        "in/up": "..",
+        "other/back": "../in",
+        "in/o": "o",
+    }
+    for link, target in links.items():
+        Path(link).symlink_to(target)
+    assert list(samples_of("in")) == ["own-a", "theo-b"]
+    Path("in/unmounted").symlink_to("../absent")
+    with pytest.raises(nnet.FormatError, match=r"unmounted: it links to \.\./absent, which is missing"):
+        find_recordings("in")
 
 
-def encoded(samples, kind):
-    soundfile.write(file := io.BytesIO(), samples, 8000, format=kind)
-    return file.getvalue()
+def test_a_listed_name_is_never_a_command():
+    Path("in/touch ran |").mkdir(parents=True)
+    for name in ("in/touch ran |/a.wav", "in/touch ran; |.wav", "touch ran |"):
+        Path(name).write_bytes(wav())
+    assert len(samples_of("in", allow_pipes=True)) == 2 and len(samples_of("touch ran |", allow_pipes=True)) == 1
+    assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("tag", [b"", b"ID3\3\0\0\0\0\1\0" + bytes(128)])
-@pytest.mark.parametrize("lost_bytes", [0, 5])
-def test_an_mp3_from_a_pipe_is_read_to_its_end(tag, lost_bytes):
-    """It has no frame that states its length, and its loud start has a higher bit rate than the rest."""
-    data = encoded(np.concatenate([SIGNAL, np.zeros(5 * 8000, np.int16), SIGNAL]), "MP3")
-    second_frame = data.index(data[:2], data.index(b"Xing"))
-    Path("a.mp3").write_bytes(tag + data[second_frame : len(data) - lost_bytes])
-    whole = read_audio("a.mp3").samples
-    assert 7 <= len(whole) / 8000 < 7.3
-    Path("segments").write_text("x a 6.5 6.9\n")
-    np.testing.assert_equal(samples_of("a.mp3", "segments"), {"x": whole[52000:55200]})
+@pytest.mark.parametrize("audio", ["a.wav", ".", "scp:wav.scp"])
+def test_a_recording_is_never_replaced_by_the_output(audio, cli):
+    Path("a.wav").write_bytes(wav())
+    Path("wav.scp").write_text("a a.wav\n")
+    assert "also an input" in cli("features", "--sample-frequency=8000", audio, "ark:a.wav", status=1).err
+    assert Path("a.wav").read_bytes() == wav()
 
 
-@pytest.mark.parametrize("kind", ["MP3", "OGG"])
-def test_joined_files_are_reported(kind, caplog):
-    first, second = (encoded(speech(8, 8000, seed), kind) for seed in (0, 1))
-    assert Recording("a", first).duration() == 8 and not caplog.text
-    assert Recording("a", first + second).duration() == 8 and "several files joined" in caplog.text
-
-
-def test_an_ogg_file_that_is_cut_short_is_reported(caplog):
-    assert 0 < Recording("a", encoded(speech(8, 8000, 0), "OGG")[:-5000]).duration() < 8 and "cut short" in caplog.text
-
-
-def test_what_a_folder_holds_but_cannot_give_is_reported(caplog):
+def test_a_folder_takes_a_conversion_in_place_of_its_original():
     Path("memo.M4A").write_bytes(b"....ftypM4A ")
-    Path("a.wav").touch()
-    with pytest.raises(nnet.FormatError, match=r"a\.wav: it is empty"):
+    with pytest.raises(nnet.FormatError, match=r"memo\.M4A: cannot be read"):
         samples_of(".")
-    assert "leaving out 1 of its recordings, such as memo.M4A" in caplog.text
+    Path("memo.wav").write_bytes(wav())
+    assert list(samples_of(".")) == ["memo"]

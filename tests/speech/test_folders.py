@@ -69,7 +69,7 @@ def test_a_long_recording_is_cut_without_a_trace(name, work, monkeypatch):
     nnet.Network.from_config(config, rng=0).write("vosk/am/final.mdl")
     shutil.copy("vosk/ivector/global_cmvn.stats", "vosk/am")
     monkeypatch.setattr("nnet.speech.folders.pieces.PIECE_FRAMES", 1)
-    monkeypatch.setattr("nnet.speech.audio.reading._BLOCK", 7000)
+    monkeypatch.setattr("nnet.speech.audio.reading.BLOCK", 7000)
     folder, audio, speakers = read_folder("vosk"), speech(23, 8000, 0), (Speaker(), Speaker())
     period = folder.front_end.ivector_period
     for _ in range(2):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.speech_cases import assert_tables_agree
 
 from nnet.speech.features.cmvn import subtract_sliding_mean
-from nnet.speech.features.rows import keep_rows
+from nnet.speech.rows import keep_rows
 
 NNET = "xvector/exp/xvector_nnet_1a"
 
@@ -48,6 +48,6 @@ def test_working_in_place_by_blocks_leaves_no_trace(num_frames, window, block):
     kept = feats[:, 0] > 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("nnet.speech.features.cmvn._BLOCK", block)
-        patch.setattr("nnet.speech.features.rows._BLOCK", block)
+        patch.setattr("nnet.speech.rows._BLOCK", block)
         subtract_sliding_mean(feats, window)
         np.testing.assert_allclose(keep_rows(feats, kept), want[kept], atol=1e-12)

@@ -5,67 +5,44 @@ from __future__ import annotations
 import io
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
-import soundfile
 from numpy.typing import ArrayLike
 
 from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.io.files import input_name, is_input_command, reporting, split_offset
-from nnet.speech.audio.sound_files import SoundReader, Spool, unread_share, with_known_size
-from nnet.speech.features.options import checked_rate
+from nnet.formats.io.jobs import note_input
+from nnet.speech.audio.decoder import BLOCK, Decoder, PcmWav
+from nnet.speech.audio.samples import FULL_SCALE, checked_rate, checked_samples, full_scale_of, rescaled
+from nnet.speech.audio.spool import Spool
 
 log = logging.getLogger("nnet")
 
-FULL_SCALE = 32768
-_LOUDEST = 1e12  # beyond this, a frame's energy could overflow a float32
-_BLOCK = 1 << 17  # samples that are read at once
-_MAX_UNREAD = 0.2  # of a file; less may be only its tags
 _MAX_OVERSHOOT = 0.5  # seconds by which a segment may end after its recording, as in extract-segments
 
 
 class Sound(NamedTuple):
-    """An open recording."""
+    """An open recording, whose blocks are float32 on the 16-bit scale."""
 
     rate: int
     blocks: Iterator[np.ndarray]
 
 
-def checked_samples(samples: ArrayLike | bytes) -> np.ndarray:
-    """One channel of numbers. Bytes are 16-bit little-endian PCM."""
-    if isinstance(samples, bytes | bytearray):
-        if len(samples) % 2:
-            raise ConfigError(f"{len(samples)} bytes are not a whole number of 16-bit samples")
-        return np.frombuffer(samples, "<i2")
-    array = np.asarray(samples)
-    if array.ndim != 1 or array.dtype.kind not in "fi":
-        found = f"{array.dtype} of shape {list(array.shape)}"
-        raise ConfigError(f"samples must be signed numbers of one channel, of shape [samples], not {found}")
-    if array.dtype.kind == "f" and len(array) and not _peak(array) < _LOUDEST:
-        raise ConfigError("the samples hold NaN, infinity, or numbers far beyond the 16-bit scale")
-    return array
-
-
-def _peak(samples: np.ndarray) -> float:
-    return max(float(samples.max()), -float(samples.min()))
-
-
-def is_unit_scale(samples: np.ndarray) -> bool:
-    """Whether these look like the floats from -1 to 1 that most audio libraries give."""
-    return samples.dtype.kind == "f" and len(samples) > 0 and 0 < _peak(samples) <= 1 and bool((samples % 1).any())
-
-
 @dataclass(frozen=True, eq=False)
 class Audio:
-    """Samples in memory, from -32768 to 32767. The key seeds the dither."""
+    """Samples in memory: floats from -1 to 1, or numbers on the 16-bit scale. The key seeds the dither.
+
+    The samples show their scale, unless `full_scale` states it: 1, or 32768.
+    """
 
     samples: np.ndarray
     rate: int
     key: str = ""
+    full_scale: float | None = None
 
     @property
     def name(self) -> str:
@@ -76,11 +53,13 @@ class Audio:
     def open(self) -> Iterator[Sound]:
         with located(self.key):
             samples = checked_samples(self.samples)
-            blocks = (samples[start : start + _BLOCK].astype(np.float32) for start in range(0, len(samples), _BLOCK))
+            scale = full_scale_of(samples) if self.full_scale is None else self.full_scale
+            blocks = (rescaled(samples[start : start + BLOCK], scale) for start in range(0, len(samples), BLOCK))
             yield Sound(checked_rate(self.rate), blocks)
 
     def read(self) -> Audio:
-        return self
+        """On the 16-bit scale."""
+        return self if self.full_scale == FULL_SCALE else _read_whole(self)
 
     def duration(self) -> float:
         return len(self.samples) / self.rate
@@ -98,35 +77,30 @@ class Recording:
     place: str = ""  # where it was listed, for messages
     spool: Spool = field(default_factory=Spool, compare=False, repr=False)
 
+    def __post_init__(self) -> None:
+        self._note_input()  # as soon as it is listed, so that a job which would overwrite it stops before its work
+
+    def _note_input(self) -> None:
+        if not isinstance(self.source, bytes):
+            note_input(self.source)
+
+    @property
+    def _file_name(self) -> str:
+        return "" if isinstance(self.source, bytes) else input_name(self.source)
+
     @property
     def name(self) -> str:
         """What messages call it."""
-        file = "" if isinstance(self.source, bytes) else input_name(self.source)
-        return ": ".join(filter(None, (self.place, file)))
+        return ": ".join(filter(None, (self.place, self._file_name)))
 
     @contextmanager
     def open(self) -> Iterator[Sound]:
-        with located(self.place), ExitStack() as stack:
-            file = stack.enter_context(self._file())
-            with located("" if isinstance(self.source, bytes) else input_name(self.source)):
-                if not file.read(1):
-                    raise FormatError("it is empty")
-                try:
-                    file = stack.enter_context(self.spool.with_known_length(self.source, file))
-                    decoder = stack.enter_context(SoundReader(with_known_size(file, stack)))
-                    if decoder.is_cut_short():
-                        log.warning("%s: the file is cut short", self.name)
-                    count = self._seek_segment(decoder)
-                    yield Sound(checked_rate(decoder.samplerate), self._blocks(decoder, self._channel(decoder), count))
-                    if unread_share(decoder, file) > _MAX_UNREAD:
-                        log.warning("%s: this seems to be several files joined; only the first is read", self.name)
-                except soundfile.LibsndfileError as cause:
-                    reason = cause.error_string.rstrip(".")
-                    raise FormatError(f"cannot be read as WAV, FLAC, Ogg, MP3 or other audio: {reason}") from None
+        with located(self.place), self._file() as file, located(self._file_name), _decoder_of(file) as decoder:
+            yield Sound(checked_rate(decoder.rate), self._segment(decoder, self._channel(decoder)))
 
     def read(self) -> Audio:
-        with self.open() as sound:
-            return Audio(np.concatenate([np.zeros(0, np.float32), *sound.blocks]), sound.rate, self.key)
+        """On the 16-bit scale."""
+        return _read_whole(self)
 
     def duration(self) -> float:
         """In seconds. The sound is decoded, since a header can be wrong."""
@@ -139,64 +113,61 @@ class Recording:
             return io.BytesIO(source)
         if source == "-" or is_input_command(source) or split_offset(source)[1]:
             return self.spool.copy_of(source)
+        self._note_input()
         with reporting(str(source), "read"):
-            if Path(source).is_fifo():
-                return self.spool.copy_of(source)
-            return open(source, "rb", buffering=0)
+            return self.spool.copy_of(source) if Path(source).is_fifo() else open(source, "rb")
 
-    def _channel(self, decoder: SoundReader) -> int:
+    def _channel(self, decoder: Decoder) -> int:
         if self.channel >= decoder.channels:
             raise ConfigError(f"there is no channel {self.channel}: it has {decoder.channels}, counted from 0")
         if self.channel < 0 and decoder.channels > 1:
             log.warning("%s: taking the first of %d channels; --channel chooses one", self.name, decoder.channels)
         return max(self.channel, 0)
 
-    def _seek_segment(self, decoder: SoundReader) -> int:
-        """Go to the first sample, and give the most that there are to read."""
-        seconds = decoder.frames / decoder.samplerate
-        if self.start > seconds or (self.end or 0) > seconds + _MAX_OVERSHOOT:
-            raise ConfigError(f"the segment is not within the recording, which lasts {seconds:.2f} s")
-        first = int(self.start * decoder.samplerate + 0.5)
-        if first:
-            decoder.seek(first)
-        last = decoder.frames if self.end is None else int(self.end * decoder.samplerate + 0.5)
-        return min(last, decoder.frames) - first
+    def _segment(self, decoder: Decoder, channel: int) -> Iterator[np.ndarray]:
+        stop = None if self.end is None else int(self.end * decoder.rate + 0.5)
+        self._require_within(decoder)
+        yield from filter(len, decoder.blocks(channel, int(self.start * decoder.rate + 0.5), stop))
+        self._require_within(decoder)  # most files show their length only by ending
 
-    @staticmethod
-    def _blocks(decoder: SoundReader, channel: int, count: int) -> Iterator[np.ndarray]:
-        while count > 0:
-            block = decoder.read(min(count, _BLOCK), "float32", always_2d=True)[:, channel]
-            if not len(block):
-                return
-            count -= len(block)
-            decoder.frames_read += len(block)
-            with np.errstate(over="ignore", invalid="ignore"):
-                scaled = block * np.float32(FULL_SCALE)
-            yield checked_samples(scaled)
+    def _require_within(self, decoder: Decoder) -> None:
+        if decoder.length is not None:
+            seconds = decoder.length / decoder.rate
+            if self.start > seconds or (self.end or 0) > seconds + _MAX_OVERSHOOT:
+                raise ConfigError(f"the segment is not within the recording, which lasts {seconds:.2f} s")
+
+
+def _decoder_of(file: IO[bytes]) -> AbstractContextManager[Decoder]:
+    if not file.read(1):
+        raise FormatError("it is empty")
+    file.seek(0)
+    if wav := PcmWav.of(file):
+        return nullcontext(wav)
+    from nnet.speech.audio.ffmpeg import open_decoder
+
+    return open_decoder(file)
 
 
 Utterance: TypeAlias = Audio | Recording
 AudioLike: TypeAlias = "Utterance | str | Path | tuple[ArrayLike, int] | ArrayLike | bytes"
 
 
-def as_utterance(audio: AudioLike, sample_rate: int | None = None, default_rate: int | None = None) -> Utterance:
+def _read_whole(utterance: Utterance) -> Audio:
+    with utterance.open() as sound:
+        return Audio(np.concatenate([np.zeros(0, np.float32), *sound.blocks]), sound.rate, utterance.key, FULL_SCALE)
+
+
+def as_utterance(audio: AudioLike, sample_rate: int | None, default_rate: int) -> Utterance:
     """A file's name, `(samples, rate)`, or samples at `sample_rate`, which is `default_rate` unless it is given."""
     if isinstance(audio, Audio | Recording):
         return audio
     if isinstance(audio, str | Path):
         return Recording(Path(audio).stem, Path(audio))
     if isinstance(audio, tuple) and len(audio) == 2:
-        given, sample_rate = audio
+        samples, sample_rate = audio
     else:
-        given = audio
-    samples = checked_samples(given)
-    if is_unit_scale(samples):
-        warn_of_unit_scale()
-    return Audio(samples, checked_rate((default_rate or 0) if sample_rate is None else sample_rate))
-
-
-def warn_of_unit_scale() -> None:
-    log.warning("the samples are all between -1 and 1, but Kaldi's scale is 16-bit: multiply them by %d", FULL_SCALE)
+        samples = audio
+    return Audio(checked_samples(samples), checked_rate(default_rate if sample_rate is None else sample_rate))
 
 
 def read_audio(path: str | Path, channel: int = -1) -> Audio:

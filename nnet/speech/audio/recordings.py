@@ -5,35 +5,29 @@ from __future__ import annotations
 import logging
 import os
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from nnet.errors import ConfigError, FormatError, located
-from nnet.formats.io.files import input_name, numbered_lines, open_input, read_text
+from nnet.formats.io.files import input_name, numbered_lines, open_input, read_text, reporting
 from nnet.formats.tables.scripts import place_of, read_script
 from nnet.formats.tables.specifiers import TABLE_PREFIX, parse_rspecifier
 from nnet.scalars import to_float, to_int
 from nnet.speech.audio.reading import Recording
-from nnet.speech.audio.sound_files import Spool, read_riff
+from nnet.speech.audio.spool import Spool, read_riff
 
-SUFFIXES = (
-    ".wav",
-    ".wave",
-    ".flac",
-    ".ogg",
-    ".oga",
-    ".opus",
-    ".mp3",
-    ".aif",
-    ".aiff",
-    ".au",
-    ".sph",
-    ".w64",
-    ".rf64",
-    ".caf",
+# A recording with one of these suffixes is left out of a folder that also has a conversion of it, such as its WAV.
+_ORIGINALS = (
+    *(".m4a", ".m4b", ".aac", ".wma", ".amr", ".3gp", ".webm", ".weba", ".mka", ".wv", ".ape", ".wv1", ".wv2"),
+    *(".mp4", ".mov", ".mkv", ".avi"),
 )
-_UNREADABLE = (".m4a", ".aac", ".wma", ".webm", ".amr", ".mp4", ".3gp", ".wv1", ".wv2")  # by libsndfile
+SUFFIXES = (
+    *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3"),
+    *(".aif", ".aiff", ".aifc", ".au", ".sph", ".w64", ".rf64", ".caf"),
+    *_ORIGINALS,
+)
 _MAX_KEY = 4096  # bytes
 
 
@@ -58,17 +52,19 @@ def find_recordings(
     if segments:
         recordings = _unique(_segments(segments, {each.key: each for each in recordings}), input_name(segments))
     if is_table(source) and "p" in parse_rspecifier(source).options:
-        return filter(_can_be_opened, recordings)
+        return filter(_is_readable, recordings)
     return recordings
 
 
-def _can_be_opened(recording: Recording) -> bool:
+def _is_readable(recording: Recording) -> bool:
     try:
-        with replace(recording, channel=0, start=0, end=None).open():
-            return True
+        replace(recording, channel=max(recording.channel, 0)).duration()
+    except ConfigError:  # the job skips and counts such an utterance
+        pass
     except FormatError as error:
         logging.getLogger("nnet").warning("%s (skipped)", error)
         return False
+    return True
 
 
 def _whole_recordings(source: str | Path, channel: int, allow_pipes: bool | None) -> Iterable[Recording]:
@@ -93,18 +89,41 @@ def _key(path: Path) -> str:
 
 
 def _folder(folder: Path, channel: int) -> list[Recording]:
-    """Subfolders too, but nothing hidden, such as the ._ files that macOS leaves."""
-    names = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
-    visible = [name for name in names if not any(part.startswith(".") for part in name.parts)]
-    if unreadable := [name for name in visible if name.suffix.lower() in _UNREADABLE]:
-        logging.getLogger("nnet").warning(
-            "%s: leaving out %d of its recordings, such as %s, whose format cannot be read; ffmpeg converts them",
-            folder,
-            len(unreadable),
-            min(unreadable),
-        )
-    recordings = [Recording(_key(name), folder / name, channel) for name in visible if name.suffix.lower() in SUFFIXES]
+    paths = [path for path in visible_files(folder) if path.suffix.lower() in SUFFIXES]
+    converted = {path.with_suffix("") for path in paths if path.suffix.lower() not in _ORIGINALS}
+    paths = [path for path in paths if path.suffix.lower() not in _ORIGINALS or path.with_suffix("") not in converted]
+    recordings = [Recording(_key(path.relative_to(folder)), path, channel) for path in paths]
     return sorted(recordings, key=lambda recording: (recording.key, recording.source))
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """The files of a folder and its subfolders, sorted, but nothing hidden, such as the ._ files that macOS leaves.
+
+    Links are followed. A folder with several names is listed once, by its own if it has one here. A link to a folder
+    that holds this one is a loop, and is left out.
+    """
+    files, waiting = [], deque([folder])
+    visited = set(folder.resolve().parents)
+    while waiting:
+        current = waiting.popleft()
+        if (real := current.resolve()) in visited:
+            continue
+        visited.add(real)
+        with reporting(str(current), "read"):
+            entries = sorted(os.scandir(current), key=lambda entry: entry.name)
+        for entry in entries:
+            if entry.name.startswith("."):
+                continue
+            path = current / entry.name
+            if entry.is_symlink() and os.path.isdir(path):
+                waiting.append(path)
+            elif entry.is_dir(follow_symlinks=False):
+                waiting.appendleft(path)
+            elif entry.is_symlink() and not path.suffix and not os.path.lexists(os.path.realpath(path)):
+                raise FormatError(f"{path}: it links to {os.readlink(path)}, which is missing; mend or remove the link")
+            else:
+                files.append(path)
+    return sorted(files)
 
 
 def _script(script: str, channel: int, allow_pipes: bool | None) -> list[Recording]:

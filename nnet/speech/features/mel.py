@@ -11,8 +11,9 @@ from nnet.errors import ConfigError
 from nnet.speech.audio.reading import AudioLike, Sound, as_utterance
 from nnet.speech.features import filters
 from nnet.speech.features.options import FbankOptions, FeatureOptions, MfccOptions
-from nnet.speech.features.rows import append_rows, overlapping_rows
+from nnet.speech.forks import fork_waits
 from nnet.speech.resample import Resampler
+from nnet.speech.rows import append_rows, overlapping_rows
 
 _EPSILON = float(np.finfo(np.float32).eps)  # the floor under every logarithm
 _BLOCK = 1 << 16  # numbers in the frames that are transformed together, few enough to stay in the cache
@@ -52,6 +53,7 @@ class Features:
             samples = following
         yield stream.push(samples, last=True), True
 
+    @fork_waits()
     def of_frames(self, frames: np.ndarray) -> np.ndarray:
         """The features of [frames, window size] samples, which are overwritten."""
         options = self.options

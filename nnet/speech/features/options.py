@@ -7,17 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnet.errors import ConfigError
+from nnet.speech.audio.samples import MAX_RATE, MIN_RATE, checked_rate
 from nnet.speech.options import FlagSet, option
 
-MIN_RATE, MAX_RATE = 100, 768_000
 WINDOWS = ("povey", "hamming", "hanning", "sine", "blackman", "rectangular")
 _MAX_WINDOW = 1 << 16  # samples
-
-
-def checked_rate(rate: float) -> int:
-    if not isinstance(rate, int | float | np.number) or not MIN_RATE <= rate <= MAX_RATE or rate != int(rate):
-        raise ConfigError(f"a sample rate must be a whole number of Hz from {MIN_RATE} to {MAX_RATE}, not {rate!r}")
-    return int(rate)
 
 
 @dataclass(frozen=True)

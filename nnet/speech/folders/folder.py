@@ -179,14 +179,20 @@ class ModelFolder:
         return self._computer(**options).run(with_speakers(utterances, utt2spk), on_failure)
 
     def stream(
-        self, sample_rate: int | None = None, speaker: Speaker | None = None, key: str = "", **options: Any
+        self,
+        sample_rate: int | None = None,
+        speaker: Speaker | None = None,
+        key: str = "",
+        *,
+        full_scale: float | None = None,
+        **options: Any,
     ) -> AudioStream:
         """A stream that takes samples at this rate. `key` seeds the dither. The keywords are `Network.stream`'s."""
         self._require_acoustic_model()
         with located(str(self.layout.network)):
             stream = self.network.stream(**{"frame_subsampling_factor": self.frame_subsampling_factor, **options})
         return AudioStream(
-            self.front_end, stream, self.sample_rate if sample_rate is None else sample_rate, speaker, key
+            self.front_end, stream, self.sample_rate if sample_rate is None else sample_rate, speaker, key, full_scale
         )
 
     def _require_acoustic_model(self) -> None:

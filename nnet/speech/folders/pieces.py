@@ -19,9 +19,9 @@ from nnet.integers import round_up
 from nnet.network import Network, compute_all
 from nnet.runtime.inference.chunks import Chunker, ComputeOptions
 from nnet.speech.audio.reading import Utterance
-from nnet.speech.features.rows import append_rows
 from nnet.speech.folders.front_end import FrontEnd, Normalizer
 from nnet.speech.ivectors.online import IvectorStream, Speaker
+from nnet.speech.rows import append_rows
 
 PIECE_FRAMES = 6000
 

@@ -10,9 +10,8 @@ from numpy.typing import ArrayLike
 
 from nnet.errors import ConfigError
 from nnet.runtime.streaming import streams
-from nnet.speech.audio.reading import checked_samples, is_unit_scale, warn_of_unit_scale
+from nnet.speech.audio.samples import LiveScaler, checked_rate
 from nnet.speech.features.mel import FeatureStream
-from nnet.speech.features.options import checked_rate
 from nnet.speech.folders.front_end import FrontEnd, Normalizer
 from nnet.speech.ivectors.online import IvectorStream, Speaker
 
@@ -33,7 +32,13 @@ class AudioStream:
     """
 
     def __init__(
-        self, front_end: FrontEnd, network_stream: streams.Stream, sample_rate: int, speaker: Speaker | None, key: str
+        self,
+        front_end: FrontEnd,
+        network_stream: streams.Stream,
+        sample_rate: int,
+        speaker: Speaker | None,
+        key: str,
+        full_scale: float | None,
     ) -> None:
         sample_rate = checked_rate(sample_rate)
         front_end.check_bandwidth(sample_rate)
@@ -44,7 +49,8 @@ class AudioStream:
         self._step_size = round(STEP_SECONDS * sample_rate) if front_end.extractor else _MAX_STEP
         self._held = np.zeros(0, np.float32)  # samples that do not fill a step yet
         self._no_frames = np.zeros((0, front_end.features.options.dim), np.float32)
-        self._has_checked_scale = self._is_finished = False
+        self._scaler = LiveScaler(sample_rate, full_scale)
+        self._is_finished = False
 
     def push(self, samples: ArrayLike | bytes) -> np.ndarray:
         """The output rows that these samples complete, perhaps none. Bytes are 16-bit little-endian PCM."""
@@ -62,13 +68,9 @@ class AudioStream:
             self._ivectors.update_speaker()
         return step
 
-    def _cut(self, samples: np.ndarray) -> list[np.ndarray]:
+    def _cut(self, samples: np.ndarray, last: bool) -> list[np.ndarray]:
         """The samples of each step that can now be taken."""
-        if not self._has_checked_scale and samples.any():
-            self._has_checked_scale = True
-            if is_unit_scale(samples):
-                warn_of_unit_scale()
-        samples = np.concatenate([self._held, samples], dtype=np.float32)
+        samples = np.concatenate([self._held, self._scaler.push(samples, last)])
         usable = len(samples) - len(samples) % self._step_size if self._ivectors else len(samples)
         self._held = samples[usable:].copy()
         return [samples[start : start + self._step_size] for start in range(0, usable, self._step_size)]
@@ -89,12 +91,16 @@ def push_all(audio_streams: Sequence[AudioStream], samples: Sequence[ArrayLike |
     _check_streams(audio_streams)
     if len(samples) != len(audio_streams):
         raise ConfigError(f"there are {len(samples)} arrays of samples for {len(audio_streams)} streams")
-    arrays = [checked_samples(each) for each in samples]
-    pieces = [stream._cut(array) for stream, array in zip(audio_streams, arrays)]
+    arrays = [stream._scaler.checked(each) for stream, each in zip(audio_streams, samples)]
+    return _advance(audio_streams, [stream._cut(array, last=False) for stream, array in zip(audio_streams, arrays)])
+
+
+def _advance(audio_streams: Sequence[AudioStream], pieces: list[list[np.ndarray]]) -> list[np.ndarray]:
+    """Take each stream through the steps whose samples are given."""
     outputs = []
-    for turn in range(max([1, *map(len, pieces)])):
+    for step in range(max([1, *map(len, pieces)])):
         steps = [
-            stream._step(its_pieces[turn]) if turn < len(its_pieces) else _NetworkInput(stream._no_frames, None)
+            stream._step(its_pieces[step]) if step < len(its_pieces) else _NetworkInput(stream._no_frames, None)
             for stream, its_pieces in zip(audio_streams, pieces)
         ]
         outputs.append(_run_network(audio_streams, steps))
@@ -104,9 +110,10 @@ def push_all(audio_streams: Sequence[AudioStream], samples: Sequence[ArrayLike |
 def finish_all(audio_streams: Sequence[AudioStream]) -> list[np.ndarray]:
     """What `finish` gives for each stream, with the network run in batches."""
     _check_streams(audio_streams)
+    held = _advance(audio_streams, [stream._cut(np.zeros(0), last=True) for stream in audio_streams])
     pushed = _run_network(audio_streams, [stream._close() for stream in audio_streams])
     rest = streams.finish_all([stream._network_stream for stream in audio_streams])
-    return [np.concatenate(rows) for rows in zip(pushed, rest)]
+    return [np.concatenate(rows) for rows in zip(held, pushed, rest)]
 
 
 def _check_streams(audio_streams: Sequence[AudioStream]) -> None:

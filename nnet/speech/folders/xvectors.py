@@ -13,10 +13,11 @@ from nnet.formats.tables.values import read_finite, require_finite
 from nnet.formats.text.config import read_config
 from nnet.network import Network
 from nnet.speech.features.cmvn import subtract_sliding_mean
-from nnet.speech.features.rows import keep_rows
 from nnet.speech.features.vad import VadOptions, voiced_frames
+from nnet.speech.forks import fork_waits
 from nnet.speech.ivectors.extractor import require_sizes
 from nnet.speech.options import FlagSet, option
+from nnet.speech.rows import keep_rows
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Whitener:
         self._files = mean_file, transform_file
         self._mean, self._transform = read_finite(read_vector, mean_file), read_finite(read_matrix, transform_file)
 
+    @fork_waits()
     def apply(self, xvector: np.ndarray, normalize_length: bool) -> np.ndarray:
         dim, columns = len(xvector), self._transform.shape[1]
         mismatches = []

@@ -14,10 +14,11 @@ from nnet.errors import ConfigError, FormatError
 from nnet.formats.io.files import read_matrix
 from nnet.formats.tables.values import read_finite
 from nnet.speech.features.cmvn import OnlineCmvn
-from nnet.speech.features.rows import overlapping_rows
 from nnet.speech.folders.options import IvectorOptions
+from nnet.speech.forks import fork_waits
 from nnet.speech.ivectors.files import DiagonalGmm, Projections
 from nnet.speech.options import FlagSet, option
+from nnet.speech.rows import overlapping_rows
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class IvectorExtractor:
     def refusing_overflow(self) -> Iterator[None]:
         """Numbers that are finite in the files may still be too large to work with. Inside, use `require_finite`."""
         try:
-            with np.errstate(all="ignore"):
+            with fork_waits(), np.errstate(all="ignore"):
                 yield
         except np.linalg.LinAlgError:
             raise self._overflow() from None

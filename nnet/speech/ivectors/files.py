@@ -10,6 +10,7 @@ import numpy as np
 from nnet.errors import FormatError
 from nnet.formats.io.files import read_object
 from nnet.formats.io.stream import Reader
+from nnet.speech.forks import fork_waits
 
 _LONGEST_HEADER = 13  # bytes before the numbers of a binary matrix: its type, rows and columns
 
@@ -64,7 +65,7 @@ class Projections:
         self.unpack = _triangle_positions(self.ivector_dim)
         triangle = np.flatnonzero(np.tri(self.ivector_dim))
         self.quadratic = np.empty((self.num_gaussians, len(triangle)), np.float32)
-        with np.errstate(all="ignore"):  # an overflow here shows in the i-vectors, which are checked
+        with fork_waits(), np.errstate(all="ignore"):  # an overflow shows in the i-vectors, which are checked
             self.linear = precisions.take(_triangle_positions(self.feature_dim), axis=1) @ means
             for mean, linear, quadratic in zip(means, self.linear, self.quadratic):
                 (mean.T @ linear).take(triangle, out=quadratic, mode="clip")  # clip: to write without a buffer

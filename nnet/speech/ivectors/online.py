@@ -22,6 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.speech.features.cmvn import CmvnStream
+from nnet.speech.forks import fork_waits
 from nnet.speech.ivectors.extractor import IvectorExtractor, require_sizes
 
 _BLOCK = 512  # frames whose likelihoods are held at once
@@ -165,6 +166,7 @@ class IvectorStream:
             ((_, matrix, right_side),) = self._equations(np.array([self.num_frames - 1]))
             return self._extractor.require_finite(_solution(matrix, right_side).astype(np.float32))
 
+    @fork_waits()
     def update_speaker(self, every_frame: bool = False) -> None:
         """At the utterance's end. As in Kaldi, frames are handed on up to the last that got an i-vector."""
         if self._speaker is None or not self.num_frames:
