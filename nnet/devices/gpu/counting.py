@@ -21,10 +21,10 @@ class CountingDevice(GpuDevice):
         super().__init__("counting", gpu_geometry(max_threads=1024), (), is_memory_error)
         self.launches: Counter[str] = Counter()  # by the name of the program
         if like_cuda:
-            self.blas = self._counter("cublas")
+            self.blas = self._launcher("cublas", None)
             self.address_of = id
 
-    def _counter(self, name: str) -> Launcher:
+    def _launcher(self, name: str, program: Program | None) -> Launcher:
         def launch(groups: int, arguments: list[Any]) -> None:
             self.launches[name] += 1
 
@@ -40,7 +40,7 @@ class CountingDevice(GpuDevice):
         array.fill(0)
 
     def _build(self, program: Program) -> Launcher:
-        return self._counter(program.name)
+        return self._launcher(program.name, program)
 
     def _finish(self) -> None:
         """`traffic` counts it."""

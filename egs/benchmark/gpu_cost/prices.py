@@ -1,0 +1,115 @@
+"""What each call costs on an H200, in seconds. README.md says where each rate comes from.
+
+A kernel takes as long as the slowest of three things: moving its bytes, doing its arithmetic, and waiting. A thread
+waits for memory once in each turn of its loop, and only so many threads can wait at once.
+"""
+
+from math import ceil
+from typing import NamedTuple
+
+from nnet.devices.kernels.trace import MATRIX, Trace
+
+# From the card's specification, or assumed
+PROCESSORS, THREADS_EACH, GROUPS_EACH = 132, 2048, 32
+OPERATIONS = 30e12  # a second, without fused multiply-adds
+HOST_LINK = 50e9  # bytes a second, from page-locked memory
+LEAST_KERNEL, GAP = 2e-6, 1e-6  # a kernel that does nothing, and the pause between two
+DRIVER_TIME = {"launch": 20e-6, "graph": 50e-6, "copy": 20e-6, "side copy": 20e-6, "wait": 10e-6}  # on the host
+
+# From timings of single kernels
+MEMORY = 4.0e12  # bytes a second
+BLAS_FLOPS = {"float32": 45e12, "tf32": 200e12, "bf16": 450e12}
+SCATTERED_ARC = 10.74e-3 / (50 * 96_004)  # one work-group's time for an arc, with sequences side by side
+
+# Fitted to the profiles of whole steps
+LOOP_TURN = 0.28e-6
+SUM_TURN = 0.04e-6  # the loads of a plain sum are unrolled
+TILE_TURN = 3.3e-6  # 16 terms of the tiled product
+TILED_FLOPS = 13e12
+BLAS_CALL = 7e-6
+BATCHED_TERM = {"float32": 0.035e-6, "tf32": 0.02e-6, "bf16": 0.01e-6}  # bf16's is a guess
+HOST_SLOWDOWN = 2.0  # of the H200's host, against the machine that this was fitted on
+
+
+class Work(NamedTuple):
+    groups: int
+    bytes: float
+    arithmetic: float  # seconds, if the whole GPU shared it
+    waiting: float  # seconds, of each work-group
+
+
+def copy_time(size):
+    return LEAST_KERNEL + size / HOST_LINK
+
+
+def kernel_time(works, lanes):
+    """Of one launch, which may hold several calls."""
+    resident = PROCESSORS * min(GROUPS_EACH, THREADS_EACH // lanes)
+    waiting = max(sum(work.groups * work.waiting for work in works) / resident, *(work.waiting for work in works))
+    moving, arithmetic = sum(work.bytes for work in works) / MEMORY, sum(work.arithmetic for work in works)
+    return LEAST_KERNEL + max(moving, arithmetic, waiting)
+
+
+def work(program, settings, groups, given):
+    """`settings` are what the program was written from, and `given` has the call's arguments by name."""
+    for prefix, describe in PROGRAMS.items():
+        if program.name.startswith(prefix):
+            return describe(settings, groups, program.lanes, given)
+    raise NotImplementedError(f"the program '{program.name}' has no price")
+
+
+def traced_kernel(settings, groups, lanes, given):
+    trace = next(each for each in settings if isinstance(each, Trace))
+    rows, cols = given["rows"], given["cols"]
+    moved = 0
+    for operand in [*trace.reads, *(result.operand for result in trace.results if not result.summed)]:
+        if f"m{operand}_stride" in given:
+            moved += 4 * (rows if given[f"m{operand}_stride"] else 1) * (cols if trace.kinds[operand] == MATRIX else 1)
+    operations = sum(step.varies for step in trace.lowered().code) * rows * cols
+    sweeps = 1 + len(trace.stages())
+    turns = min(given["height"], rows) * ceil(given["width"] / lanes) * sweeps
+    return Work(groups, moved, operations / OPERATIONS, turns * LOOP_TURN)
+
+
+def column_sums(settings, groups, lanes, given):
+    return Work(groups, 4 * given["strips"] * given["cols"], 0, given["strips"] * SUM_TURN)
+
+
+def gather(settings, groups, lanes, given):
+    """Each target is taken to have one source. A thread waits for its bounds, its index, and then the number."""
+    turns = 3 * min(given["height"], given["rows"]) * ceil(given["width"] / lanes)
+    return Work(groups, 4 * (2 + given["add"]) * given["rows"] * given["cols"], 0, turns * LOOP_TURN)
+
+
+def tiled_product(settings, groups, lanes, given):
+    tile, rows, cols, terms = settings[0], given["rows"], given["cols"], given["depth"] * given["repeats"]
+    results, turns = groups / (given["down"] * given["across"]), given["repeats"] * ceil(given["depth"] / tile.depth)
+    flops = 2 * groups * tile.height * tile.width * turns * tile.depth
+    return Work(groups, 4 * results * (rows * cols + (rows + cols) * terms), flops / TILED_FLOPS, turns * TILE_TURN)
+
+
+def arc_sums(settings, groups, lanes, given):
+    arcs = (given["right_at"] - given["left_at"]) / given["graphs"]
+    frames = given["frames"] * given["sequences"] / groups
+    return Work(groups, 0, ceil(groups / 132) * frames * arcs * SCATTERED_ARC, frames * 10 * LOOP_TURN)
+
+
+PROGRAMS = {
+    "nnet_": traced_kernel,
+    "sum_parts": column_sums,
+    "sum_and_": column_sums,
+    "gather_": gather,
+    "product": tiled_product,
+    "recur_": arc_sums,
+    "sum_": arc_sums,
+}
+
+
+def library_time(name, count, arguments):
+    """cuBLAS works in tiles of 32 or more. It shares out a long sum, except in a batch."""
+    precision, _, _, rows, cols, depth, _, beta = arguments[:8]
+    precision = precision.replace("bf16", "tf32")
+    padded = 32 * ceil(rows / 32) * 32 * ceil(cols / 32)
+    arithmetic = 2 * count * padded * depth / BLAS_FLOPS[precision]
+    moving = 4 * count * (depth * (rows + cols) + rows * cols * (1 + bool(beta))) / MEMORY
+    return BLAS_CALL + max(arithmetic, moving, depth * BATCHED_TERM[precision] if count > 1 else 0)
