@@ -57,34 +57,40 @@ class Gather(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """The `first` commands, `turns` times over. At each turn, a matrix moves as far as it has in the `second`.
+    """The `first` commands, `iterations` times over. In each, a matrix moves as far as it has in the `second`.
 
     The two lists differ only in the offsets of their matrices.
     """
 
-    turns: int
+    iterations: int
     first: list[Command]
     second: list[Command]
 
-    def turn(self, number: int) -> Iterator[Command]:
+    def iteration(self, number: int) -> Iterator[Command]:
         for first, second in zip(self.first, self.second, strict=True):
             yield _extrapolated(first, second, number)
 
+    @property
+    def turns(self) -> int:
+        return self.iterations
+
+    turn = iteration
+
     def reads(self) -> list[Matrix]:
-        turns = zip(self.turn(0), self.turn(self.turns - 1))
-        return [_spanning(*ends) for first, last in turns for ends in zip(first.reads(), last.reads())]
+        pairs = zip(self.iteration(0), self.iteration(self.iterations - 1))
+        return [_spanning(*ends) for first, last in pairs for ends in zip(first.reads(), last.reads())]
 
     def writes(self) -> list[Matrix]:
-        turns = zip(self.turn(0), self.turn(self.turns - 1))
-        return [_spanning(*ends) for first, last in turns for ends in zip(first.writes(), last.writes())]
+        pairs = zip(self.iteration(0), self.iteration(self.iterations - 1))
+        return [_spanning(*ends) for first, last in pairs for ends in zip(first.writes(), last.writes())]
 
     def mapped(self, replace: Callable[[Matrix], Matrix]) -> Loop:
-        first, second = ([command.mapped(replace) for command in turn] for turn in (self.first, self.second))
-        return Loop(self.turns, first, second)
+        first, second = ([command.mapped(replace) for command in each] for each in (self.first, self.second))
+        return Loop(self.iterations, first, second)
 
     def issue(self, device: Device) -> None:
-        for number in range(self.turns):
-            for command in self.turn(number):
+        for number in range(self.iterations):
+            for command in self.iteration(number):
                 command.issue(device)
 
 
@@ -100,9 +106,9 @@ def matrices_of(command: Command) -> list[Matrix]:
     return found
 
 
-def _extrapolated(first: Command, second: Command, turn: int) -> Command:
+def _extrapolated(first: Command, second: Command, iteration: int) -> Command:
     ahead = iter(matrices_of(second))
-    return first.mapped(lambda matrix: matrix.moved(turn * (next(ahead).offset - matrix.offset)))
+    return first.mapped(lambda matrix: matrix.moved(iteration * (next(ahead).offset - matrix.offset)))
 
 
 def _spanning(first: Matrix, last: Matrix) -> Matrix:

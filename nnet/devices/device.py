@@ -191,16 +191,20 @@ def mixed_devices(first: Device, second: Device) -> DeviceError:
 
 
 class Repeat(NamedTuple):
-    """A strided batch of `turns` products. From each to the next, a matrix moves this many elements in its buffer.
+    """A strided batch of `times` products. From each to the next, a matrix moves this many elements in its buffer.
 
     A step may be negative, and may be whole rows. Where `c` does not move, the products are summed. An addend other
     than `c` itself does not move.
     """
 
-    turns: int = 1
+    times: int = 1
     a: int = 0
     b: int = 0
     c: int = 0
+
+    @property
+    def turns(self) -> int:
+        return self.times
 
 
 class Command(Protocol):
@@ -239,21 +243,21 @@ class Product(NamedTuple):
 
     @property
     def results_overlap(self) -> bool:
-        """Whether `c` moves, but perhaps not clear of itself, so that the turns must not run at the same time."""
-        c, turns, step = self.c, self.repeat.turns, abs(self.repeat.c)
-        if turns == 1 or step == 0:
+        """Whether `c` moves, but perhaps not clear of itself, so that the products must not run at the same time."""
+        c, times, step = self.c, self.repeat.times, abs(self.repeat.c)
+        if times == 1 or step == 0:
             return False
-        side_by_side = step >= c.cols and c.widened(turns, step).cols <= c.stride
+        side_by_side = step >= c.cols and c.widened(times, step).cols <= c.stride
         return not side_by_side and step < c.end - c.offset
 
     @property
     def has_one_result(self) -> bool:
-        return self.repeat.turns == 1 or self.repeat.c == 0
+        return self.repeat.times == 1 or self.repeat.c == 0
 
     def unrolled(self) -> Iterator[Product]:
         """The same work as products that do not repeat."""
         repeat = self.repeat
-        for number in range(repeat.turns):
+        for number in range(repeat.times):
             a = self.a.moved(number * repeat.a)
             b = self.b.moved(number * repeat.b)
             c = self.c.moved(number * repeat.c)
@@ -264,14 +268,14 @@ class Product(NamedTuple):
             yield self._replace(a=a, b=b, c=c, addend=addend, beta=beta, repeat=Repeat())
 
     def reads(self) -> list[Matrix]:
-        turns, a_step, b_step, _ = self.repeat
-        factors = [self.a.widened(turns, a_step), self.b.widened(turns, b_step)]
+        times, a_step, b_step, _ = self.repeat
+        factors = [self.a.widened(times, a_step), self.b.widened(times, b_step)]
         if self.addend is None:
             return factors
         return factors + (self.writes() if self.addend is self.c else [self.addend])
 
     def writes(self) -> list[Matrix]:
-        return [self.c.widened(self.repeat.turns, self.repeat.c)]
+        return [self.c.widened(self.repeat.times, self.repeat.c)]
 
     def mapped(self, replace: Callable[[Matrix], Matrix]) -> Product:
         c = replace(self.c)
@@ -413,7 +417,7 @@ class Device:
         return lambda: None
 
     def arrange(self, commands: list[Command]) -> list[Command]:
-        """The device's own pass over a recorded list, before its temporaries are given memory."""
+        """The device's own rewrite of a recorded list, before its temporaries are given memory."""
         return commands
 
     def compile(self, commands: Sequence[Command]) -> Callable[[], None]:

@@ -104,8 +104,8 @@ def matmul(
     if depth == 0:  # a sum of no terms, which leaves only the addend
         for part in product.unrolled():
             assign(part.c, part.addend or 0.0, part.beta)
-    elif rows and cols and repeat.turns:
-        device.flops += 2 * rows * cols * depth * repeat.turns
+    elif rows and cols and repeat.times:
+        device.flops += 2 * rows * cols * depth * repeat.times
         device.commands.multiply(product)
 
 

@@ -34,7 +34,7 @@ def rounding_to(precision: str) -> Iterator[None]:
 
 def is_worth_rounding(product: Product) -> bool:
     """Rounding a row takes longer than a few short sums do."""
-    terms = product.depth * (1 if product.repeat.c else product.repeat.turns)
+    terms = product.depth * (1 if product.repeat.c else product.repeat.times)
     return terms >= _FEWEST_TERMS and product.c.cols >= _FEWEST_COLUMNS
 
 

@@ -70,7 +70,3 @@ class Spliced(NamedTuple):
         for start, block, length, step, spacing in _in_series(self.parts):
             target, repeat = out.columns(start, block.cols), Repeat(length, b=step, c=spacing)
             matmul(target, left.T, block, scale, plus=target if add else None, repeat=repeat)
-
-    def correlate(self, out: Matrix, left: Matrix, scale: float = 1.0, add: bool = False) -> None:
-        """The name under which `weight_gradient` was released."""
-        self.weight_gradient(out, left, scale, add)

@@ -21,7 +21,7 @@ from nnet.devices.gpu.codegen.product_code import product_program
 from nnet.devices.gpu.geometry import Patches
 from nnet.devices.gpu.products import blas_batches, prefilled, suits_blas, without_overlap
 from nnet.devices.kernels.trace import Trace
-from nnet.devices.replay.passes.overlap import overlap
+from nnet.devices.replay.rewrites.overlap import overlap
 from nnet.devices.selection import Selection
 from nnet.integers import ceil_div
 
@@ -132,7 +132,7 @@ class Lowering:
             for matrix, step in ((part.a, repeat.a), (part.b, repeat.b), (part.c, repeat.c)):
                 leading = matrix.stride if matrix.rows > 1 else matrix.cols  # it must cover even a lone row
                 arguments += BlasFactor(matrix.buffer.storage, matrix.offset, leading, step)
-            self._add_stage(DeviceCall(blas, repeat.turns, arguments, None))
+            self._add_stage(DeviceCall(blas, repeat.times, arguments, None))
 
     def _multiply_tiled(self, product: Product, depth: int) -> None:
         """Of each sum, only the first `depth` terms are taken. The results are all apart, or all summed."""
@@ -141,7 +141,7 @@ class Lowering:
         routine = self._target.routine(product_program, tile, lanes=tile.threads)
         tile = tile.within(routine.lanes)
         down, across = ceil_div(c.rows, tile.height), ceil_div(c.cols, tile.width)
-        results, products_each = (repeat.turns, 1) if repeat.c else (1, repeat.turns)
+        results, products_each = (repeat.times, 1) if repeat.c else (1, repeat.times)
         arguments: list[Any] = [c.rows, c.cols, depth, down, across, products_each]
         arguments += int(not product.transpose_a), int(product.transpose_b)
         arguments += *layout(a), repeat.a, *layout(b), repeat.b, *layout(c), repeat.c

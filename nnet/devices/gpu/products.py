@@ -8,7 +8,7 @@ from nnet.devices.commands import Launch
 from nnet.devices.device import Product, Repeat
 from nnet.devices.kernels.expression import Expr
 from nnet.devices.kernels.trace import MATRIX, SCALAR, Trace
-from nnet.devices.replay.passes.overlap import overlap
+from nnet.devices.replay.rewrites.overlap import overlap
 from nnet.integers import ceil_div
 
 _SMALL_PRODUCT = 1 << 25  # multiply-adds: a few microseconds of work
@@ -21,14 +21,14 @@ _FILL = Trace("fill", [MATRIX, SCALAR, MATRIX], [(2, Expr("load", constant=0) * 
 def without_overlap(product: Product) -> Iterator[Product]:
     """The same work as repeated products whose results are either all apart, or all in one place and summed."""
     c, repeat = product.c, product.repeat
-    clashes = [gap for gap in range(1, repeat.turns) if repeat.c and overlap(c, c.moved(gap * repeat.c))]
+    clashes = [gap for gap in range(1, repeat.times) if repeat.c and overlap(c, c.moved(gap * repeat.c))]
     if not clashes:
         yield product
     elif product.addend is c and product.beta == 1:
         # The products only add, so their order is free. Results 6 wide and 4 apart go as 0, 2, 4... and 1, 3, 5...
         spacing = max(clashes) + 1
         for start, first in zip(range(spacing), product.unrolled()):
-            count = ceil_div(repeat.turns - start, spacing)
+            count = ceil_div(repeat.times - start, spacing)
             yield first._replace(repeat=Repeat(count, repeat.a * spacing, repeat.b * spacing, repeat.c * spacing))
     else:
         yield from product.unrolled()
@@ -61,7 +61,7 @@ def prefilled(product: Product) -> tuple[Launch | Product | None, Product]:
     if addend is None or addend is c:
         return None, product
     rest = product._replace(addend=c, beta=1.0)
-    if repeat.turns > 1 and repeat.c:
+    if repeat.times > 1 and repeat.c:
         return product._replace(alpha=0.0), rest
     return Launch(_FILL, [addend, product.beta, c], c.rows, c.cols), rest
 

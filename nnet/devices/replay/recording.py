@@ -1,7 +1,7 @@
 """Recording the commands that some Python issues to a device, while they take effect as usual.
 
 The list holds no memory for the matrices that the Python makes and drops. In their place it has `Temporary` buffers,
-so that passes can remove them, and a workspace can give those that remain as little memory as their lifetimes allow.
+so that rewrites can remove them, and a workspace can give those that remain as little memory as their lifetimes allow.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from nnet.devices.commands import Launch
 from nnet.devices.device import Buffer, Command, Device, Matrix, buffer_numbers
 from nnet.devices.kernels.expression import Expr
 from nnet.devices.kernels.trace import MATRIX, Trace
-from nnet.devices.replay.listening import Listener
+from nnet.devices.replay.observing import Observer
 
 Number: TypeAlias = float | Matrix  # from `on_host`; it is only to be given to kernels
 HostFunction: TypeAlias = Callable[[], Sequence[float]]
@@ -65,7 +65,7 @@ VARIABLES = "(variables)"  # among what the host gives: the results of a section
 class CommandList:
     """Sections of commands, each between two handovers.
 
-    It is not `is_faithful` if the Python did what a replay cannot, such as reading a matrix.
+    `can_replay` is false if the Python did what a replay cannot, such as reading a matrix.
     """
 
     def __init__(self, device: Device) -> None:
@@ -73,12 +73,16 @@ class CommandList:
         self.commands: list[Command] = [Handover({}, {})]
         self.host_functions: list[list[HostFunction]] = []  # of each section
         self.flops = 0
-        self.is_faithful = True
+        self.can_replay = True
         self.claimed: set[object] = set()  # see `claim`
         self._first_new_buffer = next(buffer_numbers)
         self._places: dict[int, tuple[Temporary, int]] = {}  # of each new buffer, by its number
         self._must_die: dict[int, weakref.ref[Buffer]] = {}
         self._variables = Temporary(device)
+
+    @property
+    def is_faithful(self) -> bool:
+        return self.can_replay
 
     def section(
         self, function: Callable[[dict[str, Matrix]], dict[str, Matrix]], inputs: dict[str, Matrix]
@@ -101,7 +105,7 @@ class CommandList:
         """A new matrix that the Python has kept is state, which a replay would not give it again."""
         self.device.synchronize()  # a command that waits keeps its matrices alive
         if any(buffer() is not None for buffer in self._must_die.values()):
-            self.is_faithful = False
+            self.can_replay = False
 
     def add(self, command: Command) -> None:
         self.commands.append(command.mapped(self._stand_in))
@@ -129,22 +133,22 @@ class CommandList:
         return Matrix(temporary, start + matrix.offset, matrix.rows, matrix.cols, matrix.stride)
 
 
-class _Recorder(Listener):
+class _Recorder(Observer):
     def __init__(self, recording: CommandList) -> None:
         super().__init__(recording.device)
         self.recording = recording
 
-    def hear(self, command: Command) -> None:
+    def on_command(self, command: Command) -> None:
         self.recording.add(command)
 
-    def hear_upload(self, matrix: Matrix, array: np.ndarray) -> None:
+    def on_upload(self, matrix: Matrix, array: np.ndarray) -> None:
         """The numbers are taken to be the same every time, and stay on the device."""
         constant = self.device.matrix(array)
         constant.buffer.number = -1  # as if it had always been there
         self.recording.add(Launch(_COPY, [constant, matrix], *matrix.shape))
 
-    def hear_other(self) -> None:
-        self.recording.is_faithful = False
+    def on_other(self) -> None:
+        self.recording.can_replay = False
 
     def call_on_host(self, function: HostFunction) -> Matrix | None:
         with self.paused():
@@ -158,7 +162,7 @@ class _Recorder(Listener):
 def _recording_into(recording: CommandList) -> Iterator[None]:
     recorder = _this_thread.recorder = _Recorder(recording)
     try:
-        with recorder.listening():
+        with recorder.observing():
             yield
     finally:
         _this_thread.recorder = None
@@ -166,7 +170,7 @@ def _recording_into(recording: CommandList) -> Iterator[None]:
 
 def _recorder() -> _Recorder | None:
     recorder: _Recorder | None = getattr(_this_thread, "recorder", None)
-    return recorder if recorder and recorder.hears_this_thread else None
+    return recorder if recorder and recorder.observes_this_thread else None
 
 
 def is_recording() -> bool:
@@ -197,5 +201,5 @@ def claim(owner: object) -> None:
     """For a routine that can be replayed only if it runs at most once in a recording."""
     if recorder := _recorder():
         if owner in recorder.recording.claimed:
-            recorder.recording.is_faithful = False
+            recorder.recording.can_replay = False
         recorder.recording.claimed.add(owner)

@@ -22,8 +22,8 @@ from nnet.devices.commands import Launch
 from nnet.devices.cpu import CpuDevice
 from nnet.devices.device import Matrix
 from nnet.devices.reference import ReferenceDevice
-from nnet.devices.replay.passes.overlap import covers, overlap
 from nnet.devices.replay.recording import on_host
+from nnet.devices.replay.rewrites.overlap import covers, overlap
 from nnet.devices.replay.routines import Replays
 
 

@@ -19,7 +19,7 @@ from nnet.devices.gpu.replay.schedule import Batch, batched
 from nnet.devices.resources.guard import Guard
 
 MAX_UNROLLED = 2048  # calls of one loop; those of a longer one are worked out as it runs, and take no memory
-_MOVABLE = (Launch, Gather, Product, Loop)  # nothing passes any other, such as the host's turn between two sections
+_MOVABLE = (Launch, Gather, Product, Loop)  # nothing passes any other, such as the host's work between two sections
 
 
 class ReplayTarget(Target, Protocol):
@@ -91,9 +91,9 @@ class CompiledList:
         self._unbound = []
 
     def _add_loop(self, loop: Loop) -> None:
-        calls = LoopCalls(loop.turns, self._calls_in_order(loop.first), self._calls_in_order(loop.second))
+        calls = LoopCalls(loop.iterations, self._calls_in_order(loop.first), self._calls_in_order(loop.second))
         if len(calls) <= MAX_UNROLLED:
-            self._unbound += [call for number in range(loop.turns) for call in calls.turn(number)]
+            self._unbound += [call for number in range(loop.iterations) for call in calls.turn(number)]
         else:
             self._bind()
             self._parts.append(calls.launch)

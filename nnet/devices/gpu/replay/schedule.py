@@ -1,4 +1,4 @@
-"""A pass that brings together independent commands of one program, so that they can share a launch.
+"""A rewrite that brings together independent commands of one program, so that they can share a launch.
 
 The command with the longest chain of others waiting for it goes first, and takes along whichever of its kind are
 ready. So each layer's side work, such as its statistics and its natural gradient, waits for that of the other layers.
@@ -15,9 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.devices.device import Buffer, Command, Device, Matrix
-from nnet.devices.replay.passes.overlap import overlap
+from nnet.devices.replay.rewrites.overlap import overlap
 
-_MAX_ACCESSES = 256  # that are told apart in one buffer; it keeps the pass linear
+_MAX_ACCESSES = 256  # that are told apart in one buffer; it keeps the time linear
 _GROWTH = 1.1  # of the temporaries' peak
 _SLACK = 1 << 20  # elements by which it may always grow
 _SMALL = 1 << 16  # elements

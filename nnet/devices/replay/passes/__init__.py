@@ -1,1 +1,1 @@
-"""Passes over a recorded list of commands, for every device alike. None changes a bit of any result."""
+"""Now `rewrites`."""
