@@ -28,11 +28,15 @@ class Chunk(NamedTuple):
     left: int
     right: int
 
+    def middle(self, step: int) -> int:
+        """The frame whose online i-vector the chunk takes, if there is an output every `step` frames."""
+        return self.first * step + (self.size - 1) * step // 2
+
 
 class Chunker:
-    """Sizes count outputs, of which there is one every `step` frames.
+    """Cuts utterances into chunks. A chunk's size counts outputs, of which there is one every `step` frames.
 
-    If it `is_free`, no cut can change the answer, so the flags are ignored and chunks are as long as is quickest.
+    `is_free` means that no cut can change the outputs. The options are then ignored, and chunks are long, for speed.
     """
 
     def __init__(self, network: Graph, options: ComputeOptions) -> None:
@@ -40,6 +44,7 @@ class Chunker:
         self._options = options
         self._left, self._right = network.context()
         self.step = options.frame_subsampling_factor
+        self.is_recurrent = any(stage.recurrent for stage in network.topology.stages(["output"]))
         self.is_free = not options.online_ivector_period and _ignores_chunks(network.topology)
 
         period = math.lcm(self.step, network.modulus())
@@ -48,16 +53,16 @@ class Chunker:
             if self.is_free
             else options.frames_per_chunk
         )
-        self._full_size = round_up(length, period) // self.step
+        self.full_size = round_up(length, period) // self.step
         self._outputs_per_period = period // self.step
         self._checked_chunks: dict[Chunk, bool] = {}  # the answers of `_ignores_later_input`
 
     def chunks(self, length: int) -> list[Chunk]:
-        """Those of an utterance of this many frames."""
+        """The chunks of an utterance of this many frames."""
         outputs = ceil_div(length, self.step)
         chunks = []
-        for first in range(0, outputs, self._full_size):
-            size = min(self._full_size, outputs - first)
+        for first in range(0, outputs, self.full_size):
+            size = min(self.full_size, outputs - first)
             left, right = self._extra_context(is_first=first == 0, is_last=first + size == outputs)
             chunks.append(Chunk(first, size, self._left + left, self._right + right))
         return chunks
@@ -74,7 +79,7 @@ class Chunker:
         return left, right
 
     def keys(self, chunk: Chunk) -> tuple[dict[str, Keys], dict[str, Keys]]:
-        """Those of the inputs and the output. Time starts at 0 in every chunk."""
+        """The keys of a chunk's inputs and output. Time starts at 0 in every chunk."""
         last = (chunk.size - 1) * self.step
         inputs = {"input": frames(-chunk.left, last + chunk.right + 1)}
         if "ivector" in self._network.input_dims:
@@ -82,31 +87,31 @@ class Chunker:
         return inputs, {"output": frames(0, last + 1, self.step)}
 
     def frames(self, chunk: Chunk) -> int:
-        """How many it takes as input."""
+        """How many frames of input a chunk takes."""
         return chunk.left + (chunk.size - 1) * self.step + 1 + chunk.right
 
     def full_chunk(self, rows: int) -> Chunk:
-        """For a network that `is_free`: one of about so many frames, unless its context needs more."""
+        """A free chunk of about this many frames, or more if the context is wide."""
         return Chunk(
             0, ceil_div(max(rows, _CONTEXTS_PER_CHUNK * (self._left + self._right)), self.step), self._left, self._right
         )
 
     def padded_size(self, size: int) -> int:
-        """A little more, so that a few plans serve all lengths."""
-        return min(round_up_coarsely(size), self._full_size)
+        """A slightly larger size, so that a few plans serve all lengths."""
+        return min(round_up_coarsely(size), self.full_size)
 
     def can_be_padded(self, chunk: Chunk) -> bool:
-        """Whether it would give the same outputs as the start of a longer chunk, and so may share a batch with one.
+        """Whether a chunk gives the same outputs as the start of a longer chunk, and so may share its batch.
 
         That holds for a forward LSTM, and not for a backward one. To find out takes a plan, which is too dear for
         every size. So two sizes that end at the same point of the network's period stand for this one: the shortest,
         and one near the next multiple of _SIZES_PER_CHECK. With a period of 1, sizes 1 and 257 stand for 1 to 255.
         """
-        if self.is_free or chunk.size == self._full_size:
+        if self.is_free or chunk.size == self.full_size:
             return True
         period = self._outputs_per_period
         shortest = (chunk.size - 1) % period + 1
-        next_multiple = min(round_up(chunk.size + 1, _SIZES_PER_CHECK), self._full_size)
+        next_multiple = min(round_up(chunk.size + 1, _SIZES_PER_CHECK), self.full_size)
         longest = next_multiple // period * period + shortest
         return all(self._ignores_later_input(Chunk(0, size, chunk.left, chunk.right)) for size in (shortest, longest))
 
@@ -114,7 +119,7 @@ class Chunker:
         """Offer the chunk's outputs more input than it has, and see whether they read any of that."""
         if chunk not in self._checked_chunks:
             inputs, outputs = self.keys(chunk)
-            longer = chunk._replace(size=chunk.size + min(self._full_size, 2 * _SIZES_PER_CHECK))
+            longer = chunk._replace(size=chunk.size + min(self.full_size, 2 * _SIZES_PER_CHECK))
             more_inputs, _ = self.keys(longer)
             used = Plan(self._network.topology, more_inputs, outputs).used_keys("input")
             self._checked_chunks[chunk] = not len(used) or used[-1] <= inputs["input"][-1]
