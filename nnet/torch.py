@@ -36,9 +36,9 @@ class Module(torch.nn.Module):
         self.network = network
         self.frame_subsampling_factor = frame_subsampling_factor
         self.embedding = embedding
-        self._graph = network.ending_at(node)
+        self.node = node
         self._nodes, self._all_components = dict(network.nodes), dict(network.components)  # to notice an edit
-        self._computed = set(computed_components(self._graph, ["output"]))
+        self._computed = set(computed_components(network.runner(node).graph, ["output"]))
         self._components = network.updatable()
         self._places: dict[str, tuple[str, str]] = {}  # the component and field of each parameter
         for name, component in self._components.items():
@@ -124,7 +124,7 @@ class _Function(torch.autograd.Function):
             torch.cuda.synchronize(parameters[0].device)
         seed = int(torch.randint(1 << 62, ())) if module.training else None  # so torch.manual_seed fixes the dropout
         y, context.backward_function = forward(
-            module._graph,
+            module.network.runner(module.node),
             _to_numpy(x),
             None if ivector is None else _to_numpy(ivector),
             module.training,

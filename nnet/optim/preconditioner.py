@@ -328,7 +328,7 @@ def _solve(rank: int, reports: Mapping[Preconditioner, np.ndarray]) -> _Solution
 
 def _host_threads(device: Device) -> int:
     """While a GPU works, the host's cores are idle. The cpu device's own threads are on them."""
-    return 1 if getattr(device, "uses_host_cores", True) else min(system.usable_cores(), fisher.MOST_THREADS)
+    return 1 if device.uses_host_cores else min(system.usable_cores(), fisher.MOST_THREADS)
 
 
 @rounding_to("float32")

@@ -4,8 +4,8 @@
         outputs = run.section(forward, {"input": array})
         run.section(backward, derivatives_of(outputs))
 
-The first times that a key is seen, the functions simply run. Then they run and are recorded, and from then on their
-commands are replayed without them. The results are the same, bit for bit.
+The first `patience` times that a key is seen, the functions simply run. Then they run and are recorded, and from then
+on their commands are replayed without them. The results are the same, bit for bit.
 """
 
 from __future__ import annotations
@@ -23,10 +23,10 @@ import numpy as np
 
 from nnet.devices.device import Command, Device, Matrix
 from nnet.devices.operations import assign, copy
-from nnet.devices.replay.passes.copies import forward_copies
-from nnet.devices.replay.passes.dead_stores import drop_dead_stores
-from nnet.devices.replay.passes.merging import merge_kernels
 from nnet.devices.replay.recording import VARIABLES, CommandList, Handover, HostFunction, is_recording
+from nnet.devices.replay.rewrites.copies import forward_copies
+from nnet.devices.replay.rewrites.dead_stores import drop_dead_stores
+from nnet.devices.replay.rewrites.merging import merge_kernels
 from nnet.devices.replay.workspace import Placement, Workspace, place
 
 Section: TypeAlias = Callable[[dict[str, Matrix]], dict[str, Matrix]]
@@ -40,7 +40,7 @@ _SMALL_SHARE = 0.25
 
 
 class Run:
-    """One pass through a routine. This kind just calls its functions."""
+    """One run of a routine. This base class just calls the functions, and records nothing."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -87,7 +87,7 @@ class _ReplayedRun(Run):
 
 
 def _set_apart(inputs: Inputs, places: dict[str, Matrix]) -> Inputs:
-    """An input may be an output of the last section, in memory that is about to be filled. Such a one is copied."""
+    """An input may be an output of the last section, in memory that is about to be filled, and is then copied."""
     buffers = {place.buffer for place in places.values()}
     return {name: copy(x) if isinstance(x, Matrix) and x.buffer in buffers else x for name, x in inputs.items()}
 
@@ -124,10 +124,10 @@ def _sections_of(commands: list[Command]) -> Iterator[tuple[Handover, list[Comma
 
 @dataclass
 class _History:
-    """Of one key."""
+    """What has happened to one key so far."""
 
     plain_runs_left: int
-    failures: int = 0  # recordings that were not faithful, or had to make room
+    failures: int = 0  # recordings that could not be replayed, or were evicted
     replayable: _Replayable | None = None
 
 
@@ -142,7 +142,7 @@ class Replays:
         self._workspace = Workspace(device)
         self._largest_size = 0  # of the runs that it has served
         self._in_use = threading.Lock()
-        self.replays = 0  # so far
+        self.replays = 0  # how many runs have been replayed
 
     @contextmanager
     def run(self, key: Hashable | None, watched: Watched = list, size: int = 0) -> Iterator[Run]:
@@ -207,7 +207,7 @@ class Replays:
         recording.finish()
         if not self._is_unchanged(watched):
             self._histories.clear()
-        elif recording.is_faithful:
+        elif recording.can_replay:
             history.replayable = _Replayable(recording)
             recorded = [each for each in self._histories.values() if each.replayable]
             if len(recorded) > _RECORDINGS_KEPT:

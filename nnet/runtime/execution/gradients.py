@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,13 +16,13 @@ from nnet.components.standalone import as_array
 from nnet.devices import Matrix
 from nnet.errors import ConfigError
 from nnet.graph.building import Seed
+from nnet.graph.graph import Graph
 from nnet.indexes import frames
-from nnet.runtime.execution.checks import check_ivector_use
 from nnet.runtime.execution.parts import STATISTICS_KEPT, frozen_layers, has_statistics
-from nnet.runtime.execution.runnable import Computation, RunnableGraph
-from nnet.runtime.inference.chunks import ComputeOptions
 from nnet.runtime.inference.embedding import check_pooling
-from nnet.runtime.inference.utterances import checked_array, ivectors_of_batch
+from nnet.runtime.inputs import check_ivector_use, checked_array, ivectors_of_batch
+from nnet.runtime.options import StreamOptions
+from nnet.runtime.runner import Computation, Runner
 
 
 class Gradients(NamedTuple):
@@ -33,6 +33,8 @@ class Gradients(NamedTuple):
 
 
 BackwardFunction: TypeAlias = Callable[[ArrayLike], Gradients]
+# By batch-norm: the weight that its statistics keep after a batch, or None to use them as at inference.
+StatisticsKept: TypeAlias = Mapping[str, float | None]
 
 
 class Differentiation:
@@ -40,7 +42,7 @@ class Differentiation:
 
     def __init__(
         self,
-        graph: RunnableGraph,
+        runner: Runner,
         x: np.ndarray,
         ivectors: np.ndarray | None,
         training: bool,
@@ -48,8 +50,9 @@ class Differentiation:
         embedding: bool,
         rng: Seed,
         differentiate: bool,
+        kept: StatisticsKept,
     ) -> None:
-        self._device = graph.device
+        self._device, graph = runner.device, runner.graph
         self._input_shape = x.shape
         sequences, length, _ = x.shape
         left, right = graph.context()
@@ -65,21 +68,22 @@ class Differentiation:
         if ivectors is not None:
             keys["ivector"] = frames(0, 1)
             inputs["ivector"] = self._device.matrix(ivectors)
-        computation = graph.computation(keys, {"output": frames(0, output_times.stop, output_times.step)}, sequences)
+        computation = runner.computation(keys, {"output": frames(0, output_times.stop, output_times.step)}, sequences)
 
         self._computation, self._inputs, self._training = computation, inputs, training
-        self._frozen = _frozen_statistics(graph) if training else set()
+        kept = {**kept, **dict.fromkeys(frozen_statistics(graph))} if training else {}
+        self._frozen = {name for name, weight in kept.items() if weight is None}
         generator = np.random.default_rng(rng)
         self._generator_at_start = copy.deepcopy(generator)
         self._run_forward(generator, differentiate, store_stats=True)
-        self.y = self._from_rows(self._pass.outputs["output"])
+        self.y = self._from_rows(self._result.outputs["output"])
         if training:
-            _decay_statistics(computation, self._frozen)
+            _decay_statistics(computation, kept)
 
     def _run_forward(self, generator: np.random.Generator, differentiate: bool, store_stats: bool) -> None:
         trained = self._computation.graph.updatable() if differentiate else {}
         self._gradients = {name: empty_gradient(component) for name, component in trained.items()}
-        self._pass = self._computation.forward(
+        self._result = self._computation.forward(
             self._inputs,
             self._training,
             generator,
@@ -91,9 +95,9 @@ class Differentiation:
         )
 
     def backward(self, dy: np.ndarray) -> Gradients:
-        if not self._pass.outputs:  # an earlier call has used up the tape, so repeat the pass, with the same dropout
+        if not self._result.outputs:  # an earlier call has used up the tape, so repeat the pass, with the same dropout
             self._run_forward(copy.deepcopy(self._generator_at_start), differentiate=True, store_stats=False)
-        d_inputs = self._pass.backward({"output": self._to_rows(dy)})
+        d_inputs = self._result.backward({"output": self._to_rows(dy)})
         inputs = {name: derivative.numpy() for name, derivative in d_inputs.items()}
         dx = np.zeros(self._input_shape, self._device.dtype)
         np.add.at(dx.swapaxes(0, 1), self._source_frames, self._from_rows(d_inputs["input"]).swapaxes(0, 1))
@@ -112,7 +116,7 @@ class Differentiation:
         return np.ascontiguousarray(rows.numpy().reshape(-1, sequences, rows.cols).swapaxes(0, 1))
 
 
-def _frozen_statistics(graph: RunnableGraph) -> set[str]:
+def frozen_statistics(graph: Graph) -> set[str]:
     """The batch-norms of frozen layers, which use and keep the statistics that they have, as in a run."""
     frozen = [name for name, component in graph.updatable().items() if component.learning_rate_factor == 0]
     if not frozen:
@@ -121,17 +125,17 @@ def _frozen_statistics(graph: RunnableGraph) -> set[str]:
     return {name for name, each in components.items() if isinstance(each, RunningStatistics) and has_statistics(each)}
 
 
-def _decay_statistics(computation: Computation, frozen: Collection[str]) -> None:
-    """Of the components that have just stored some."""
+def _decay_statistics(computation: Computation, kept: StatisticsKept) -> None:
+    """Decay the statistics of the batch-norms that have just stored some."""
     graph, plan = computation.graph, computation.plan
     rows: Counter[str] = Counter()
     for node in plan.nodes.values():
-        if node.component and node.component not in frozen:
+        if node.component:
             rows[node.component] += len(plan.keys(node.name)) * computation.sequences
     for name, count in rows.items():
-        component = graph.components[name]
-        if isinstance(component, RunningStatistics) and not component.test_mode:
-            component.scale(STATISTICS_KEPT)
+        component, weight = graph.components[name], kept.get(name, STATISTICS_KEPT)
+        if isinstance(component, RunningStatistics) and not component.test_mode and weight is not None:
+            component.scale(weight)
             if count == 1:
                 graph.warn_once(
                     "one row",
@@ -147,7 +151,7 @@ def _checked_batch(batch: np.ndarray, what: str, ndim: int, dim: int) -> np.ndar
 
 
 def forward(
-    graph: RunnableGraph,
+    runner: Runner,
     x: ArrayLike,
     ivector: ArrayLike | None,
     training: bool,
@@ -155,9 +159,11 @@ def forward(
     embedding: bool,
     rng: Seed,
     differentiate: bool = True,
+    kept: StatisticsKept | None = None,
 ) -> tuple[np.ndarray, BackwardFunction]:
     """See `Network.forward`. Unless it is to `differentiate`, nothing is kept for the backward pass."""
-    subsampling = ComputeOptions(frame_subsampling_factor=subsampling).frame_subsampling_factor
+    graph = runner.graph
+    subsampling = StreamOptions(frame_subsampling_factor=subsampling).frame_subsampling_factor
     graph.context()  # this refuses a network without `input` and `output`
     x = as_array(x, "the features")
     dims, is_batch = graph.input_dims, x.ndim == 3
@@ -168,9 +174,11 @@ def forward(
         given = ivectors_of_batch(ivector, len(batch)) if is_batch else as_array(ivector, "the i-vector")[None]
         ivectors = _checked_batch(given, "the i-vector", 1, dims["ivector"])
     if embedding:
-        check_pooling(graph, batch.shape[1])
+        check_pooling(runner, batch.shape[1])
 
-    run = Differentiation(graph, batch, ivectors, bool(training), subsampling, embedding, rng, differentiate)
+    run = Differentiation(
+        runner, batch, ivectors, bool(training), subsampling, embedding, rng, differentiate, kept or {}
+    )
     y = run.y[:, 0] if embedding else run.y
     y = y if is_batch else y[0]
 
