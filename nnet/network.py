@@ -6,6 +6,7 @@ What only some programs use is imported when it is first needed, as that saves s
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
@@ -24,6 +25,7 @@ from nnet.graph.building import Config, Seed, config_lines, parse_graph, warn_of
 from nnet.graph.graph import AnyGraph
 from nnet.graph.nodes import Node, OutputNode
 from nnet.indexes import Keys
+from nnet.progress import write_line
 from nnet.runtime.execution.profile import Profile
 from nnet.runtime.execution.runnable import RunnableGraph
 from nnet.runtime.inference.scaling import OutputScaling
@@ -146,6 +148,17 @@ class Network(RunnableGraph):
     ) -> Computation:
         """Short for `runner().computation`."""
         return self.runner().computation(inputs, outputs, sequences, deriv_times)
+
+    @contextmanager
+    def profiled(self, enabled: bool = True) -> Iterator[None]:
+        """Time each component in the block, and then print the table to standard error."""
+        before, self.profile = self.profile, Profile(self) if enabled else None
+        try:
+            yield
+            if self.profile:
+                write_line(self.profile.report())
+        finally:
+            self.profile = before
 
     @cached_property
     def _runners(self) -> Runners:
@@ -291,8 +304,14 @@ def compute_all(
     utterances: Iterable[KeyedInput],
     *,
     precision: str | None = None,
+    page_locked: bool = False,
     **options: Unpack[ComputeKeywords],
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """(key, output) for each (key, feats) or (key, feats, ivector), in order. The keywords are nnet-compute's flags."""
+    """(key, output) for each (key, feats) or (key, feats, ivector), in order. The keywords are nnet-compute's flags.
+
+    With `page_locked`, a CUDA GPU writes straight into the outputs, which saves a copy. A forked process cannot read
+    such arrays.
+    """
     chosen = ComputeOptions.from_keywords(options)
-    return compute_outputs(network.runner(chosen.node, precision), utterances, chosen, OutputScaling(network, chosen))
+    runner = network.runner(chosen.node, precision)
+    return compute_outputs(runner, utterances, chosen, OutputScaling(network, chosen), page_locked)

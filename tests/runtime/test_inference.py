@@ -1,11 +1,12 @@
 """`compute`, `compute_all` and `embed` as Python callers use them."""
 
+from operator import length_hint
 from typing import get_type_hints
 from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -69,9 +70,9 @@ def test_numpy_scalars_are_taken_as_pythons_are(integer):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"frame_subsampling_factor": 2.5}, "frame-subsampling-factor must be a whole number, not 2.5"),
+        ({"frame_subsampling_factor": 2.5}, "--frame-subsampling-factor=2.5: expected an integer"),
         ({"frames_per_chunk": "many"}, "--frames-per-chunk=many: expected"),
-        ({"acoustic_scale": None}, "acoustic-scale must be a number, not None"),
+        ({"acoustic_scale": None}, "--acoustic-scale=None: expected a number"),
         ({"extra_left_context": -1}, "--extra-left-context=-1: expected at least 0"),
     ],
 )
@@ -143,9 +144,66 @@ def test_long_and_short_utterances_in_any_order(lengths, step):
         assert_allclose(output, by_definition(network, feats, step), atol=1e-9)
 
 
+RECURRENT = """
+input name=ivector dim=2
+input name=input dim=3
+relu-layer name=front dim=4 input=Append(-1, 0, 1, ReplaceIndex(ivector, t, 0))
+fast-lstm-layer name=lstm cell-dim=3 delay={}
+output-layer name=output dim=4 include-log-softmax=false param-stddev=1
+"""
+
+
+@settings(max_examples=30)
+@given(
+    config=st.sampled_from([SPLICED, ACOUSTIC, RECURRENT.format(-3), RECURRENT.format(3)]),
+    lengths=st.lists(st.integers(1, 80), min_size=1, max_size=8),
+    options=st.fixed_dictionaries(
+        {
+            "frame_subsampling_factor": st.sampled_from([1, 3]),
+            "frames_per_chunk": st.sampled_from([7, 24]),
+            "extra_left_context": st.sampled_from([0, 6]),
+            "extra_left_context_initial": st.sampled_from([-1, 0]),
+            "online_ivector_period": st.sampled_from([0, 10]),
+        }
+    ),
+)
+def test_a_gpus_batches_give_the_outputs_of_a_cpus(config, lengths, options):
+    network, rng = Network.from_config(config, "reference", rng=0), np.random.default_rng(0)
+    utterances = []
+    for number, length in enumerate(lengths):
+        ivector = rng.standard_normal((length // 10 + 1, 2) if options["online_ivector_period"] else 2)
+        utterances.append((str(number), rng.standard_normal((length, 3)), None if config is SPLICED else ivector))
+    wanted = list(nnet.compute_all(network, utterances, **options))
+    with (
+        mock.patch.multiple(inference, CACHED_ROWS=40, _MANY_ROWS=60),
+        mock.patch.object(network.device, "batch_factor", 2),
+    ):
+        outputs = list(nnet.compute_all(network, utterances, **options))
+    assert [key for key, _ in outputs] == [key for key, _ in wanted]
+    assert_allclose(np.vstack([y for _, y in outputs]), np.vstack([y for _, y in wanted]), atol=1e-9)
+
+
+@pytest.mark.parametrize("page_locked", [False, True])
+def test_a_gpu_replays_one_shape_and_runs_ahead_of_the_caller(device, monkeypatch, page_locked):
+    monkeypatch.setattr(device, "batch_factor", 2)
+    monkeypatch.setattr(inference, "_MANY_ROWS", 100)  # so a batch has 9 chunks
+    network, rng = Network.from_config(RECURRENT.format(-1), device, rng=0), np.random.default_rng(0)
+    utterances = [(str(k), rng.standard_normal((41 + k, 3)), rng.standard_normal(2)) for k in range(18)]
+    unread = iter(utterances)
+    outputs = nnet.compute_all(network, unread, frames_per_chunk=20, page_locked=page_locked)
+    first = next(outputs)
+    assert length_hint(unread) == len(utterances) - 6  # two batches have started
+    results = [first, *outputs]
+    assert page_locked or all(output.flags.owndata for _, output in results)
+    assert network.runner().replays.replays == 3  # of 6 batches: two plain runs, and the recorded one, come first
+    judge = network.copy("reference")
+    for (_, output), (_, feats, ivector) in zip(results, utterances, strict=True):
+        assert_allclose(output, judge.compute(feats, ivector, frames_per_chunk=20), atol=1e-4)
+
+
 def test_one_recording_serves_all_long_utterances(device):
     network, rng = Network.from_config(SPLICED, device, rng=0), np.random.default_rng(0)
-    lengths = rng.integers(300, 1300, 30 * device.batch_factor)
+    lengths = rng.integers(300, 1300, 30 * device.batch_factor + 10)
     utterances = [(str(number), rng.standard_normal((length, 3))) for number, length in enumerate(lengths)]
     outputs = dict(nnet.compute_all(network, utterances))
     assert network.runner().replays.replays >= 6

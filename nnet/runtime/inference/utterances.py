@@ -1,21 +1,27 @@
-"""Running a network on utterances, as nnet3-compute does. Chunks of like size share a batch, across utterances."""
+"""Running a network on utterances, as nnet3-compute does.
+
+Utterances are cut into chunks, which share batches across utterances. The outputs are given in the order of the
+inputs. On a GPU the host runs ahead: while the device computes batch k + 1 and copies out batch k, the
+caller writes the outputs of batch k - 1, and reads the inputs of batch k + 2.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet.devices import Matrix
+from nnet.devices.operations import copy, gather_rows
+from nnet.devices.selection import Selection
 from nnet.errors import ConfigError, NnetError, located
 from nnet.integers import ceil_div
+from nnet.runtime.inference.batches import Batch, FixedBatcher, PackingBatcher, Piece, SortingBatcher, Utterance
 from nnet.runtime.inference.chunks import Chunk, Chunker
-from nnet.runtime.inference.packing import Filled, PackedUtterances
 from nnet.runtime.inference.scaling import OutputScaling
 from nnet.runtime.inputs import check_ivector_use
 from nnet.runtime.inputs import checked_array as checked_array
@@ -25,208 +31,194 @@ from nnet.runtime.runner import Runner
 
 CACHED_ROWS = 2300  # of input in a batch; with more, a layer's matrices would leave a CPU's cache
 _MANY_ROWS = 4 * CACHED_ROWS
-_MAX_NUMBERS = 7 << 20  # in a batch's widest matrix, and in the outputs that wait for their turn
-_LEAST_FILL = 0.85  # of its batch's length, for a chunk that could as well run in another batch
+_MAX_NUMBERS = 7 << 20  # in a batch's widest matrix, and in the outputs that wait for earlier ones
 _IVECTOR_SLACK = 50  # frames by which online i-vectors may end early
 
-# (key, feats) or (key, feats, ivector). That is one vector, or a row for every `online_ivector_period` frames.
+# A packed utterance's context is computed in full at every layer, where a chunk's shrinks from layer to layer.
+# So a CPU packs only utterances of at least this many frames, and this many times the context.
+_LEAST_PACKED_FRAMES = 100
+_LEAST_PACKED_CONTEXTS = 5
+
+# (key, feats) or (key, feats, ivector). The i-vector is one vector, or a row for every `online_ivector_period` frames.
 KeyedInput: TypeAlias = tuple[str, ArrayLike] | tuple[str, ArrayLike, ArrayLike | None]
 
 
-@dataclass(eq=False)
-class _Job:
-    """An utterance, and the array that its chunks fill."""
-
-    key: str
-    feats: np.ndarray
-    ivector: np.ndarray | None
-    output: np.ndarray
-    outputs_to_start: int
-    downloads: list[Callable[[], object]] = field(default_factory=list)  # each waits for some rows of `output`
-
-    def download(self, rows: Matrix, first: int) -> None:
-        self.downloads.append(rows.device.start_download(rows, self.output[first : first + rows.rows]))
-        self.outputs_to_start -= rows.rows
-
-    def result(self) -> tuple[str, np.ndarray]:
-        for wait in self.downloads:
-            wait()
-        return self.key, self.output
-
-
-_Work: TypeAlias = list[tuple[_Job, Chunk]]
-
-
-class _BatchKind(NamedTuple):
-    """Chunks of one kind may share a batch. `exact_size` is None for those that can be padded."""
-
-    exact_size: int | None
-    left: int
-    right: int
-
-
 def compute_outputs(
-    runner: Runner, utterances: Iterable[KeyedInput], options: ComputeOptions, scaling: OutputScaling
+    runner: Runner,
+    utterances: Iterable[KeyedInput],
+    options: ComputeOptions,
+    scaling: OutputScaling,
+    page_locked: bool = False,
 ) -> Iterator[tuple[str, np.ndarray]]:
     """(key, output) for each utterance, in order."""
-    return _Computer(runner, options, scaling).run(utterances)
+    return _Computer(runner, options, scaling, page_locked).run(utterances)
 
 
 class _Computer:
-    def __init__(self, runner: Runner, options: ComputeOptions, scaling: OutputScaling) -> None:
-        self._runner, self._scaling = runner, scaling
-        network = runner.graph
-        self._options = options
-        self._device = network.device
-        self._chunker = Chunker(network, options)
-        self._input_dims = network.input_dims
-        self._output_dim = network.dim("output")
+    def __init__(self, runner: Runner, options: ComputeOptions, scaling: OutputScaling, page_locked: bool) -> None:
+        self._runner, self._scaling, self._device = runner, scaling, runner.device
+        self._page_locked = page_locked
+        self._ivector_period = options.online_ivector_period
+        self._chunker = Chunker(runner.graph, options)
+        self._input_dims, self._output_dim = runner.graph.input_dims, runner.graph.dim("output")
+        self._is_gpu = self._device.batch_factor > 1
+        self._choose_batchers()
 
-        # A recurrence gets larger batches, as each of its steps has only one row of each chunk.
-        is_recurrent = any(stage.recurrent for stage in network.topology.stages(["output"]))
-        most_rows = _MAX_NUMBERS // max(map(network.dim, network.nodes))
+        self._waiting: deque[Utterance] = deque()  # in order, from the first whose batches have not all started
+        self._waiting_rows = 0
+        self._running: deque[tuple[Utterance, int]] = deque()  # those before, with the batches started by then
+        self._batches_started = 0
+        self._input_rows = np.zeros(0)  # one array serves all batches, as a new one's pages would have to be cleared
+
+    def _choose_batchers(self) -> None:
+        graph, chunker = self._runner.graph, self._chunker
+        most_rows = _MAX_NUMBERS // max(map(graph.dim, graph.nodes))
         usual_rows, many_rows = (min(rows, most_rows) * self._device.batch_factor for rows in (CACHED_ROWS, _MANY_ROWS))
-        self._batch_rows = many_rows if is_recurrent else usual_rows
-        # Long free chunks need little company. Short ones wait for many, so that those of like size meet.
-        self._enough_rows = usual_rows // 4 if self._chunker.is_free else many_rows
         self._most_waiting_rows = 2 * many_rows
-        self._ribbon: PackedUtterances[_Job] | None = None
-        if self._chunker.is_free and "ivector" not in self._input_dims:
+        # A recurrence gets larger batches, as each of its steps has only one row of each chunk.
+        batch_rows = many_rows if chunker.is_recurrent else usual_rows
+        self._batcher: FixedBatcher | SortingBatcher
+        if self._is_gpu:
+            self._batcher = FixedBatcher(chunker, batch_rows)
+            packed_rows, self._least_packed = usual_rows, 0
+            # A recurrence's batch is long enough to hide the host's work, and two would hold too much memory.
+            self._batches_ahead = 1 if chunker.is_recurrent else 2
+        else:
+            # Long free chunks need little company. Short ones wait for many, so that those of like size meet.
+            self._batcher = SortingBatcher(chunker, batch_rows, usual_rows // 4 if chunker.is_free else many_rows)
             # Half a batch repeats more context, but stays in the cache better. It is as fast, and takes less memory.
-            self._ribbon = PackedUtterances(self._chunker.full_chunk(usual_rows // 2), self._chunker.step)
-        self._waiting: deque[_Job] = deque()  # all that have not been handed back, in order
-        self._unbatched: list[_Job] = []
-        self._waiting_rows = self._unbatched_rows = 0
+            packed_rows = usual_rows // 2
+            self._least_packed = max(_LEAST_PACKED_FRAMES, _LEAST_PACKED_CONTEXTS * sum(graph.context()))
+            self._batches_ahead = 0
+        self._can_pack = chunker.is_free and "ivector" not in self._input_dims
+        self._packer = PackingBatcher(chunker.full_chunk(packed_rows), chunker.step)
 
     def run(self, utterances: Iterable[KeyedInput]) -> Iterator[tuple[str, np.ndarray]]:
         try:
-            for utterance in utterances:
-                self._add(self._job(*utterance))
-                yield from self._finished()
-        except NnetError:  # those before a bad one still get their outputs
+            for given in utterances:
+                self._add(self._utterance(*given))
+                yield from self._results(batches_ahead=self._batches_ahead)
+        except NnetError:  # the utterances before a bad one still get their outputs
             self._flush()
-            yield from self._finished()
+            yield from self._results(batches_ahead=0)
             raise
         self._flush()
-        yield from self._finished()
+        yield from self._results(batches_ahead=0)
 
-    def _add(self, job: _Job) -> None:
-        """A long utterance joins the ribbon. The others wait until there are enough for a batch."""
-        self._waiting.append(job)
-        self._waiting_rows += len(job.feats)
-        if self._ribbon and self._ribbon.suits(len(job.feats)):
-            self._run_ribbon(self._ribbon.add(job, len(job.output)))
-        else:
-            self._unbatched.append(job)
-            self._unbatched_rows += len(job.feats)
-        if self._unbatched_rows >= self._enough_rows:
-            self._run_unbatched()
-        elif self._waiting_rows - len(job.feats) >= self._most_waiting_rows:  # one kind is holding up the other
+    # Taking an utterance
+
+    def _utterance(self, key: str, feats: ArrayLike, ivector: ArrayLike | None = None) -> Utterance:
+        with located(f"key '{key}'" if key else ""):
+            feats = checked_array(feats, "the features", 2, self._input_dims["input"])
+            check_ivector_use(self._input_dims, is_given=ivector is not None)
+            chunks = self._chunker.chunks(len(feats))
+            ivectors = None if ivector is None else self._ivectors_of_chunks(ivector, chunks, len(feats))
+        output = self._device.host_array(ceil_div(len(feats), self._chunker.step), self._output_dim)
+        return Utterance(key, feats, chunks, ivectors, output, len(output))
+
+    def _ivectors_of_chunks(self, given: ArrayLike, chunks: list[Chunk], num_frames: int) -> np.ndarray:
+        """Of online i-vectors, each chunk gets the one at its middle."""
+        period = self._ivector_period
+        ivectors = checked_array(given, "the i-vector", 2 if period else 1, self._input_dims["ivector"])
+        if not period:
+            return np.tile(ivectors, (len(chunks), 1))
+        rows = [chunk.middle(self._chunker.step) // period for chunk in chunks]
+        if (rows[-1] - (len(ivectors) - 1)) * period > _IVECTOR_SLACK:
+            too_few = f"{len(ivectors)} online i-vectors, one every {period} frames"
+            raise ConfigError(f"{too_few}, do not cover {num_frames} frames")
+        return ivectors.take(rows, 0, mode="clip")
+
+    def _add(self, utterance: Utterance) -> None:
+        is_packed = self._can_pack and len(utterance.feats) >= self._least_packed
+        self._start((self._packer if is_packed else self._batcher).add(utterance))
+        self._waiting.append(utterance)
+        self._waiting_rows += len(utterance.feats)
+        self._note_started()
+        if self._waiting_rows - len(utterance.feats) >= self._most_waiting_rows:  # a rare shape holds up the rest
             self._flush()
-        if job.outputs_to_start:  # the caller may refill its arrays to make the next utterance
-            job.feats = job.feats.copy()
-            job.ivector = None if job.ivector is None else job.ivector.copy()
+        if utterance.outputs_to_start:  # the caller may refill its array to make the next utterance
+            utterance.feats = utterance.feats.copy()
 
     def _flush(self) -> None:
-        self._run_unbatched()
-        if self._ribbon:
-            self._run_ribbon(self._ribbon.finish())
+        self._start(self._batcher.flush() + self._packer.flush())
+        self._note_started()
 
-    def _finished(self) -> Iterator[tuple[str, np.ndarray]]:
-        """It keeps none, so that an output is freed as soon as the caller drops it."""
+    # Giving outputs
+
+    def _note_started(self) -> None:
         while self._waiting and not self._waiting[0].outputs_to_start:
             self._waiting_rows -= len(self._waiting[0].feats)
-            yield self._waiting.popleft().result()
+            self._running.append((self._waiting.popleft(), self._batches_started))
 
-    def _job(self, key: str, feats: ArrayLike, ivector: ArrayLike | None = None) -> _Job:
-        with located(_place(key)):
-            feats = checked_array(feats, "the features", 2, self._input_dims["input"])
-            ivector = self._checked_ivector(ivector)
-        output = np.empty((ceil_div(len(feats), self._chunker.step), self._output_dim), self._device.dtype)
-        job = _Job(key, feats, ivector, output, len(output))
-        if self._options.online_ivector_period and ivector is not None:
-            self._ivector(job, self._chunker.chunks(len(feats))[-1])  # finds too few before it joins a batch
-        return job
+    def _results(self, batches_ahead: int) -> Iterator[tuple[str, np.ndarray]]:
+        """It keeps no reference to an output, which is thus freed as soon as the caller drops it."""
+        while self._running and self._running[0][1] + batches_ahead <= self._batches_started:
+            yield self._result(self._running.popleft()[0])
 
-    def _checked_ivector(self, ivector: ArrayLike | None) -> np.ndarray | None:
-        check_ivector_use(self._input_dims, is_given=ivector is not None)
-        if ivector is None:
-            return None
-        ndim = 2 if self._options.online_ivector_period else 1
-        return checked_array(ivector, "the i-vector", ndim, self._input_dims["ivector"])
+    def _result(self, utterance: Utterance) -> tuple[str, np.ndarray]:
+        for wait in utterance.downloads:
+            wait()
+        must_copy = not utterance.output.flags.owndata and not self._page_locked  # out of the driver's memory
+        return utterance.key, utterance.output.copy() if must_copy else utterance.output
 
-    def _run_ribbon(self, chunks: list[Filled[_Job]]) -> None:
-        for shape, pieces in chunks:
-            feats = np.zeros((self._chunker.frames(shape), self._input_dims["input"]), self._device.dtype)
-            for job, first, count, row in pieces:
-                frames = self._frames(job, shape._replace(first=first, size=count))
-                feats[row * self._chunker.step :][: len(frames)] = frames
-            with self._outputs(shape, {"input": feats}, sequences=1) as y:
-                for job, first, count, row in pieces:
-                    job.download(y.row_range(row, count), first)
+    # One batch
 
-    def _run_unbatched(self) -> None:
-        jobs, self._unbatched, self._unbatched_rows = self._unbatched, [], 0
-        by_kind: dict[_BatchKind, _Work] = defaultdict(list)
-        for job in jobs:
-            for chunk in self._chunker.chunks(len(job.feats)):
-                exact_size = None if self._chunker.can_be_padded(chunk) else chunk.size
-                by_kind[_BatchKind(exact_size, chunk.left, chunk.right)].append((job, chunk))
-        for kind, work in by_kind.items():
-            work.sort(key=lambda item: item[1].size, reverse=True)
-            start = 0
-            while start < len(work):
-                _, longest = work[start]
-                shape = longest._replace(size=kind.exact_size or self._chunker.padded_size(longest.size))
-                stop = start + self._batch_size(shape, work, start)
-                self._run_batch(shape, work[start:stop])
-                start = stop
+    def _start(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            computation = self._runner.computation(*self._chunker.keys(batch.shape), batch.sequences)
+            with computation.inferred(self._inputs(batch)) as outputs:
+                self._scaling.apply(outputs["output"])
+                self._download(outputs["output"], batch)
+            for piece in batch.pieces:
+                piece.utterance.outputs_to_start -= piece.size
+            self._batches_started += 1
 
-    def _batch_size(self, shape: Chunk, work: _Work, start: int) -> int:
-        """How many chunks, from `start` on, run together in this shape."""
-        rows_each = shape.left + shape.size * self._chunker.step + shape.right
-        most = max(1, self._batch_rows // rows_each)
-        if self._chunker.is_free:  # with no recurrence whose steps they could share, they are not worth much padding
-            return max(1, sum(chunk.size > _LEAST_FILL * shape.size for _, chunk in work[start : start + most]))
-        remaining = len(work) - start
-        return ceil_div(remaining, ceil_div(remaining, most))  # even sizes: 50 and 50, not 90 and 10
+    def _inputs(self, batch: Batch) -> dict[str, np.ndarray]:
+        """The rows that no piece fills hold zeros or earlier features, which no output that is kept reads."""
+        shape, chunker, dtype = batch.shape, self._chunker, self._device.dtype
+        rows = chunker.frames(shape) * batch.sequences
+        if len(self._input_rows) < rows:
+            self._input_rows = np.zeros((rows, self._input_dims["input"]), dtype)
+        feats = self._input_rows[:rows].reshape(chunker.frames(shape), batch.sequences, -1)
+        ivectors = np.zeros((batch.sequences, self._input_dims.get("ivector", 0)), dtype)
+        for utterance, first, size, sequence, row in batch.pieces:
+            starts = np.arange(first, first + size, shape.size) * chunker.step - shape.left  # one for each sequence
+            times = np.arange(chunker.frames(shape._replace(size=min(size, shape.size))))[:, None] + starts
+            sequences = slice(sequence, sequence + len(starts))
+            # Clipping repeats the utterance's first and last frame, for context.
+            feats[row * chunker.step :][: len(times), sequences] = utterance.feats.take(times, 0, mode="clip")
+            if utterance.ivectors is not None:
+                ivectors[sequences] = utterance.ivectors[first // chunker.full_size :][: len(starts)]
+        inputs = {"input": self._input_rows[:rows], "ivector": ivectors}
+        return {name: inputs[name] for name in self._input_dims}
 
-    def _run_batch(self, shape: Chunk, batch: _Work) -> None:
-        sequences = len(batch)
-        feats = np.stack([self._frames(job, shape._replace(first=chunk.first)) for job, chunk in batch], axis=1)
-        inputs = {"input": feats.reshape(len(feats) * sequences, -1)}
-        if "ivector" in self._input_dims:
-            inputs["ivector"] = np.array([self._ivector(job, chunk) for job, chunk in batch])
-        with self._outputs(shape, inputs, sequences) as y:
-            for sequence, (job, chunk) in enumerate(batch):
-                job.download(y[sequence : chunk.size * sequences : sequences], chunk.first)
-
-    def _frames(self, job: _Job, chunk: Chunk) -> np.ndarray:
-        """Clipping repeats the first and last frame, for the context and for any padding."""
-        start = chunk.first * self._chunker.step - chunk.left
-        return job.feats.take(np.arange(start, start + self._chunker.frames(chunk)), 0, mode="clip")
-
-    @contextmanager
-    def _outputs(self, shape: Chunk, inputs: dict[str, np.ndarray], sequences: int) -> Iterator[Matrix]:
-        with self._runner.computation(*self._chunker.keys(shape), sequences).inferred(inputs) as outputs:
-            y = outputs["output"]
-            self._scaling.apply(y)
-            yield y
-
-    def _ivector(self, job: _Job, chunk: Chunk) -> np.ndarray:
-        """Of online i-vectors, a chunk gets the one at its middle."""
-        assert job.ivector is not None
-        period, step = self._options.online_ivector_period, self._chunker.step
-        if not period:
-            return job.ivector
-        middle = chunk.first * step + (chunk.size - 1) * step // 2
-        row, last_row = middle // period, len(job.ivector) - 1
-        if (row - last_row) * period > _IVECTOR_SLACK:
-            with located(_place(job.key)):
-                given = f"{len(job.ivector)} online i-vectors, one every {period} frames"
-                raise ConfigError(f"{given}, do not cover {len(job.feats)} frames")
-        return job.ivector[min(row, last_row)]
+    def _download(self, y: Matrix, batch: Batch) -> None:
+        if not self._is_gpu:
+            for piece in batch.pieces:
+                y[piece.sequence :: batch.sequences].row_range(piece.row, piece.size).numpy(out=_output_rows(piece))
+            return
+        y, length = _copy_by_sequence(y, batch.sequences), batch.shape.size  # the next batch will overwrite y
+        copies = [
+            (y.row_range(each.sequence * length + each.row, each.size), _output_rows(each)) for each in batch.pieces
+        ]
+        wait = self._device.start_downloads(copies)
+        for piece in batch.pieces:
+            piece.utterance.downloads.append(wait)
 
 
-def _place(key: str) -> str:
-    return f"key '{key}'" if key else ""
+def _output_rows(piece: Piece) -> np.ndarray:
+    return piece.utterance.output[piece.first : piece.first + piece.size]
+
+
+def _copy_by_sequence(y: Matrix, sequences: int) -> Matrix:
+    """From rows in the order (time, sequence) to a copy in the order (sequence, time)."""
+    if sequences == 1:
+        return copy(y)
+    reordered = y.device.empty(*y.shape)
+    gather_rows(reordered, y, _order_by_sequence(y.rows, sequences))
+    return reordered
+
+
+@lru_cache(maxsize=8)
+def _order_by_sequence(rows: int, sequences: int) -> Selection:
+    return Selection.of(np.arange(rows).reshape(-1, sequences).T.ravel(), rows)
