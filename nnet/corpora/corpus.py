@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections import Counter
@@ -28,6 +29,7 @@ class GivenUtterance:
     text: str
     speaker: str = ""
     seconds: float = 0.0  # known once the audio has been checked
+    digest: str = ""  # of its rate and samples; likewise
 
     @property
     def key(self) -> str:
@@ -54,9 +56,18 @@ class Corpus:
             with problems.noted("audio"):
                 if isinstance(recording.source, str) and is_input_command(recording.source):
                     recording = _stored(recording, scratch / f"{number}.wav")
-                seconds = recording.duration()
+                seconds, digest = _measured(recording)
                 recording = replace(recording, channel=max(recording.channel, 0))  # any warning has now been given
-                self.entries[number] = replace(entry, recording=recording, seconds=seconds)
+                self.entries[number] = replace(entry, recording=recording, seconds=seconds, digest=digest)
+
+
+def _measured(recording: Recording) -> tuple[float, str]:
+    with recording.open() as sound:
+        digest, samples = hashlib.sha256(b"%d" % sound.rate), 0
+        for block in sound.blocks:
+            digest.update(block.tobytes())
+            samples += len(block)
+        return samples / sound.rate, digest.hexdigest()
 
 
 def _stored(recording: Recording, path: Path) -> Recording:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from nnet.words.alignment.aligner import Aligner, Span
+from nnet.corpora.corpus import GivenUtterance
+from nnet.words.alignment.aligner import Aligner, Alignment
 from nnet.words.matched_corpus import MatchedCorpus, Transcribed
 
 log = logging.getLogger("nnet")
@@ -18,8 +20,26 @@ log = logging.getLogger("nnet")
 LONGEST = 20.0  # seconds; the memory of a training step grows with the longest utterance
 _MARGIN = 1.0  # seconds of a pause that a piece keeps at either end
 _MOST_HELD_BACK = 1800.0  # seconds
+_SHORTEST_GENERAL, _LONGEST_GENERAL = 0.1, 6.0  # seconds
 
-_TOO_SHORT = "too short for its transcript"
+
+class Piece(NamedTuple):
+    """Words `first` to `stop - 1` of one of the corpus's utterances, with their seconds in it. It may be the whole."""
+
+    utterance: int
+    first: int
+    stop: int
+    start: float
+    end: float
+
+    def cut_from(self, utterances: Sequence[Transcribed]) -> Transcribed:
+        whole = utterances[self.utterance]
+        words = whole.words[self.first : self.stop]
+        if (self.start, self.end) == (0, whole.seconds):
+            return replace(whole, words=words)
+        key, offset = f"{whole.key}@{self.start:.2f}-{self.end:.2f}", whole.recording.start
+        recording = replace(whole.recording, key=key, start=offset + self.start, end=offset + self.end)
+        return replace(whole, recording=recording, seconds=self.end - self.start, words=words)
 
 
 class Dropped(NamedTuple):
@@ -29,60 +49,62 @@ class Dropped(NamedTuple):
 
 
 @dataclass
-class ChosenExamples:
-    usable: list[Transcribed] = field(default_factory=list)
+class Selection:
+    usable: list[Piece] = field(default_factory=list)
     dropped: list[Dropped] = field(default_factory=list)
 
 
-def select_examples(material: MatchedCorpus) -> ChosenExamples:
-    selection = ChosenExamples(dropped=[Dropped(key, "no transcript") for key in material.untranscribed])
-    short, long = [], []
-    for utterance in material.utterances:
+def select_examples(corpus: MatchedCorpus) -> Selection:
+    selection = Selection(dropped=[Dropped(key, "no transcript") for key in corpus.untranscribed])
+    pieces, long = [], {}
+    for number, utterance in enumerate(corpus.utterances):
         if not utterance.words:
             selection.dropped.append(Dropped(utterance.key, "no words in its transcript"))
         elif utterance.seconds <= LONGEST:
-            short.append(utterance)
+            pieces.append(Piece(number, 0, len(utterance.words), 0.0, utterance.seconds))
         else:
-            long.append(utterance)
+            long[number] = utterance
 
-    for utterance, alignment in zip(long, Aligner(material).align_all(long)):
-        if alignment.words:
-            pieces = list(_cut(utterance, alignment.words))
-            log.info("cut '%s', of %.0f s, into %d pieces", utterance.key, utterance.seconds, len(pieces))
-            short += pieces
-        else:
-            selection.dropped.append(Dropped(utterance.key, _TOO_SHORT))
+    for number, alignment in zip(long, Aligner(corpus).align_all(list(long.values()))):
+        stretches = [Piece(number, 0, len(alignment.words), 0.0, long[number].seconds)] if alignment.words else []
+        cut = [piece for stretch in stretches for piece in _cut(stretch, alignment)]
+        seconds = sum(piece.end - piece.start for piece in cut)
+        log.info(
+            "cut '%s', of %.0f s, into %d pieces of %.0f s", alignment.key, long[number].seconds, len(cut), seconds
+        )
+        pieces += cut
+        selection.dropped += _words_between(cut, long[number])
 
-    for utterance in short:
-        if fault := _fault(utterance, material):
+    for piece in pieces:
+        if fault := _fault(piece.cut_from(corpus.utterances), corpus):
             selection.dropped.append(fault)
         else:
-            selection.usable.append(utterance)
+            selection.usable.append(piece)
     return selection
 
 
-def _fault(utterance: Transcribed, material: MatchedCorpus) -> Dropped | None:
+def _fault(utterance: Transcribed, corpus: MatchedCorpus) -> Dropped | None:
     if unknown := utterance.unknown_words:
         return Dropped(utterance.key, "words that the model lacks", " ".join(unknown))
     if utterance.seconds > 2 * LONGEST:
         return Dropped(utterance.key, "one word that lasts too long", utterance.text)
-    language = material.language
+    language = corpus.language
     needed = language.phonetics.numerator(language.sentence(utterance.words)).fewest_frames
     if math.isinf(needed):
         return Dropped(utterance.key, "a pair of phones that the graph lacks")
-    if needed > material.output_frames(utterance.seconds):
-        detail = f"it lasts {utterance.seconds:.2f} s, and needs {needed * material.output_shift:.2f} s"
-        return Dropped(utterance.key, _TOO_SHORT, detail)
+    if needed > corpus.output_frames(utterance.seconds):
+        detail = f"it lasts {utterance.seconds:.2f} s, and needs {needed * corpus.output_shift:.2f} s"
+        return Dropped(utterance.key, "too short for its transcript", detail)
     return None
 
 
-def _cut(utterance: Transcribed, spans: list[Span]) -> Iterator[Transcribed]:
+def _cut(stretch: Piece, alignment: Alignment) -> Iterator[Piece]:
     """Pieces of at most LONGEST seconds, which meet in the middle of pauses."""
-    starts, ends = np.array([span.start for span in spans]), np.array([span.end for span in spans])
+    starts, ends = np.array([(word.start, word.end) for word in alignment.words[stretch.first : stretch.stop]]).T
     middles = (ends[:-1] + starts[1:]) / 2
     pauses = starts[1:] - ends[:-1]  # number n is after word n
-    starts = np.maximum(starts - _MARGIN, np.append(0, middles))
-    ends = np.minimum(ends + _MARGIN, np.append(middles, utterance.seconds))
+    starts = np.maximum(starts - _MARGIN, np.append(stretch.start, middles))
+    ends = np.minimum(ends + _MARGIN, np.append(middles, stretch.end))
 
     def runs(first: int, last: int) -> Iterator[tuple[int, int]]:
         """The first and last word of each piece. Each cut is at the longest pause that is not near an end."""
@@ -94,20 +116,36 @@ def _cut(utterance: Transcribed, spans: list[Span]) -> Iterator[Transcribed]:
         yield from runs(first, after)
         yield from runs(after + 1, last)
 
-    whole = utterance.recording
-    for first, last in runs(0, len(spans) - 1):
-        start, end = float(starts[first]), float(ends[last])
-        key = f"{whole.key}@{start:.2f}-{end:.2f}"
-        recording = replace(whole, key=key, start=whole.start + start, end=whole.start + end)
-        yield Transcribed(recording, end - start, utterance.words[first : last + 1], utterance.speaker)
+    for first, last in runs(0, len(starts) - 1):
+        words = stretch.first + first, stretch.first + last + 1
+        yield Piece(stretch.utterance, *words, float(starts[first]), float(ends[last]))
 
 
-def hold_back(utterances: list[Transcribed], share: float, seed: int) -> tuple[list[Transcribed], list[Transcribed]]:
-    """Those to train on, and at least one to hold back. Each speaker gives about the same share."""
+def _words_between(pieces: list[Piece], utterance: Transcribed) -> Iterator[Dropped]:
+    """The runs of the utterance's words that are in none of its pieces."""
+    edges = [0, *(edge for piece in pieces for edge in (piece.first, piece.stop)), len(utterance.words)]
+    for first, stop in zip(edges[::2], edges[1::2]):
+        if words := utterance.words[first:stop]:
+            reason = (
+                "words that the model lacks" if not any(word.spelling for word in words) else "not found in the audio"
+            )
+            yield Dropped(f"{utterance.key}#{first + 1}-{stop}", reason, " ".join(word.text for word in words))
+
+
+def general_chunks(recordings: Sequence[GivenUtterance]) -> list[Transcribed]:
+    """General audio has no words to keep whole, so each recording is cut into equal parts."""
+    wholes = [Transcribed(each.recording, each.seconds, []) for each in recordings if each.seconds >= _SHORTEST_GENERAL]
+    chunks = []
+    for number, whole in enumerate(wholes):
+        edges = np.linspace(0, whole.seconds, math.ceil(whole.seconds / _LONGEST_GENERAL) + 1).tolist()
+        chunks += [Piece(number, 0, 0, start, end).cut_from(wholes) for start, end in pairwise(edges)]
+    return chunks
+
+
+def choose_held_back(utterances: Sequence[Transcribed], share: float, seed: int) -> set[int]:
+    """The places of those to hold back: at least one, and not all. Each speaker gives about the same share."""
     share = min(share, _MOST_HELD_BACK / sum(utterance.seconds for utterance in utterances))
     count = min(max(round(share * len(utterances)), 1), len(utterances) - 1)
-    shuffled = np.random.default_rng(seed).permutation(len(utterances)).tolist()
+    shuffled = np.random.default_rng(seed % 2**64).permutation(len(utterances)).tolist()
     by_speaker = sorted(shuffled, key=lambda number: utterances[number].speaker)
-    chosen = {by_speaker[int((turn + 0.5) * len(utterances) / count)] for turn in range(count)}
-    training = [each for number, each in enumerate(utterances) if number not in chosen]
-    return training, [each for number, each in enumerate(utterances) if number in chosen]
+    return {by_speaker[int((step + 0.5) * len(utterances) / count)] for step in range(count)}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nnet.finetuning.objective import FinetuneTarget
 from nnet.finetuning.options import FinetuneOptions
+from nnet.finetuning.perturbation import Masking, at_speed, with_pauses
 from nnet.formats.io.stream import Array, encode
 from nnet.indexes import frames
 from nnet.integers import ceil_div, round_up
@@ -18,7 +19,6 @@ from nnet.objectives.base import Supervision
 from nnet.objectives.chain import ChainSupervision
 from nnet.speech.audio.reading import Audio
 from nnet.speech.folders.front_end import Inputs
-from nnet.speech.resample import resample
 from nnet.training.data.minibatch import Minibatch, Rows
 from nnet.words.matched_corpus import MatchedCorpus, Transcribed
 
@@ -26,100 +26,149 @@ _STEPS_IN_EPOCH = 40  # the fewest that minibatches are sized for
 _FEWEST_FRAMES, _MOST_FRAMES = 300, 2400  # output frames in a minibatch
 _MOST_SEQUENCES = 64
 _JITTER = 0.1  # of the lengths by which utterances are grouped, so that the groups differ between epochs
+_PAUSE_CHANCE = 1 / 3
 _PRIOR_IVECTOR_CHANCE = 1 / 3
 
 
 class UtteranceBatch(NamedTuple):
-    members: list[int]  # places in the list of utterances
+    utterances: list[Transcribed]
     seed: tuple[int, ...]
 
 
 class UtteranceSource:
-    """The trainer's source. Unless it is to `perturb` them, each epoch has the same minibatches."""
+    """The trainer's source of minibatches.
+
+    `general` utterances have no transcripts, and are rehearsed: see objective.py. A training epoch goes once through
+    the transcribed utterances, and follows each of their minibatches with a general one. So it may take several
+    epochs to go through the general audio, or an epoch may repeat it. Validation has each utterance once, unchanged.
+    """
 
     def __init__(
         self,
-        material: MatchedCorpus,
-        utterances: Sequence[Transcribed],
+        corpus: MatchedCorpus,
+        transcribed: Sequence[Transcribed],
+        general: Sequence[Transcribed],
         bigram: Array | None,
         options: FinetuneOptions,
-        perturb: bool,
+        is_training: bool,
     ) -> None:
-        self._material, self._utterances, self._bigram = material, utterances, bigram
-        self._options, self._perturb = options, perturb
-        self._context = material.folder.network.context()
-        self._frames = np.array([material.output_frames(utterance.seconds) for utterance in utterances])
-        usual = np.clip(self._frames.sum() // _STEPS_IN_EPOCH, _FEWEST_FRAMES, _MOST_FRAMES)
-        self._ends = _batch_ends(np.sort(self._frames), options.minibatch_frames or int(usual))
+        self._corpus, self._bigram, self._options, self._is_training = corpus, bigram, options, is_training
+        self._context = corpus.folder.network.context()
+        self._masking = Masking(corpus.folder.front_end.features.options, options.masking if is_training else 0)
+        all_frames = sum(corpus.output_frames(utterance.seconds) for utterance in transcribed)
+        budget = options.minibatch_frames or int(np.clip(all_frames // _STEPS_IN_EPOCH, _FEWEST_FRAMES, _MOST_FRAMES))
+        self._transcribed, self._general = (_LengthGroups(corpus, each, budget) for each in (transcribed, general))
+        self._excluded: Collection[str] = ()
+        self._excluded_from = 0
+
+    def exclude(self, keys: Collection[str], from_epoch: int) -> None:
+        """Leave out these transcribed utterances. Others of like length stand in, as epochs must keep their steps."""
+        self._excluded, self._excluded_from = keys, from_epoch
 
     def epoch(self, number: int) -> list[UtteranceBatch]:
-        seed = self._options.srand, number if self._perturb else 0
-        rng = np.random.default_rng(seed)
-        by_length = np.argsort(self._frames * rng.uniform(1 - _JITTER, 1 + _JITTER, len(self._frames)), kind="stable")
-        groups = np.split(by_length, self._ends[:-1])
-        return [
-            UtteranceBatch(groups[place].tolist(), (*seed, place + 1))
-            for place in rng.permutation(len(groups)).tolist()
-        ]
+        srand = self._options.srand % 2**64
+        if not self._is_training:
+            return self._transcribed.shuffled((srand, 0)) + self._general.shuffled((srand, 0, 0))
+        batches = self._transcribed.shuffled((srand, number), self._excluded if number >= self._excluded_from else ())
+        if not len(self._general):
+            return batches
+        first_cycle, skipped = divmod(number * len(batches), len(self._general))
+        cycles = range(first_cycle, first_cycle + ceil_div(skipped + len(batches), len(self._general)))
+        general = [batch for cycle in cycles for batch in self._general.shuffled((srand, cycle, 0, 1))]
+        return [batch for pair in zip(batches, general[skipped:]) for batch in pair]
 
     def cost(self, batch: UtteranceBatch) -> int:
-        return len(batch.members) * int(self._frames[batch.members].max())
+        return len(batch.utterances) * self._corpus.output_frames(max(each.seconds for each in batch.utterances))
 
     def digest(self) -> str:
+        """Of the transcribed utterances. Stored checkpoints hold it, so the text that is hashed cannot change."""
         digest = hashlib.sha256()
-        for utterance in self._utterances:
-            digest.update(encode(repr((utterance.key, utterance.seconds, utterance.words))))
+        for each in self._transcribed.utterances:
+            words = ", ".join(f"Word(text={word.text!r}, spelling={word.spelling!r})" for word in each.words)
+            digest.update(encode(f"({each.key!r}, {each.seconds!r}, [{words}])"))
         return digest.hexdigest()
 
     def minibatch(self, batch: UtteranceBatch) -> Minibatch:
-        rng, language = np.random.default_rng(batch.seed), self._material.language
-        factor, (left, right) = self._material.folder.frame_subsampling_factor, self._context
-        utterances = [self._utterances[member] for member in batch.members]
-        graphs = [language.phonetics.numerator(language.sentence(each.words), self._bigram) for each in utterances]
-        heard = self._hear(utterances, rng)
+        rng, utterances = np.random.default_rng(batch.seed), batch.utterances
+        language, factor = self._corpus.language, self._corpus.folder.frame_subsampling_factor
+        plain = self._network_inputs(utterances, rng)
+        lengths = np.array([ceil_div(len(each.feats), factor) for each in plain])
+        sentences = [language.sentence(each.words) for each in utterances if each.words]
+        graphs = [language.phonetics.numerator(sentence, self._bigram) for sentence in sentences]
+        if graphs:  # an utterance that has become too fast for its transcript is lengthened by its last frame
+            lengths = np.maximum(lengths, [int(graph.fewest_frames) for graph in graphs])
+        padded = _padded_length(int(lengths.max()))
 
-        # An utterance that has become too fast for its transcript is lengthened by its last frame.
-        lengths = [
-            max(ceil_div(len(each.feats), factor), int(graph.fewest_frames)) for each, graph in zip(heard, graphs)
-        ]
-        padded = _padded_length(max(lengths))
-        times = np.arange(-left, (padded - 1) * factor + right + 1)
-        shifts = rng.integers(factor, size=len(heard)) - factor // 2 if self._perturb else np.zeros(len(heard), int)
-        feats = np.stack([each.feats.take(times + shift, 0, mode="clip") for each, shift in zip(heard, shifts)], axis=1)
-        inputs = {"input": Rows(frames(times[0], times[-1] + 1), feats.reshape(-1, feats.shape[-1]))}
-        if ivectors := [_draw_ivector(each.ivectors, rng) for each in heard if each.ivectors is not None]:
+        shifts = (rng.integers(factor, size=len(plain)) - factor // 2) * self._is_training
+        inputs = {"input": self._side_by_side([each.feats for each in plain], shifts, padded)}
+        if ivectors := [_draw_ivector(each.ivectors, rng) for each in plain if each.ivectors is not None]:
             inputs["ivector"] = Rows(frames(0, 1), np.stack(ivectors))
+        masked = [self._masking.applied(each.feats, rng) for each in plain]
 
-        chain = ChainSupervision([graph.fst for graph in graphs], padded, language.phonetics.units.num_pdfs, lengths)
-        supervision = Supervision(frames(0, padded * factor, factor), len(heard), FinetuneTarget(chain, inputs))
-        return Minibatch(inputs, {"output": supervision}, len(heard), f"the minibatch with '{utterances[0].key}'")
+        chain = None
+        if graphs:
+            num_pdfs = self._corpus.folder.network.dim("output")
+            chain = ChainSupervision([graph.fst for graph in graphs], padded, num_pdfs, lengths)
+        target = FinetuneTarget(chain, lengths, inputs)
+        return Minibatch(
+            inputs | {"input": self._side_by_side(masked, shifts, padded)},
+            {"output": Supervision(frames(0, padded * factor, factor), len(plain), target)},
+            len(plain),
+            f"the minibatch with '{utterances[0].key}'",
+        )
 
-    def _hear(self, utterances: list[Transcribed], rng: np.random.Generator) -> list[Inputs]:
-        """All at one speed, so that their lengths stay alike."""
-        folder, options = self._material.folder, self._options
-        if not self._perturb:
+    def _side_by_side(self, feats: list[Array], shifts: Array, outputs: int) -> Rows:
+        """The input rows for so many output frames. An utterance's first and last frames repeat as needed."""
+        left, right = self._context
+        times = np.arange(-left, (outputs - 1) * self._corpus.folder.frame_subsampling_factor + right + 1)
+        rows = np.stack([each.take(times + shift, 0, mode="clip") for each, shift in zip(feats, shifts)], axis=1)
+        return Rows(frames(times[0], times[-1] + 1), rows.reshape(-1, rows.shape[-1]))
+
+    def _network_inputs(self, utterances: list[Transcribed], rng: np.random.Generator) -> list[Inputs]:
+        """In training, all get one speed and one amount of added quiet, so that their lengths stay alike."""
+        folder, options = self._corpus.folder, self._options
+        if not self._is_training:
             return [folder.inputs(utterance.recording) for utterance in utterances]
         speed = 1 + options.speed_perturbation * int(rng.integers(-1, 2))
-        shortest = folder.front_end.features.options.window_size
-        heard = []
+        pauses = options.pauses * rng.random() if rng.random() < _PAUSE_CHANCE else 0.0
+        shortest = 2 * folder.front_end.features.options.window_size / folder.sample_rate  # seconds
+        inputs = []
         for utterance in utterances:
             audio = utterance.recording.read()
+            samples = at_speed(audio, speed)
+            samples = with_pauses(samples, audio.rate, max(pauses, shortest - len(samples) / audio.rate), rng)
             gain = 10 ** (options.volume_perturbation * rng.uniform(-1, 1) / 20)
-            samples = gain * resample(audio.samples, round(audio.rate * speed), folder.sample_rate)
-            samples = np.pad(samples, (0, max(shortest - len(samples), 0)))
-            heard.append(folder.inputs(Audio(samples, folder.sample_rate, f"dither {rng.integers(1 << 32)}")))
-        return heard
+            inputs.append(folder.inputs(Audio(gain * samples, audio.rate, f"dither {rng.integers(1 << 32)}")))
+        return inputs
 
 
-def _batch_ends(sorted_frames: Array, budget: int) -> list[int]:
-    """Where each minibatch ends. Its size is a power of two, which suits the vector lanes of the objective."""
-    ends = [0]
-    while ends[-1] < len(sorted_frames):
-        size = _MOST_SEQUENCES
-        while size > 1 and size * sorted_frames[ends[-1] : ends[-1] + size].max() > budget:
-            size //= 2
-        ends.append(min(ends[-1] + size, len(sorted_frames)))
-    return ends[1:]
+class _LengthGroups:
+    """Divides utterances into minibatches of like length, of up to `budget` output frames. `len` counts those."""
+
+    def __init__(self, corpus: MatchedCorpus, utterances: Sequence[Transcribed], budget: int) -> None:
+        self.utterances = utterances
+        self._frames = np.array([corpus.output_frames(utterance.seconds) for utterance in utterances])
+        sorted_frames, self._edges = np.sort(self._frames), [0]
+        while (start := self._edges[-1]) < len(utterances):
+            size = _MOST_SEQUENCES  # a power of two suits the vector lanes of the objective
+            while size > 1 and size * sorted_frames[start : start + size].max() > budget:
+                size //= 2
+            self._edges.append(min(start + size, len(utterances)))
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    def shuffled(self, seed: tuple[int, ...], excluded: Collection[str] = ()) -> list[UtteranceBatch]:
+        rng = np.random.default_rng(seed)
+        by_length = np.argsort(self._frames * rng.uniform(1 - _JITTER, 1 + _JITTER, len(self._frames)), kind="stable")
+        is_kept = np.array([self.utterances[member].key not in excluded for member in by_length], bool)
+        if is_kept.any():
+            by_length = by_length[is_kept][np.maximum(is_kept.cumsum() - 1, 0)]  # the last one kept, at or before each
+        groups = np.split(by_length, self._edges[1:-1])
+        return [
+            UtteranceBatch([self.utterances[member] for member in groups[place]], (*seed, place + 1))
+            for place in rng.permutation(len(self)).tolist()
+        ]
 
 
 def _padded_length(length: int) -> int:
@@ -128,7 +177,7 @@ def _padded_length(length: int) -> int:
 
 
 def _draw_ivector(ivectors: Array, rng: np.random.Generator) -> Array:
-    """One that a decoder could have. It starts from zero, the prior, and Vosk stays near that until it hears speech."""
+    """An i-vector that a decoder could have. Vosk's starts at zero, the prior, and stays near it until speech comes."""
     if rng.random() < _PRIOR_IVECTOR_CHANCE:
         return np.zeros_like(ivectors[0])
     return ivectors[rng.integers(len(ivectors))]

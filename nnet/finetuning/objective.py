@@ -1,9 +1,16 @@
-"""LF-MMI, with a penalty for leaving the original model's posteriors.
+"""The objective of fine-tuning: LF-MMI on transcribed audio, and closeness to the original model on general audio.
 
-The penalty is the sequence-level "learning without forgetting" of Hadian and Gorin (arXiv 2110.07055). With the pdfs'
-posteriors by the numerator, the denominator, and the denominator on the original's outputs, the derivative is
+Write `numerator` and `denominator` for the pdfs' posteriors in those graphs, and `original` for their posteriors in
+the denominator graph by the original model's outputs. On transcribed audio, the derivative by the outputs is
 
     (numerator - denominator) + penalty * (original - denominator)
+
+where the penalty is the "learning without forgetting" of Hadian and Gorin (arXiv 2110.07055). General audio has no
+transcripts. Its objective is minus the KL divergence between the two models' distributions over the graph's paths,
+
+    sum(original * (outputs - original outputs)) - log p(all paths) + log p(all paths by the original)
+
+which is 0 for the original itself, and has the derivative `original - denominator`.
 """
 
 from __future__ import annotations
@@ -14,28 +21,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnet.devices import Matrix, contiguous
+from nnet.devices import Expr, Matrix, clip, contiguous, kernel, total
 from nnet.errors import located
 from nnet.formats.fst import read_fst
 from nnet.formats.io.stream import Array
 from nnet.indexes import Keys
 from nnet.network import Network
-from nnet.objectives.base import ObjectiveResult, Supervision
+from nnet.objectives.base import ObjectiveResult, Supervision, Term
 from nnet.objectives.chain import ChainObjective, ChainOptions, ChainSupervision, DenominatorGraph
-from nnet.objectives.chain.denominator import Denominator
-from nnet.training.data.minibatch import Rows
+from nnet.objectives.chain.denominator import OUTPUT_LIMIT, Denominator
+from nnet.training.data.minibatch import Minibatch, Rows
+from nnet.training.step.evaluation import forward
 from nnet.words.alignment.graphs import normalised
 from nnet.words.lexicon.language import Language
 from nnet.words.matched_corpus import Transcribed
 
 log = logging.getLogger("nnet")
 
+GENERAL = "general"  # the name of the general audio's term
+
 _LEAK, _OUTPUT_L2 = 0.1, 5e-5  # as in Kaldi's recipes
 
 
 class FinetuneTarget(NamedTuple):
-    chain: ChainSupervision
-    inputs: Mapping[str, Rows]  # for the original network
+    chain: ChainSupervision | None  # None for general audio
+    lengths: Array  # the output frames of each sequence
+    inputs: Mapping[str, Rows]  # for the original network, with nothing masked
 
 
 def make_denominator(
@@ -62,13 +73,36 @@ def make_denominator(
     return DenominatorGraph(fst, num_pdfs), bigram
 
 
-class FinetuneObjective:
-    """Its value is LF-MMI's alone, so that epochs are compared by how well they fit the transcripts."""
+class _Posteriors(NamedTuple):
+    of_pdfs: Matrix  # like the outputs, with zeros in the rows that are padding
+    log_prob: Matrix  # 1 x 1, of all paths
 
-    def __init__(self, graph: DenominatorGraph, original: Network, penalty: float) -> None:
+
+@kernel
+def _expected_gain(posteriors: Expr, outputs: Expr, original_outputs: Expr) -> Expr:
+    gain = clip(outputs, -OUTPUT_LIMIT, OUTPUT_LIMIT) - clip(original_outputs, -OUTPUT_LIMIT, OUTPUT_LIMIT)
+    return total(posteriors * gain)
+
+
+@kernel
+def _minus_divergence(expected_gain: Expr, log_prob: Expr, original_log_prob: Expr) -> Expr:
+    return expected_gain - log_prob + original_log_prob
+
+
+@kernel
+def _difference(a: Expr, b: Expr) -> Expr:
+    return a - b
+
+
+class FinetuneObjective:
+    """The penalty is left out of the value, so that epochs are compared by how well they fit the transcripts."""
+
+    def __init__(
+        self, graph: DenominatorGraph, general_graph: DenominatorGraph, original: Network, penalty: float
+    ) -> None:
         options = ChainOptions(l2_regularize=_OUTPUT_L2, leaky_hmm_coefficient=_LEAK, lwf_den_scale=penalty)
-        self._chain, self._denominator = ChainObjective(graph, options), Denominator(graph, _LEAK)
-        self._original, self._penalty = original, penalty
+        self._chain, self._original, self._penalty = ChainObjective(graph, options), original, penalty
+        self._denominator, self._general_denominator = Denominator(graph, _LEAK), Denominator(general_graph, _LEAK)
 
     def frames(self, supervision: Mapping[str, Supervision[FinetuneTarget]]) -> dict[str, Keys]:
         return {"output": supervision["output"].keys}
@@ -80,20 +114,35 @@ class FinetuneObjective:
         differentiate: bool = True,
     ) -> ObjectiveResult:
         keys, sequences, target = supervision["output"]
+        if target.chain is None:
+            return self._rehearse(contiguous(outputs["output"]), keys, target, differentiate)
         if differentiate and self._penalty:
-            target.chain.old_posteriors = self._original_posteriors(keys, target)
+            original = _posteriors(self._denominator, self._original_outputs(keys, target), target.lengths)
+            target.chain.old_posteriors = original.of_pdfs.numpy()
         return self._chain(outputs, {"output": Supervision(keys, sequences, target.chain)}, differentiate)
 
-    def _original_posteriors(self, keys: Keys, target: FinetuneTarget) -> Array:
-        device, sequences = self._original.device, target.chain.sequences
-        given = {name: rows.keys for name, rows in target.inputs.items()}
-        computation = self._original.computation(given, {"output": keys}, sequences)
-        run = computation.forward(
-            {name: device.matrix(np.asarray(rows.values)) for name, rows in target.inputs.items()}
-        )
-        output = contiguous(run.outputs["output"])
-        live = device.matrix(target.chain.live_rows()[: output.rows])
-        posteriors = device.empty(*output.shape)
-        forward = self._denominator.forward(output, live, sequences, room=posteriors)
-        self._denominator.backward(forward, live, posteriors)
-        return posteriors.numpy()
+    def _rehearse(self, outputs: Matrix, keys: Keys, target: FinetuneTarget, differentiate: bool) -> ObjectiveResult:
+        original_outputs = self._original_outputs(keys, target)
+        original = _posteriors(self._general_denominator, original_outputs, target.lengths)
+        tuned = _posteriors(self._general_denominator, outputs, target.lengths)
+        value = outputs.device.empty(1, 1)
+        _expected_gain(original.of_pdfs, outputs, original_outputs, out=value)
+        _minus_divergence(value, tuned.log_prob, original.log_prob, out=value)
+        terms = {GENERAL: Term(value, float(target.lengths.sum()))}
+        if not differentiate:
+            return ObjectiveResult(terms, {})
+        _difference(original.of_pdfs, tuned.of_pdfs, out=tuned.of_pdfs)
+        return ObjectiveResult(terms, {"output": tuned.of_pdfs})
+
+    def _original_outputs(self, keys: Keys, target: FinetuneTarget) -> Matrix:
+        minibatch = Minibatch(dict(target.inputs), {}, len(target.lengths))
+        return contiguous(forward(self._original, minibatch, {"output": keys}).outputs["output"])
+
+
+def _posteriors(denominator: Denominator, outputs: Matrix, lengths: Array) -> _Posteriors:
+    device, sequences = outputs.device, len(lengths)
+    live = device.matrix((np.arange(outputs.rows // sequences)[:, None] < lengths).reshape(-1, 1))
+    of_pdfs = device.empty(*outputs.shape)
+    alphas = denominator.forward(outputs, live, sequences, room=of_pdfs)
+    denominator.backward(alphas, live, of_pdfs)
+    return _Posteriors(of_pdfs, alphas.log_prob)

@@ -1,79 +1,94 @@
-"""The settings of fine-tuning. Each is a keyword of `nnet.finetune` and a flag of nnet-finetune."""
+"""The options of fine-tuning. Each is a keyword of `nnet.finetune` and a flag of nnet-finetune."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, field, fields
-from typing import TypedDict, TypeVar
+from pathlib import Path
 
+from nnet.corpora.options import CorpusOptions
 from nnet.devices.precision import TRAINING_PRECISIONS
-from nnet.errors import ConfigError
-from nnet.scalars import convert_fields
+from nnet.options import Seed, option
 
-Value = TypeVar("Value")
-
-DENOMINATORS = ("auto", "mixed", "lexicon", "transcripts", "loop")
+_TRAINING, _FORGETTING, _PERTURBATION, _RESULTS = "training", "against forgetting", "perturbation", "results"
 
 
-def _option(default: Value, help: str, lowest: float = 0, highest: float = math.inf) -> Value:
-    return field(default=default, metadata={"help": help, "range": (lowest, highest)})
+class FinetuneOptions(CorpusOptions):
+    """An option with `shapes_result=False` may change without training again."""
 
+    num_epochs: int = option(0, "the most passes over the data; 0 chooses by its size", at_least=0, group=_TRAINING)
+    learning_rate: float = option(
+        0.001, "at the start; it falls to a tenth by the last epoch", at_least=0, group=_TRAINING
+    )
+    max_param_change: float = option(
+        0.25, "the longest step of the whole model; 0 for no limit", at_least=0, group=_TRAINING
+    )
+    minibatch_frames: int = option(
+        0, "output frames in a minibatch; 0 chooses by the size of the data", at_least=0, group=_TRAINING
+    )
+    held_back: float = option(
+        0.1,
+        "the share of the data that picks the best epoch; half an hour at most",
+        at_least=0,
+        at_most=0.5,
+        group=_TRAINING,
+    )
+    patience: int = option(
+        3, "stop after so many epochs without a gain on that share; 0 never stops early", at_least=0, group=_TRAINING
+    )
+    denominator: str = option(
+        "auto",
+        "the source of the denominator graph; auto is the folder's den.fst, or else transcripts",
+        choices=("auto", "mixed", "lexicon", "transcripts", "loop"),
+        group=_TRAINING,
+    )
+    precision: str = option(
+        "float32", "of the matrix products in training; tf32 is for CUDA", choices=TRAINING_PRECISIONS, group=_TRAINING
+    )
+    srand: Seed = option(0, "the seed of all that is random", group=_TRAINING)
 
-@dataclass(frozen=True)
-class FinetuneOptions:
-    num_epochs: int = _option(0, "the most passes over the data; 0 chooses by its size")
-    learning_rate: float = _option(0.001, "at the start; it falls to a tenth by the last epoch")
-    max_param_change: float = _option(0.25, "the longest step of the whole model; 0 for no limit")
-    minibatch_frames: int = _option(0, "output frames in a minibatch; 0 chooses by the size of the data")
-    held_back: float = _option(0.1, "the share of the data that picks the best epoch; half an hour at most", 0, 0.5)
-    patience: int = _option(3, "stop after so many epochs without a gain on it; 0 never stops early")
-    denominator: str = _option("auto", f"{', '.join(DENOMINATORS)}; auto is the folder's den.fst, or else transcripts")
-    keep_batchnorm_stats: bool = _option(True, "normalise by the original's statistics, and leave them as they are")
-    penalty: float = _option(0.0, "the pull towards the original's posteriors, relative to the transcripts'")
-    interpolation: float = _option(0.8, "the trained weights' share in the result; the rest is the original's", 0, 1)
-    speed_perturbation: float = _option(0.1, "train at 1 - this, 1 and 1 + this times the speed", 0, 0.5)
-    volume_perturbation: float = _option(9.0, "train at up to so many decibels louder and softer", 0, 60)
-    precision: str = _option("float32", "of the matrix products in training: float32, bf16, or on CUDA tf32")
-    srand: int = _option(0, "the seed of all that is random")
-    checkpoint_interval: float = _option(60.0, "seconds between checkpoints")
-    restart: bool = _option(False, "start afresh, even if the folder holds an unfinished run")
-    plot: bool = _option(False, "draw learning-curve.png; this needs the plot extra")
-    score: bool = _option(True, "with the vosk extra, decode the held-back part before and after")
+    general: Path | None = option(
+        None, "other people's audio, with no transcripts, on which the model is to stay as it was", group=_FORGETTING
+    )
+    interpolation: float = option(
+        0.8,
+        "the trained weights' share in the result; the rest is the original's",
+        at_least=0,
+        at_most=1,
+        group=_FORGETTING,
+        shapes_result=False,
+    )
+    keep_batchnorm_stats: bool = option(
+        True, "normalise by the original's statistics, and leave them as they are", group=_FORGETTING
+    )
+    penalty: float = option(
+        0.0, "the pull towards the original's posteriors on the new audio", at_least=0, group=_FORGETTING
+    )
 
-    def __post_init__(self) -> None:
-        convert_fields(self)
-        for option in fields(self):
-            if isinstance(option.default, bool | str):
-                continue
-            value, (lowest, highest) = getattr(self, option.name), option.metadata["range"]
-            wanted = "a whole number" if isinstance(option.default, int) else "a number"
-            if not (lowest <= value <= highest and math.isfinite(value)):
-                bounds = f"from {lowest} to {highest}" if highest < math.inf else f"of at least {lowest}"
-                raise ConfigError(f"{option.name.replace('_', '-')} must be {wanted} {bounds}, not {value!r}")
-        if self.precision not in TRAINING_PRECISIONS:
-            raise ConfigError(f"precision must be one of {', '.join(TRAINING_PRECISIONS)}, not {self.precision!r}")
-        if self.denominator not in DENOMINATORS:
-            raise ConfigError(f"denominator must be one of {', '.join(DENOMINATORS)}, not {self.denominator!r}")
+    speed_perturbation: float = option(
+        0.1, "train at 1 - this, 1 and 1 + this times the speed", at_least=0, at_most=0.5, group=_PERTURBATION
+    )
+    volume_perturbation: float = option(
+        9.0, "train at up to so many decibels louder and softer", at_least=0, at_most=60, group=_PERTURBATION
+    )
+    pauses: float = option(
+        1.5, "add up to so many seconds of quiet around the speech", at_least=0, at_most=10, group=_PERTURBATION
+    )
+    masking: float = option(
+        0.0, "the share of the frames, and of the frequencies, to hide", at_least=0, at_most=0.5, group=_PERTURBATION
+    )
 
-
-class FinetuneKeywords(TypedDict, total=False):
-    """The fields of FinetuneOptions."""
-
-    num_epochs: int
-    learning_rate: float
-    max_param_change: float
-    minibatch_frames: int
-    held_back: float
-    patience: int
-    denominator: str
-    keep_batchnorm_stats: bool
-    penalty: float
-    interpolation: float
-    speed_perturbation: float
-    volume_perturbation: float
-    precision: str
-    srand: int
-    checkpoint_interval: float
-    restart: bool
-    plot: bool
-    score: bool
+    score: bool = option(
+        True, "with the vosk extra, decode the held-back part before and after", group=_RESULTS, shapes_result=False
+    )
+    test: tuple[Path, ...] = option(
+        (), "transcribed audio to score before and after; this may be repeated", group=_RESULTS, shapes_result=False
+    )
+    grammar: Path | None = option(
+        None, "for scoring, the only phrases to listen for, one on each line", group=_RESULTS, shapes_result=False
+    )
+    checkpoint_interval: float = option(
+        60.0, "seconds between checkpoints", at_least=0, group=_RESULTS, shapes_result=False
+    )
+    restart: bool = option(False, "train afresh, whatever an earlier run left", group=_RESULTS, shapes_result=False)
+    plot: bool = option(
+        False, "draw learning-curve.png; this needs the plot extra", group=_RESULTS, shapes_result=False
+    )

@@ -5,46 +5,35 @@ from __future__ import annotations
 import logging
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Unpack
-
-import numpy as np
+from typing import TYPE_CHECKING, Unpack
 
 from nnet.corpora.problems import Problems
 from nnet.devices import Device
-from nnet.errors import ConfigError, options_of
-from nnet.finetuning.examples import hold_back, select_examples
-from nnet.finetuning.minibatches import UtteranceSource
-from nnet.finetuning.objective import FinetuneObjective, make_denominator
-from nnet.finetuning.options import FinetuneKeywords, FinetuneOptions
-from nnet.finetuning.out_folder import OutFolder
-from nnet.finetuning.report import FinetuneReport, TranscriptCheck, count_reasons, report_data, report_errors
-from nnet.network import Network
-from nnet.training.options import TrainOptions
+from nnet.finetuning import upgrade
+from nnet.finetuning.inputs import RunInputs, open_inputs
+from nnet.finetuning.options import FinetuneOptions
+from nnet.finetuning.planning import plan_run
+from nnet.finetuning.records import RunRecords
+from nnet.finetuning.report import FinetuneReport, log_closing_words, measure_errors
+from nnet.finetuning.training import Training
+from nnet.finetuning.tuned_folder import TunedFolder
+from nnet.formats.io.jobs import job
+from nnet.network import Network, read
 from nnet.training.ranks import Ranks, join_job
-from nnet.training.trainer import fit
-from nnet.words.alignment.aligner import Aligner
-from nnet.words.matched_corpus import open_material
-from nnet.words.recognition.scoring import read_grammar
+
+if TYPE_CHECKING:
+    from nnet.keywords import FinetuneKeywords
 
 log = logging.getLogger("nnet")
 
-_WANTED_STEPS = 400
-_FEWEST_EPOCHS, _MOST_EPOCHS = 3, 20
-_RATE_DECAY = 0.1
-# What shapes the result, besides the trainer's own options; a run cannot resume with other values.
-_LASTING = ("minibatch_frames", "held_back", "denominator", "penalty", "speed_perturbation", "volume_perturbation")
 
-
+@job()
 def finetune(
     model_dir: str | Path,
     data: str | Path,
     out_dir: str | Path,
     *,
-    lexicon: str | Path | None = None,
-    grammar: str | Path | None = None,
     device: str | Device = "cpu",
-    channel: int = -1,
-    allow_pipes: bool | None = None,
     mpi: bool = False,
     **options: Unpack[FinetuneKeywords],
 ) -> FinetuneReport:
@@ -52,94 +41,55 @@ def finetune(
 
     Args:
         model_dir: the model, with its decoding graph. It is not changed.
-        data: a Kaldi data folder, a CSV or TSV manifest, or a folder of audio with a .txt beside each file.
-        out_dir: the new folder. An unfinished run in it is resumed.
-        lexicon: a file with, on each line, a word that the model lacks and its words that sound so.
-        grammar: for the word error rate, a file of the only phrases to listen for.
-        **options: nnet-finetune's other flags, with underscores.
+        data: recordings with transcripts, in any of the layouts of docs/corpora.md.
+        out_dir: the new folder. The run's records go beside it, in `out_dir.run`; an unfinished run there is resumed.
+        **options: nnet-finetune's flags, with underscores: `num_epochs=5`, `test=["calls", "clean"]`.
     """
     ranks = join_job() if mpi else Ranks()
-    out = OutFolder(Path(out_dir), Path(model_dir))
+    is_first = ranks.rank == 0
+    records = RunRecords(Path(out_dir))
+    tuned = TunedFolder(Path(out_dir), records)
     with ExitStack() as stack:
         with ranks.starting():
-            settings, problems = options_of(FinetuneOptions, options), Problems()
-            with problems.noted():
-                out.check()
-            reading = open_material(
-                Path(model_dir),
-                Path(data),
-                problems,
-                lexicon=lexicon,
-                channel=channel,
-                allow_pipes=allow_pipes,
-                device=device,
-            )
-            material = stack.enter_context(reading)
-            phrases = read_grammar(grammar, material)
-            material.pronounce()
-            selection = select_examples(material)
-            if len(selection.usable) < 2:
-                material.warn_of_unknown_words()
-                raise ConfigError(
-                    f"{data}: fine-tuning needs two utterances or more, and {len(selection.usable)} can be used; "
-                    f"it dropped {count_reasons(selection.dropped)}"
-                )
-            training, held_back = hold_back(selection.usable, settings.held_back, settings.srand)
-            if ranks.rank == 0:
-                out.create()
-                report_data(out, material, training, held_back, selection.dropped)
-            graph, bigram = make_denominator(settings.denominator, material.language, selection.usable)
+            settings, problems = FinetuneOptions.from_keywords(options), Problems()
+            if is_first:
+                with problems.noted():
+                    tuned.require_apart_from(Path(model_dir))
+                    upgrade.move_records(tuned.path, records)
+                    records.require_ours()
+                    tuned.require_replaceable()
+            inputs = open_inputs(Path(model_dir), Path(data), settings, device, problems, stack)
+            plan = None
+            if is_first:
+                tuned.require_apart_from(*inputs.corpus.folder.layout.decoder_files())
+                stack.enter_context(records.locked())
+                plan = plan_run(inputs, records), records.is_trained()
+        plan = ranks.share(plan)[0]
+        assert plan
+        record, is_trained = plan
 
-            network, original = material.folder.network, material.folder.network.copy()
-            source = UtteranceSource(material, training, bigram, settings, perturb=True)
-            steps_in_epoch = len(source.epoch(0))
-            # Training teaches the model to reject only what the denominator allows, so only that may compete.
-            check = TranscriptCheck(out, Aligner(material, bigram), selection.usable, steps_in_epoch)
+        original = inputs.corpus.folder.network.copy()
+        if is_trained:
+            log.info("%s was trained with these settings, and is used again", records.trained_network)
+        else:
+            with ranks.starting():
+                training = Training(inputs, original, record, records, ranks)
+            training.run()
 
-        outcome = fit(
-            network,
-            source,
-            FinetuneObjective(graph, original, settings.penalty),
-            _train_options(settings, steps_in_epoch),
-            valid=UtteranceSource(material, held_back, bigram, settings, perturb=False),
-            outputs=["output"],
-            out=out.run,
-            callback=check.after_epoch if ranks.rank == 0 else None,
-            ranks=ranks,
-            settings={name: getattr(settings, name) for name in _LASTING},
-        )
-        dropped = {each.key: each.reason for each in selection.dropped}
-        report = FinetuneReport(outcome.best_epoch or 0, dict(material.unknown_words()), dropped)
-        if ranks.rank == 0:
-            if report.best_epoch == 0:
-                log.warning("no epoch was better than the original on the held-back part: its weights are unchanged")
-            else:
-                _interpolate(network, original, settings.interpolation)
-            out.write_model(network, material.folder.layout.network)
-            log.info("wrote the model folder %s", out.path)
-            report.suspects = check.report()
-            if settings.score:
-                report.before, report.after = report_errors(out, material, held_back, phrases)
+        report = FinetuneReport.of(record)
+        if is_first:
+            _write_model(inputs, original, read(records.trained_network), tuned)
+            measure_errors(report, inputs, record, tuned.path, records)
+            log_closing_words(report, inputs.options)
         return report
 
 
-def _train_options(settings: FinetuneOptions, steps_in_epoch: int) -> TrainOptions:
-    usual_epochs = int(np.clip(round(_WANTED_STEPS / steps_in_epoch), _FEWEST_EPOCHS, _MOST_EPOCHS))
-    return TrainOptions(
-        num_epochs=settings.num_epochs or usual_epochs,
-        learning_rate=settings.learning_rate,
-        final_learning_rate=settings.learning_rate * _RATE_DECAY or None,
-        max_param_change=settings.max_param_change,
-        l2_regularize_factor=0.0,  # it would pull towards zero, and so away from the original
-        keep_batchnorm_stats=settings.keep_batchnorm_stats,
-        keep_best=True,
-        patience=settings.patience,
-        precision=settings.precision,
-        srand=settings.srand,
-        checkpoint_interval=settings.checkpoint_interval,
-        restart=settings.restart,
-        plot=settings.plot,
-    )
+def _write_model(inputs: RunInputs, original: Network, trained: Network, tuned: TunedFolder) -> None:
+    layout = inputs.corpus.folder.layout
+    _interpolate(trained, original, inputs.options.interpolation)
+    with tuned.building(layout, inputs.model_files) as draft:
+        trained.write(draft / layout.network.relative_to(layout.folder))
+    log.info("wrote the model folder %s", tuned.path)
 
 
 def _interpolate(network: Network, original: Network, share: float) -> None:

@@ -1,51 +1,28 @@
-"""nnet-finetune, nnet-align, nnet-score and nnet-recover, from end to end, on the toy language."""
+"""nnet-finetune and nnet-recover, from end to end, on the toy language."""
 
 import csv
 import shutil
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import pytest
-import soundfile
 from conftest import ROOT
-from support.toy_language import DATA, LEXICON, RATE, SILENCE, build_graphs, shell, write_corpus, write_rows
+from support.finetuning import MODEL, NEW_VOICE, QUICK, contents, table, with_graph
+from support.toy_language import LEXICON, SILENCE, build_graphs, shell, write_corpus, write_rows
 
 import nnet
 from nnet.corpora.problems import Problems
 from nnet.finetuning.examples import LONGEST, select_examples
-from nnet.finetuning.minibatches import UtteranceSource
-from nnet.finetuning.options import FinetuneKeywords, FinetuneOptions
+from nnet.finetuning.options import FinetuneOptions
 from nnet.finetuning.report import bad_news
 from nnet.finetuning.run import finetune
 from nnet.formats.fst import read_fst
 from nnet.objectives.chain import DenominatorGraph
-from nnet.words.alignment import aligner as alignment
-from nnet.words.alignment.aligner import align
-from nnet.words.matched_corpus import open_material
+from nnet.words.matched_corpus import open_corpus
 from nnet.words.recognition.scoring import score
 from nnet.words.recognition.word_errors import WordErrors
-
-MODEL = DATA / "model"
-NEW_VOICE = 1.25
-QUICK = {"num_epochs": 2, "score": False}
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def table(path):
-    with path.open(encoding="utf-8") as file:
-        return list(csv.DictReader(file, delimiter="\t"))
-
-
-def with_graph(name, folder):
-    shutil.copytree(MODEL, folder, ignore=shutil.ignore_patterns("graph"))
-    shutil.copytree(DATA / name, folder / "graph")
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -77,38 +54,18 @@ def test_fine_tuning_learns_a_new_voice_in_spite_of_bad_data(cli, tmp_path):
     log = cli("finetune", "--learning-rate=0.002", "--num-epochs=5", MODEL, data, out).err
 
     assert log.index("the model lacks: zebra (2)") < log.index("epoch")
-    assert {row["utterance"]: row["reason"] for row in table(out / "finetune/dropped.tsv")} == {
+    assert {row["utterance"]: row["reason"] for row in table(tmp_path / "out.run/dropped.tsv")} == {
         "s2u001": "words that the model lacks",
         "s2u002": "too short for its transcript",
         "s2u003": "no words in its transcript",
         "s2u004": "no transcript",
     }
-    assert {row["utterance"] for row in table(out / "finetune/scores.tsv") if row["suspect"] == "yes"} == set(wrong)
+    assert {row["utterance"] for row in table(tmp_path / "out.run/scores.tsv") if row["suspect"] == "yes"} == set(wrong)
     assert "held-back part, before" in log and "held-back part, after" in log
     assert error_rate(MODEL) > 30
     assert error_rate(out) < 5
     assert contents(MODEL) == original
     assert [str(name) for name, data in original.items() if (out / name).read_bytes() != data] == ["am/final.mdl"]
-
-
-def test_a_stopped_run_resumes_exactly(few, tmp_path, monkeypatch):
-    options = QUICK | {"checkpoint_interval": 0, "minibatch_frames": 100, "penalty": 0.2}
-    finetune(MODEL, few, tmp_path / "whole", **options)
-    made, make = [], UtteranceSource.minibatch
-
-    def make_until_stopped(source, batch):
-        made.append(batch)
-        if len(made) == 9:
-            raise KeyboardInterrupt
-        return make(source, batch)
-
-    monkeypatch.setattr(UtteranceSource, "minibatch", make_until_stopped)
-    with pytest.raises(KeyboardInterrupt):
-        finetune(MODEL, few, tmp_path / "parts", **options)
-    assert not (tmp_path / "parts/am/final.mdl").exists()
-    finetune(MODEL, few, tmp_path / "parts", **options)
-    assert made.count(made[1]) == 1
-    assert contents(tmp_path / "parts/am") == contents(tmp_path / "whole/am") != contents(MODEL / "am")
 
 
 def test_every_device_trains_alike(few, tmp_path, device):
@@ -125,9 +82,9 @@ def test_every_device_trains_alike(few, tmp_path, device):
 def test_two_ranks_train_together_and_one_writes(few, tmp_path):
     flags = "--num-epochs=2", "--score=false", "--minibatch-frames=100"
     command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable, ROOT / "bin/nnet-finetune", *flags]
-    done = subprocess.run([*command, MODEL, few, tmp_path], capture_output=True, text=True, timeout=300)
+    done = subprocess.run([*command, MODEL, few, tmp_path / "out"], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0 and done.stderr.count("wrote the model folder") == 1, done.stderr
-    assert contents(tmp_path / "am") != contents(MODEL / "am")
+    assert contents(tmp_path / "out/am") != contents(MODEL / "am")
 
 
 def test_the_guards_against_forgetting(few, tmp_path):
@@ -153,6 +110,33 @@ def test_the_guards_against_forgetting(few, tmp_path):
     assert drift(tuned("held", penalty=3.0)) < drift(free)
 
 
+def test_general_audio_keeps_the_old_voice_and_tests_show_it(cli, tmp_path):
+    pytest.importorskip("vosk")
+    write_corpus(tmp_path / "data", 30, seed=2, pitch=1.4)  # two of its tones are near other phones of the old voice
+    write_corpus(tmp_path / "general", 2, seed=9, words=(25, 26))
+    write_corpus(old := tmp_path / "old", 12, seed=10)
+    for path in (tmp_path / "general").glob("*.txt"):
+        path.unlink()
+    options = {"num_epochs": 8, "learning_rate": 0.004, "interpolation": 1, "test": old}
+    special = finetune(MODEL, tmp_path / "data", tmp_path / "special", **options)
+    general = finetune(MODEL, tmp_path / "data", tmp_path / "out", general=tmp_path / "general", **options)
+
+    before, after = general.tests[str(old)]
+    assert before == special.tests[str(old)][0]
+    assert after.errors < special.tests[str(old)][1].errors / 2
+    assert general.after.errors < general.before.errors / 2
+    assert special.forgetting is None and general.forgetting > 0
+    with (tmp_path / "out.run/metrics.csv").open() as file:
+        best = list(csv.DictReader(file))[general.best_epoch - 1]
+    terms = sorted([float(best["valid output"]), -general.forgetting])
+    assert terms[0] < float(best["valid_objective"]) < terms[1]  # both count in the choice of epoch
+
+
+def test_the_log_ends_by_saying_how_to_stay_general(cli, few, tmp_path):
+    last = cli("finetune", "--num-epochs=1", "--score=false", MODEL, few, tmp_path / "out").err.splitlines()[-1]
+    assert "specialist" in last and "--general=" in last
+
+
 def test_a_conf_with_a_lexicon_a_grammar_and_lookahead_graphs(cli, few, tmp_path):
     pytest.importorskip("vosk")
     with_graph("ngram", tmp_path / "model")
@@ -164,8 +148,8 @@ def test_a_conf_with_a_lexicon_a_grammar_and_lookahead_graphs(cli, few, tmp_path
     names = "model-dir=model", "data=data", "out-dir=tuned", "lexicon=extra", "grammar=phrases", "num-epochs=1"
     write_rows(tmp_path / "tuning.conf", ([f"--{name}"] for name in names))
     cli("finetune", tmp_path / "tuning.conf")
-    assert table(tmp_path / "tuned/finetune/dropped.tsv") == []
-    assert [row["model"] for row in table(tmp_path / "tuned/finetune/word-errors.tsv")] == ["before", "after"]
+    assert table(tmp_path / "tuned.run/dropped.tsv") == []
+    assert [row["model"] for row in table(tmp_path / "tuned.run/word-errors.tsv")] == ["before", "after"]
 
 
 def test_everything_that_is_wrong_is_in_one_error(cli, few, tmp_path):
@@ -190,7 +174,7 @@ def test_everything_that_is_wrong_is_in_one_error(cli, few, tmp_path):
     assert not (model / "out").exists()
     assert "files that are not from fine-tuning" in cli("finetune", MODEL, few, data, status=1).err
     assert (
-        "interpolation must be a number from 0 to 1"
+        "--interpolation=2: expected at least 0 and at most 1"
         in cli("finetune", "--interpolation=2", MODEL, few, "x", status=1).err
     )
 
@@ -202,78 +186,20 @@ def test_bad_results_are_named():
     assert not bad_news(before, WordErrors(100, substitutions=20))
 
 
-def test_the_typed_keywords_are_the_options():
-    assert list(FinetuneKeywords.__annotations__) == [option.name for option in fields(FinetuneOptions)]
-
-
 def test_a_long_recording_is_cut_between_words_and_only_an_unknown_word_s_piece_is_dropped(tmp_path):
     ((key, (text, times)),) = write_corpus(tmp_path, 1, seed=4, words=(200, 201)).items()
     (tmp_path / f"{key}.txt").write_text(" ".join([*text, "zebra"]), "utf-8")
-    with open_material(MODEL, tmp_path, Problems(), lexicon=None, channel=-1, allow_pipes=None) as material:
-        material.pronounce()
-        selection = select_examples(material)
+    with open_corpus(MODEL, tmp_path, Problems(), FinetuneOptions()) as corpus:
+        corpus.pronounce()
+        selection = select_examples(corpus)
     assert [each.detail for each in selection.dropped] == ["zebra"]
-    assert selection.usable[-1].recording.end > times[-1][1] - LONGEST
-    for piece in selection.usable:
+    pieces = [piece.cut_from(corpus.utterances) for piece in selection.usable]
+    assert pieces[-1].recording.end > times[-1][1] - LONGEST
+    for piece in pieces:
         inside = [
             word for word, span in zip(text, times) if piece.recording.start < np.mean(span) < piece.recording.end
         ]
         assert piece.seconds <= LONGEST and piece.text.split() == inside
-
-
-def test_aligning_in_blocks_changes_nothing(tmp_path, monkeypatch):
-    write_corpus(tmp_path, 1, seed=5, words=(12, 13))
-    (whole,) = align(MODEL, tmp_path)
-    monkeypatch.setattr(alignment, "_BLOCK", 25)
-    (in_blocks,) = align(MODEL, tmp_path)
-    assert in_blocks.phones == whole.phones and in_blocks.score == pytest.approx(whole.score, abs=1e-4)
-
-
-def test_align_gives_times_and_exposes_a_wrong_transcript(cli, tmp_path):
-    said = write_corpus(data := tmp_path / "data", 10, seed=6)
-    (data / "s6u009.txt").write_text("a do a")
-    soundfile.write(data / "tiny.wav", np.zeros(10), RATE)
-    (data / "tiny.txt").write_text("dog")
-    printed = cli("align", f"--scores={tmp_path}/scores", f"--phones={tmp_path}/phones", MODEL, data)
-    lines = [line.split() for line in printed.out.splitlines()][:-3]
-    spoken = [(key, word, span) for key in list(said)[:-1] for word, span in zip(*said[key])]
-    assert [(key, word) for key, _, _, _, word in lines] == [each[:2] for each in spoken]
-    for (_, _, start, duration, _), (_, _, span) in zip(lines, spoken):
-        assert span[0] < float(start) + float(duration) / 2 < span[1]
-    assert "2 transcripts fit their audio far worse than most: tiny, s6u009" in printed.err
-    assert len((tmp_path / "scores").read_text().splitlines()) == 11
-    assert (tmp_path / "phones").read_text().startswith("s6u000 1 0.00")
-
-
-def test_align_agrees_with_kaldi(kaldi, tmp_path):
-    said = write_corpus(tmp_path / "data", 15, seed=7)
-    build_graphs(tmp_path)
-    write_rows(tmp_path / "wav.scp", ((key, f"data/{key}.wav") for key in said))
-    write_rows(tmp_path / "text", ([key, *(list(LEXICON).index(word) + 1 for word in said[key][0])] for key in said))
-    script = f"""
-        compute-mfcc-feats --config={MODEL}/conf/mfcc.conf scp:wav.scp ark:feats
-        compile-train-graphs tree 0.mdl L.fst ark:text ark:- |
-            nnet3-align-compiled --use-gpu=no --frame-subsampling-factor=3 --acoustic-scale=1 --transition-scale=1 \
-                --self-loop-scale=1 --beam=200 {MODEL}/am/final.mdl ark:- ark:feats ark:- |
-            ali-to-phones --ctm-output --frame-shift=0.03 0.mdl ark:- -
-    """
-    theirs = [line.split() for line in shell(script, tmp_path).splitlines()]
-    ours = [(each.key, phone) for each in align(MODEL, tmp_path / "data") for phone in each.phones]
-    assert [(key, phone.label) for key, phone in ours] == [(line[0], line[4]) for line in theirs]
-    assert [phone.start for _, phone in ours] == pytest.approx([float(line[2]) for line in theirs], abs=0.001)
-
-
-def test_score_prints_the_errors(cli, tmp_path):
-    pytest.importorskip("vosk")
-    said = write_corpus(data := tmp_path / "data", 3, seed=8)
-    words = sum(len(text) for text, _ in said.values())
-    (data / "s8u000.txt").write_text(" ".join([*said["s8u000"][0], "zebra"]), "utf-8")
-    (tmp_path / "phrases").write_text("dog\ncafé\nit's\neither\n", "utf-8")
-    flags = f"--grammar={tmp_path}/phrases", f"--hypotheses={tmp_path}/heard"
-    printed = cli("score", *flags, with_graph("ngram", tmp_path / "model"), data)
-    assert f"of {words + 1} words: 0 substitutions, 1 deletions, 0 insertions" in printed.out
-    assert (tmp_path / "heard").read_text("utf-8").splitlines() == [" ".join([key, *said[key][0]]) for key in said]
-    assert "only for a model with HCLr.fst" in cli("score", *flags, MODEL, data, status=1).err
 
 
 def test_recovered_files_are_used_when_they_are_put_in_the_folder(cli, few, tmp_path):

@@ -1,23 +1,22 @@
 """Fine-tune a chain model's folder on audio and transcripts, and write a new folder that Vosk and Kaldi load.
 
 nnet-finetune vosk-model-small-en-us recordings tuned
+nnet-finetune --general=podcasts --test=calls.csv model recordings tuned
 nnet-finetune tuning.conf
 mpiexec -n 4 nnet-finetune --device=cuda model data/train tuned
 
 A conf holds --option=value lines, among them --model-dir, --data and --out-dir; its paths are relative to it.
-The same command resumes a run that was stopped.
+The run's records go beside the new folder, in tuned.run. The same command resumes a run that was stopped.
 """
 
 from __future__ import annotations
 
 import logging
-from argparse import Namespace
-from dataclasses import fields
 
 from nnet.cli.parsing.conf import read_conf
-from nnet.cli.parsing.corpus_flags import DATA_HELP, GRAMMAR_HELP, MODEL_HELP, add_corpus_options, corpus_keywords
+from nnet.cli.parsing.corpus_flags import DATA_HELP, MODEL_HELP
 from nnet.cli.parsing.device_flags import add_device_options
-from nnet.cli.parsing.flags import Flags, split, to_path
+from nnet.cli.parsing.flags import Arguments, Flags, keywords, split, to_path
 from nnet.cli.programs.train_conf import device_of_rank
 from nnet.errors import ConfigError, NnetError
 from nnet.finetuning.options import FinetuneOptions
@@ -32,11 +31,7 @@ def make_flags() -> Flags:
     flags.argument("path", "the model folder, the data and the new folder; or a conf", "*")
     for name, help in _PLACES.items():
         flags.option(name, None, help, to_path)
-    flags.option("grammar", None, f"for the word error rate: {GRAMMAR_HELP}", to_path)
-    add_corpus_options(flags)
-    with flags.group("training"):
-        for option in fields(FinetuneOptions):
-            flags.option(option.name.replace("_", "-"), option.default, option.metadata["help"])
+    flags.options(FinetuneOptions)
     add_device_options(flags)
     return flags
 
@@ -49,8 +44,7 @@ def main(argv: list[str]) -> int:
             device = device_of_rank(args, ranks)
         if ranks.rank:
             logging.getLogger("nnet").setLevel(logging.ERROR)
-        options = {option.name: getattr(args, option.name) for option in fields(FinetuneOptions)}
-        finetune(*places, grammar=args.grammar, device=device, mpi=True, **corpus_keywords(args), **options)
+        finetune(*places, device=device, mpi=True, **keywords(args, FinetuneOptions))
     except NnetError:
         if ranks.rank == 0:
             raise
@@ -58,7 +52,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _parse(argv: list[str]) -> tuple[Namespace, list[str]]:
+def _parse(argv: list[str]) -> tuple[Arguments, list[str]]:
     """The options, and the three places."""
     paths = split(argv)[1]
     settings, network_lines = read_conf(paths[0]) if len(paths) == 1 else ([], [])

@@ -1,0 +1,141 @@
+"""The training itself: the sources, the objective and the trainer's options, put together from a run's record."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import fields
+
+import numpy as np
+
+from nnet.finetuning import upgrade
+from nnet.finetuning.examples import LONGEST, choose_held_back
+from nnet.finetuning.inputs import RunInputs
+from nnet.finetuning.minibatches import UtteranceSource
+from nnet.finetuning.objective import GENERAL, FinetuneObjective, make_denominator
+from nnet.finetuning.options import FinetuneOptions
+from nnet.finetuning.records import RunRecord, RunRecords
+from nnet.finetuning.transcript_check import epoch_of_check, find_suspects
+from nnet.network import Network
+from nnet.training.options import TrainOptions
+from nnet.training.ranks import Ranks
+from nnet.training.run.metrics import Metrics
+from nnet.training.trainer import fit
+from nnet.words.matched_corpus import Transcribed
+
+log = logging.getLogger("nnet")
+
+_WANTED_STEPS = 400  # on transcribed audio
+_FEWEST_EPOCHS, _MOST_EPOCHS = 3, 20
+_RATE_DECAY = 0.1
+
+
+class Training:
+    """It trains the corpus's network in place. The ranks do not communicate until `run`, and only the first writes."""
+
+    def __init__(
+        self, inputs: RunInputs, original: Network, record: RunRecord, records: RunRecords, ranks: Ranks
+    ) -> None:
+        self._inputs, self._record, self._records, self._ranks = inputs, record, records, ranks
+        corpus, options = inputs.corpus, inputs.options
+        corpus.pronounce()
+        training = [piece.cut_from(corpus.utterances) for piece in record.training]
+        held_back = [piece.cut_from(corpus.utterances) for piece in record.held_back]
+        self._utterances = training + held_back
+        general, general_held_back = _divided_general(inputs.general, held_back, options.srand)
+
+        graph, bigram = make_denominator(options.denominator, corpus.language, self._utterances)
+        general_graph = make_denominator("mixed", corpus.language, self._utterances)[0] if general else graph
+        self._objective = FinetuneObjective(graph, general_graph, original, options.penalty)
+        self._source = UtteranceSource(corpus, training, general, bigram, options, is_training=True)
+        self._valid = UtteranceSource(corpus, held_back, general_held_back, bigram, options, is_training=False)
+
+        steps_in_epoch = sum(bool(batch.utterances[0].words) for batch in self._source.epoch(0))
+        self._options = _train_options(options, steps_in_epoch)
+        self._epoch_of_check = epoch_of_check(steps_in_epoch)
+        self._source.exclude(set(record.suspects or ()), self._epoch_of_check)
+        trainer_names = {field.name for field in fields(TrainOptions)}
+        self._settings = {name: value for name, value in inputs.settings.items() if name not in trainer_names}
+        if not record.settings and ranks.rank == 0:
+            self._upgrade_checkpoint()
+
+    def _upgrade_checkpoint(self) -> None:
+        """The data's digest can be checked only where this release takes the corpus just as the older one did."""
+        replaced: dict[str, object] = {}
+        utterances = self._inputs.corpus.utterances
+        is_respelt = any(word.spelling != (word.text,) for each in utterances for word in each.words if word.spelling)
+        has_tags = any(word.before.strip() or word.after.strip() for each in utterances for word in each.words)
+        if is_respelt or has_tags or any(each.seconds > LONGEST for each in utterances):
+            replaced = {"data": self._source.digest(), "validation data": self._valid.digest()}
+            if not self._inputs.options.num_epochs:
+                replaced["num_epochs"] = self._options.num_epochs
+        upgrade.upgrade_checkpoint(self._records, self._settings, replaced)
+
+    def run(self) -> None:
+        record = self._record
+        outcome = fit(
+            self._inputs.corpus.folder.network,
+            self._source,
+            self._objective,
+            self._options,
+            valid=self._valid,
+            outputs=["output"],
+            out=self._records.path,
+            callback=self._after_epoch,
+            ranks=self._ranks,
+            settings=self._settings,
+        )
+        record.best_epoch = outcome.best_epoch or 0
+        if self._inputs.general:
+            closeness = outcome.history[record.best_epoch - 1].terms[f"valid {GENERAL}"] if record.best_epoch else 0
+            record.forgetting = max(-closeness, 0.0)
+        self._save_record()
+        if record.suspects is None:  # the run was too short for the check
+            self._check_transcripts()
+
+    def _after_epoch(self, metrics: Metrics) -> None:
+        if not self._record.settings:
+            self._save_record()
+        if metrics.epoch == self._epoch_of_check:
+            self._check_transcripts()
+
+    def _check_transcripts(self) -> None:
+        is_first = self._ranks.rank == 0
+        found = find_suspects(self._inputs.corpus, self._utterances, self._records) if is_first else []
+        self._record.suspects = suspects = self._ranks.share(found)[0]
+        self._source.exclude(set(suspects), self._epoch_of_check)
+        self._save_record()
+
+    def _save_record(self) -> None:
+        self._record.settings = self._inputs.settings
+        if self._ranks.rank == 0:
+            self._records.write(self._record)
+
+
+def _divided_general(
+    chunks: list[Transcribed], held_back: list[Transcribed], seed: int
+) -> tuple[list[Transcribed], list[Transcribed]]:
+    """The chunks to rehearse, and those to hold back: as long as the held-back utterances, so that both count alike."""
+    if not chunks:
+        return [], []
+    seconds = sum(chunk.seconds for chunk in chunks)
+    held = choose_held_back(chunks, min(sum(each.seconds for each in held_back) / seconds, 0.2), seed)
+    log.info("rehearsing %.1f minutes of general audio, of which %d chunks are held back", seconds / 60, len(held))
+    return [each for number, each in enumerate(chunks) if number not in held], [chunks[each] for each in sorted(held)]
+
+
+def _train_options(options: FinetuneOptions, steps_in_epoch: int) -> TrainOptions:
+    usual_epochs = int(np.clip(round(_WANTED_STEPS / steps_in_epoch), _FEWEST_EPOCHS, _MOST_EPOCHS))
+    return TrainOptions(
+        num_epochs=options.num_epochs or usual_epochs,
+        learning_rate=options.learning_rate,
+        final_learning_rate=options.learning_rate * _RATE_DECAY or None,
+        max_param_change=options.max_param_change,
+        l2_regularize_factor=0.0,  # it would pull towards zero, and so away from the original
+        keep_batchnorm_stats=options.keep_batchnorm_stats,
+        keep_best=True,
+        patience=options.patience,
+        precision=options.precision,
+        srand=options.srand,
+        checkpoint_interval=options.checkpoint_interval,
+        plot=options.plot,
+    )
