@@ -18,7 +18,6 @@ from run import MEASURE, numbers_from
 
 import nnet
 from nnet.speech import Audio, Features, MfccOptions, ModelFolder, find_recordings, finish_all, push_all, read_folder
-from nnet.speech.options import flag_name
 from nnet.speech.resample import resample
 
 PUSH_SECONDS = 0.2
@@ -48,7 +47,7 @@ def kaldis_programs(kaldi_bin: Path, folder: ModelFolder, script: Path) -> list[
     compute.append(f"--frame-subsampling-factor={folder.frame_subsampling_factor}")
     if extractor:
         settings = {**extractor.files._asdict(), **vars(extractor.options)}
-        flags = [f"{flag_name(name)}={value}" for name, value in settings.items()]
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
         commands.append([kaldi_bin / "ivector-extract-online2", *flags, f"ark:{script}.spk2utt", feats, ivectors])
         compute += [f"--online-ivectors={ivectors}", f"--online-ivector-period={extractor.options.ivector_period}"]
     if layout.cmvn_stats:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from dataclasses import fields
 from typing import Any
 
 from nnet.cli.parsing import audio_flags
@@ -15,21 +14,14 @@ from nnet.formats.tables.table import TableWriter
 from nnet.graph.edits.collapse import collapsed
 from nnet.overlap import writing_behind
 from nnet.speech.audio.recordings import read_utt2spk
-from nnet.speech.features.vad import VadOptions
 from nnet.speech.folders.folder import ModelFolder, read_folder
-from nnet.speech.folders.xvectors import XvectorOptions
-
-_CHUNK_OPTIONS = ("chunk_size", "min_chunk_size", "pad_input")  # which nnet-xvector-compute has for features too
+from nnet.speech.folders.options import XVECTOR_OPTIONS
 
 
 def add_xvector_options(flags: Flags) -> None:
     audio_flags.add_folder_options(flags)
-    title = "x-vectors from audio"
-    with flags.group(title):
-        for entry in fields(XvectorOptions):
-            if entry.name not in _CHUNK_OPTIONS:
-                flags.option(entry.name.replace("_", "-"), entry.default, entry.metadata["help"])
-    audio_flags.add_options(flags, title, VadOptions)
+    with flags.group("x-vectors from audio"):
+        flags.options(*XVECTOR_OPTIONS)
 
 
 def compute(args: Namespace, options: dict[str, Any]) -> None:
@@ -52,7 +44,8 @@ def compute(args: Namespace, options: dict[str, Any]) -> None:
 
 def embed(args: Namespace) -> None:
     recordings = audio_flags.recordings_of(args.feats, args)
-    options = audio_flags.given_options(args, *audio_flags.FOLDER_KINDS, XvectorOptions, VadOptions)
+    options = audio_flags.given_options(args, *audio_flags.FOLDER_KINDS, *XVECTOR_OPTIONS)
+    options.pop("node", None)
     folder = read_folder(args.model, open_device(args), **options)
     folder.check_embedding(folder.xvector_options)
     _prepare_network(folder, args.node, args.precision)

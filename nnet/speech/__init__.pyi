@@ -5,9 +5,11 @@ from .audio.recordings import find_recordings as find_recordings
 from .features.mel import Features as Features
 from .features.options import FbankOptions as FbankOptions
 from .features.options import MfccOptions as MfccOptions
+from .features.tables import write_features as write_features
 from .folders.folder import ModelFolder as ModelFolder
 from .folders.folder import read_folder as read_folder
 from .folders.streams import AudioStream as AudioStream
 from .folders.streams import finish_all as finish_all
 from .folders.streams import push_all as push_all
 from .ivectors.online import Speaker as Speaker
+from .ivectors.tables import write_ivectors as write_ivectors

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import nnet
-from nnet.finetuning.out_folder import OutFolder
 from nnet.formats.io.files import read_matrix, write_object
 from nnet.speech import MfccOptions, find_recordings, read_folder
+from nnet.speech.confs import read_options
 
 pytestmark = [pytest.mark.usefixtures("work"), pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -27,10 +27,14 @@ def use(folder):
     [
         ("online/conf/online.conf", f"--mfcc-config=/{LONG_NAME}", f"online: .* lacks {LONG_NAME}"),
         ("online/conf/ivector_extractor.conf", f"--lda-matrix={LONG_NAME}", f"online: .* lacks {LONG_NAME}"),
-        ("online/conf/ivector_extractor.conf", "--max-count=-1", "extractor.conf:8: --max-count must be at least 0"),
+        (
+            "online/conf/ivector_extractor.conf",
+            "--max-count=-1",
+            "extractor.conf:8: --max-count=-1: expected at least 0",
+        ),
         ("online/conf/mfcc.conf", "--window-type=ham", "mfcc.conf:6: --window-type=ham: expected one of"),
         ("online/conf/online_cmvn.conf", "--skip-dims=10", "online_cmvn.conf: --skip-dims=10: expected columns"),
-        ("vosk/conf/model.conf", "--frame-subsampling-factor=0", "model.conf:3: --frame-subsampling-factor must"),
+        ("vosk/conf/model.conf", "--frame-subsampling-factor=0", "model.conf:3: --frame-subsampling-factor=0: exp"),
     ],
     ids=["long feature conf", "long matrix", "range", "choice", "columns", "subsampling"],
 )
@@ -88,14 +92,16 @@ def test_a_feature_conf_reads_as_a_config_file_does():
         "--num-ceps=10#was --num-ceps=11\n--Snip_Edges=0 --window-type='hamming' # 2\n--htk-compat#x\n--dither=0 \\\n"
     )
     expected = MfccOptions(num_ceps=10, snip_edges=False, window_type="hamming", htk_compat=True, dither=0)
-    assert MfccOptions.from_conf("my.conf") == expected
+    assert read_options(MfccOptions, Path("my.conf")) == expected
 
 
-def test_a_table_of_scores_that_was_edited_is_named():
-    out = OutFolder(Path("tuned"), Path("vosk"))
-    out.create()
-    path = out.write_table("scores.tsv", ["key", "score"], [["a", 1]])
-    assert out.read_table("scores.tsv", ["key", "score"]) == [["a", "1"]]
-    path.write_text("key\tscore\na\t1\tmy note\n")
-    with pytest.raises(nnet.FormatError, match=r"scores\.tsv: expected the columns key, score"):
-        out.read_table("scores.tsv", ["key", "score"])
+@pytest.mark.parametrize("line", ["--import=x.py", "--allow-pipes", "--write-utt2dur=ark:|touch ran", "--config=a|"])
+def test_a_file_of_settings_grants_nothing(line, cli):
+    Path("x.py").write_text("open('ran', 'w')")
+    mfcc_conf = Path("vosk/conf/mfcc.conf")
+    for conf in mfcc_conf, Path("extractor.conf"):
+        conf.write_text(f"{conf.read_text()}{line}\n")
+    assert "mfcc.conf:6" in cli("features", f"--config={mfcc_conf}", "audio", "ark:out", status=1).err
+    assert "mfcc.conf:6" in cli("compute", "vosk", "audio", "ark:out", status=1).err
+    log = cli("ivectors", "--config=extractor.conf", "spk2utt", "ark:feats.ark", "ark:out", status=1).err
+    assert "extractor.conf:8" in log and not Path("ran").exists()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.speech_cases import FEATURES, assert_tables_agree, relative_error, speech
 
 import nnet
-from nnet.speech import Audio, FbankOptions, Features, MfccOptions
+from nnet.speech import Audio, FbankOptions, Features, MfccOptions, write_features, write_ivectors
 from nnet.speech.features.cmvn import subtract_sliding_mean
 from nnet.speech.features.mel import FeatureStream
 from nnet.speech.resample import Resampler, resample
@@ -94,5 +94,13 @@ def test_warps_by_speaker_and_durations(work, cli):
 
 
 def test_options_are_checked_in_python_too():
-    with pytest.raises(nnet.ConfigError, match="num-ceps must be a whole number"):
-        MfccOptions(num_ceps="13")
+    assert MfccOptions(num_ceps="12", use_energy="false") == MfccOptions(num_ceps=12, use_energy=False)
+    with pytest.raises(nnet.ConfigError, match=r"--num-ceps=1\.5: expected an integer"):
+        MfccOptions(num_ceps=1.5)
+
+
+def test_python_does_the_programs_jobs(work):
+    write_features("wav.scp", "ark:ours", config="online/conf/mfcc.conf", dither=0)
+    write_ivectors("spk2utt", "ark:feats.ark", "ark:ivectors", config="online/conf/ivector_extractor.conf")
+    assert_tables_agree("ours", "feats.ark", 1e-4)
+    assert_tables_agree("ivectors", "carried.ark", 1e-3)

@@ -62,7 +62,7 @@ def test_an_utterance_without_features_is_counted(work, cli):
         ("--global-cmvn-stats=online/ivector_extractor/final.mat", "expected CMVN statistics"),
         ("--splice-config=online/conf/online_cmvn.conf", "9 spliced frames of 10 features are 90 numbers"),
         ("--splice-config=online/conf/mfcc.conf", "mfcc.conf:1: unknown option --sample-frequency"),
-        ("--ivector-period=0", "--ivector-period must be"),
+        ("--ivector-period=0", "--ivector-period=0: expected at least 1"),
     ],
 )
 def test_bad_extractors(flags, message, work, cli):

@@ -15,9 +15,9 @@ from support.speech_cases import relative_error, speech
 
 import nnet
 from nnet.speech import Speaker, finish_all, push_all, read_folder
-from nnet.speech.folders.options import IvectorOptions
 from nnet.speech.ivectors.extractor import IvectorExtractor
 from nnet.speech.ivectors.online import extract_ivectors
+from nnet.speech.ivectors.options import IvectorOptions
 
 SIGNAL = speech(1.5, 11025, 0)
 cuts = st.lists(st.integers(0, len(SIGNAL)), max_size=8).map(sorted)

@@ -31,6 +31,14 @@ class Sound(NamedTuple):
     rate: int
     blocks: Iterator[np.ndarray]
 
+    def marked_blocks(self) -> Iterator[tuple[np.ndarray, bool]]:
+        """Each block, and whether it is the last. There is at least one, which may be empty."""
+        block = next(self.blocks, np.zeros(0, np.float32))
+        for following in self.blocks:
+            yield block, False
+            block = following
+        yield block, True
+
 
 @dataclass(frozen=True, eq=False)
 class Audio:

@@ -5,7 +5,6 @@ Statistics are Kaldi's [2, dim + 1] matrix: the sums of the frames and then thei
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,24 +13,25 @@ from nnet.errors import ConfigError, FormatError
 from nnet.formats.io.files import read_matrix
 from nnet.formats.tables.values import read_finite
 from nnet.formats.text.config import to_ints
-from nnet.speech.options import FlagSet, option
+from nnet.options import Options, option
+from nnet.speech.confs import read_options
 
 _VARIANCE_FLOOR = 1e-20
 _LARGEST_MOMENT = 1e30  # of a mean or a mean square; with more, normalised features could overflow a float32
 _BLOCK = 1 << 13  # frames
 
 
-@dataclass(frozen=True)
-class OnlineCmvnOptions(FlagSet):
-    cmn_window: int = option(600, "normalise by this many of the latest frames", 1)
-    speaker_frames: int = option(600, "until there are so many, add up to this many of the speaker's earlier ones", 0)
-    global_frames: int = option(200, "and then up to this many of the global statistics", 0)
+class OnlineCmvnOptions(Options):
+    cmn_window: int = option(600, "normalise by this many of the latest frames", at_least=1)
+    speaker_frames: int = option(
+        600, "until there are so many, add up to this many of the speaker's earlier ones", at_least=0
+    )
+    global_frames: int = option(200, "and then up to this many of the global statistics", at_least=0)
     norm_means: bool = option(True, "subtract the mean")
     norm_vars: bool = option(False, "divide by the standard deviation")
     skip_dims: str = option("", "columns to leave alone, such as 0:1")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         if self.norm_vars and not self.norm_means:
             raise ConfigError("--norm-vars cannot go with --norm-means=false")
 
@@ -40,7 +40,7 @@ class OnlineCmvn:
     """The options and the global statistics, which streams share."""
 
     def __init__(self, conf: Path | None, stats_file: Path) -> None:
-        self.options = OnlineCmvnOptions.from_conf(conf)
+        self.options = read_options(OnlineCmvnOptions, conf)
         self.stats = read_finite(read_matrix, stats_file).astype(np.float64)
         if len(self.stats) != 2 or not abs(self.stats).max() < _LARGEST_MOMENT * self.stats[0, -1]:
             raise FormatError(f"{stats_file}: expected CMVN statistics: two finite rows, the first ending in a count")

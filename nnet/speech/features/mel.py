@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -23,7 +22,7 @@ class Features:
     """Turns sound into rows of features. It holds no state, so streams and threads can share it."""
 
     def __init__(self, options: FeatureOptions) -> None:
-        self.options = options
+        self.options, self.dim = options, options.dim
         self._window = filters.window(options)
         self._uses_power = not isinstance(options, FbankOptions) or options.use_power
         self._uses_log = not isinstance(options, FbankOptions) or options.use_log_fbank
@@ -33,25 +32,16 @@ class Features:
             self._filters = np.repeat(self._filters, 2, axis=0)
 
     def compute(self, audio: AudioLike, sample_rate: int | None = None) -> np.ndarray:
-        """[frames, dim] for a file, a `Recording`, an `Audio`, or samples on the 16-bit scale."""
+        """[frames, dim] for a file, a `Recording`, an `Audio`, or samples: floats from -1 to 1, or 16-bit."""
         utterance = as_utterance(audio, sample_rate, self.options.rate)
         with utterance.open() as sound:
             return self.of_sound(sound, utterance.key)
 
     def of_sound(self, sound: Sound, key: str) -> np.ndarray:
-        rows = np.zeros((0, self.options.dim), np.float32)
-        for block, _ in self.blocks(sound, key):
-            append_rows(rows, block)
+        stream, rows = FeatureStream(self, sound.rate, key), np.zeros((0, self.dim), np.float32)
+        for samples, is_last in sound.marked_blocks():
+            append_rows(rows, stream.push(samples, is_last))
         return rows
-
-    def blocks(self, sound: Sound, key: str) -> Iterator[tuple[np.ndarray, bool]]:
-        """The rows, some seconds at a time, and whether they are the last. A short recording is one block."""
-        stream = FeatureStream(self, sound.rate, key)
-        samples = next(sound.blocks, np.zeros(0, np.float32))
-        for following in sound.blocks:
-            yield stream.push(samples), False
-            samples = following
-        yield stream.push(samples, last=True), True
 
     @fork_waits()
     def of_frames(self, frames: np.ndarray) -> np.ndarray:

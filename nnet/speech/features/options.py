@@ -2,40 +2,43 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import numpy as np
 
 from nnet.errors import ConfigError
+from nnet.options import Options, TableName, option
 from nnet.speech.audio.samples import MAX_RATE, MIN_RATE, checked_rate
-from nnet.speech.options import FlagSet, option
 
 WINDOWS = ("povey", "hamming", "hanning", "sine", "blackman", "rectangular")
 _MAX_WINDOW = 1 << 16  # samples
 
 
-@dataclass(frozen=True)
-class FeatureOptions(FlagSet):
+class FeatureOptions(Options):
     """What MFCC and filterbank features share."""
 
-    IGNORED = FlagSet.IGNORED | {"debug_mel", "max_feature_vectors"}
+    IGNORED_FLAGS = frozenset({"debug-mel", "max-feature-vectors"})
 
-    sample_frequency: float = option(16000.0, "the sample rate, in Hz, at which features are made", MIN_RATE, MAX_RATE)
+    sample_frequency: float = option(
+        16000.0, "the sample rate, in Hz, at which features are made", at_least=MIN_RATE, at_most=MAX_RATE
+    )
     allow_downsample: bool = option(False, "resample audio of a higher rate")
     allow_upsample: bool = option(False, "resample audio of a lower rate")
-    frame_length: float = option(25.0, "in milliseconds", 0, 10_000)
-    frame_shift: float = option(10.0, "in milliseconds", 0, 10_000)
+    frame_length: float = option(25.0, "in milliseconds", at_least=0, at_most=10_000)
+    frame_shift: float = option(10.0, "in milliseconds", at_least=0, at_most=10_000)
     snip_edges: bool = option(True, "make only frames that fit; if false, mirror the ends of the signal")
-    dither: float = option(1.0, "the standard deviation of noise added to each frame, seeded by the key", 0, 32768)
+    dither: float = option(
+        1.0, "the standard deviation of noise added to each frame, seeded by the key", at_least=0, at_most=32768
+    )
     remove_dc_offset: bool = option(True, "subtract each frame's mean")
-    preemphasis_coefficient: float = option(0.97, "subtract this much of the sample before", 0, 1)
+    preemphasis_coefficient: float = option(0.97, "subtract this much of the sample before", at_least=0, at_most=1)
     window_type: str = option("povey", ", ".join(WINDOWS), choices=WINDOWS)
-    blackman_coeff: float = option(0.42, "the constant of the Blackman window", -10, 10)
+    blackman_coeff: float = option(0.42, "the constant of the Blackman window", at_least=-10, at_most=10)
     round_to_power_of_two: bool = option(True, "pad each frame with zeros to a power of two")
-    num_mel_bins: int = option(23, "the number of triangular filters", 3, 4096)
-    low_freq: float = option(20.0, "where the first filter starts, in Hz", 0)
+    num_mel_bins: int = option(23, "the number of triangular filters", at_least=3, at_most=4096)
+    low_freq: float = option(20.0, "where the first filter starts, in Hz", at_least=0)
     high_freq: float = option(0.0, "where the last filter ends; if not positive, relative to the Nyquist frequency")
-    vtln_warp: float = option(1.0, "the factor of vocal tract length normalisation", 0.1, 10)
+    vtln_warp: float = option(1.0, "the factor of vocal tract length normalisation", at_least=0.1, at_most=10)
     vtln_low: float = option(100.0, "the lower bend of the warping function, in Hz")
     vtln_high: float = option(-500.0, "its upper bend; if negative, relative to the Nyquist frequency")
     use_energy: bool = option(False, "give the log energy: in place of C0 (mfcc's default), or as a column of fbank")
@@ -43,8 +46,7 @@ class FeatureOptions(FlagSet):
     energy_floor: float = option(0.0, "the least energy")
     htk_compat: bool = option(False, "put the energy or C0 last, as HTK does")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         checked_rate(self.sample_frequency)
         if self.shift < 1 or not 2 <= self.window_size <= _MAX_WINDOW:
             sizes = f"{self.window_size} and {self.shift} samples"
@@ -83,16 +85,15 @@ class FeatureOptions(FlagSet):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
 class MfccOptions(FeatureOptions):
     """The flags of compute-mfcc-feats, as keywords with underscores, and with its defaults."""
 
     use_energy: bool = option(True, "give the log energy: in place of C0 (mfcc's default), or as a column of fbank")
-    num_ceps: int = option(13, "mfcc: the number of coefficients, C0 included", 1)
+    num_ceps: int = option(13, "mfcc: the number of coefficients, C0 included", at_least=1)
     cepstral_lifter: float = option(22.0, "mfcc: the constant that scales up the higher coefficients; 0 for none")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        super().check()
         if self.num_ceps > self.num_mel_bins:
             raise ConfigError(f"--num-ceps={self.num_ceps} is more than --num-mel-bins={self.num_mel_bins}")
 
@@ -101,7 +102,6 @@ class MfccOptions(FeatureOptions):
         return self.num_ceps
 
 
-@dataclass(frozen=True)
 class FbankOptions(FeatureOptions):
     """The flags of compute-fbank-feats, as keywords with underscores, and with its defaults."""
 
@@ -114,3 +114,27 @@ class FbankOptions(FeatureOptions):
 
 
 FEATURE_TYPES: dict[str, type[FeatureOptions]] = {"mfcc": MfccOptions, "fbank": FbankOptions}
+
+
+def refuse_other_types(keywords: Iterable[str], feature_type: str) -> None:
+    """A keyword of another type of features would be ignored in silence."""
+    declared = {name: each for kind in FEATURE_TYPES.values() for name, each in kind.declared().items()}
+    for name in keywords:
+        if name in declared and name not in FEATURE_TYPES[feature_type].declared():
+            raise ConfigError(f"--{declared[name].flag} is no option of {feature_type} features")
+
+
+class FeatureTableOptions(Options):
+    """What nnet-features does beyond computing each utterance's features."""
+
+    type: str = option("mfcc", ", ".join(FEATURE_TYPES), choices=tuple(FEATURE_TYPES))
+    subtract_mean: bool = option(False, "subtract each utterance's mean")
+    min_duration: float = option(0.0, "skip recordings of fewer seconds")
+    vtln_map: TableName = option("", "a text table with a warp factor for each utterance or speaker")
+    utt2spk: TableName = option("", "the speaker of each utterance, if --vtln-map is by speaker")
+    write_utt2dur: str = option("", "a table to write the durations to, such as ark,t:utt2dur")
+    output_format: str = option("kaldi", "only kaldi: HTK's files are not written", choices=("kaldi",))
+
+    def check(self) -> None:
+        if self.utt2spk and not self.vtln_map:
+            raise ConfigError("--utt2spk is only for a --vtln-map that is by speaker")

@@ -13,39 +13,40 @@ from typing import Any
 import numpy as np
 
 from nnet.devices import Device
-from nnet.errors import ConfigError, FormatError, located, options_of, suggest
+from nnet.errors import ConfigError, FormatError, located
 from nnet.network import Network, read
-from nnet.runtime.inference.chunks import ComputeOptions
+from nnet.options import split_keywords
+from nnet.runtime.options import ComputeOptions, StreamOptions
 from nnet.speech.audio.reading import AudioLike, Utterance, as_utterance
 from nnet.speech.audio.recordings import find_recordings
-from nnet.speech.features.cmvn import OnlineCmvn
-from nnet.speech.features.mel import Features
-from nnet.speech.features.options import FEATURE_TYPES
+from nnet.speech.audio.samples import LiveScaler, checked_rate
+from nnet.speech.confs import among, read_options
 from nnet.speech.features.vad import VadOptions
-from nnet.speech.folders.front_end import FrontEnd, Inputs
+from nnet.speech.folders.front_end import FrontEnd, Inputs, front_end_of
 from nnet.speech.folders.layouts import Layout, find_layout
-from nnet.speech.folders.options import FileOptions, IvectorOptions
-from nnet.speech.folders.pieces import OnFailure, PieceComputer, too_short
-from nnet.speech.folders.streams import AudioStream
-from nnet.speech.folders.xvectors import Whitener, XvectorOptions, speech_frames, with_extract_config
-from nnet.speech.ivectors.extractor import IvectorExtractor, require_sizes
+from nnet.speech.folders.options import FRONT_END_OPTIONS, XVECTOR_OPTIONS, FileOptions, XvectorOptions
+from nnet.speech.folders.pieces import OnFailure, PieceComputer
+from nnet.speech.folders.streams import AudioStream, LiveFrontEnd
+from nnet.speech.folders.xvectors import Whitener, speech_frames, with_extract_config
+from nnet.speech.ivectors.extractor import require_sizes
 from nnet.speech.ivectors.online import Speaker
-from nnet.speech.options import flag_name
 
 _PITCH_DIMS = (3, 4)  # columns that Kaldi's pitch features add
 
 
-def read_folder(path: str | Path, device: str | Device = "cpu", **options: Any) -> ModelFolder:
+def read_folder(
+    path: str | Path, device: str | Device = "cpu", *, frame_subsampling_factor: int | None = None, **options: Any
+) -> ModelFolder:
     """A model folder of Vosk's or Kaldi's, which runs on audio.
 
     Args:
         path: the folder. docs/audio.md lists the layouts.
         device: where its network computes: `cpu`, `cuda[:N]` or `opencl[:N]`.
+        frame_subsampling_factor: in place of the folder's.
         **options: Kaldi's flags, with underscores, to override the folder's settings: `dither=0`.
     """
-    files = FileOptions.from_settings({}, {name: _as_text(value) for name, value in options.items()})
-    layout = find_layout(Path(path), files)
-    _check_names(options, layout)
+    split_keywords(options, *FRONT_END_OPTIONS, *XVECTOR_OPTIONS)
+    layout = find_layout(Path(path), FileOptions(**among(options, FileOptions)))
     network = read(layout.network, device) if layout.network.is_file() else None
     if network:
         needs_ivectors = "ivector" in network.input_dims
@@ -55,45 +56,18 @@ def read_folder(path: str | Path, device: str | Device = "cpu", **options: Any) 
     assert network is not None
     if layout.extract_config:
         network = with_extract_config(network, layout.extract_config)
-    front_end = _front_end(layout, needs_ivectors, options)
+    front_end = front_end_of(layout, needs_ivectors, options)
     with located(str(layout.folder)):
         require_sizes(_mismatches(layout, front_end, network))
-    return ModelFolder(layout, front_end, network, options)
-
-
-def _as_text(value: Any) -> Any:
-    return str(value) if isinstance(value, Path) else value
-
-
-def _check_names(options: Mapping[str, Any], layout: Layout) -> None:
-    kinds = (FEATURE_TYPES[layout.feature_type], IvectorOptions, VadOptions, XvectorOptions, FileOptions)
-    known = ["frame_subsampling_factor", *(name for kind in kinds for name in kind.names())]
-    for name in options:
-        if name in known:
-            continue
-        if any(name in kind.names() for kind in FEATURE_TYPES.values()):
-            raise ConfigError(f"{layout.folder}: {flag_name(name)} is no option of its features, {layout.feature_type}")
-        raise ConfigError(f"unknown option '{name}'{suggest(name, known)}")
+        factor = layout.subsampling_factor(network) if frame_subsampling_factor is None else frame_subsampling_factor
+        factor = StreamOptions(frame_subsampling_factor=factor).frame_subsampling_factor
+    return ModelFolder(layout, front_end, network, factor, options)
 
 
 def _require_files(layout: Layout, missing: list[Path]) -> None:
     if missing:
         names = ", ".join(layout.shown(path) for path in missing)
         raise FormatError(f"{layout.folder}: this {layout.kind} lacks {names}")
-
-
-def _front_end(layout: Layout, needs_ivectors: bool, options: Mapping[str, Any]) -> FrontEnd:
-    resampling = {"allow_downsample": True, "allow_upsample": True}
-    feature_options = FEATURE_TYPES[layout.feature_type].from_conf(layout.feature_conf, {**resampling, **options})
-    with located(str(layout.feature_conf or layout.folder)):
-        features = Features(feature_options)
-    extractor = cmvn = None
-    if needs_ivectors and layout.extractor:
-        settings = IvectorOptions.from_settings(layout.extractor.settings, options)
-        extractor = IvectorExtractor(layout.extractor.files, settings)
-    if layout.cmvn_stats:
-        cmvn = OnlineCmvn(layout.cmvn_conf, layout.cmvn_stats)
-    return FrontEnd(features, extractor, cmvn)
 
 
 def _mismatches(layout: Layout, front_end: FrontEnd, network: Network) -> list[str]:
@@ -117,20 +91,20 @@ class ModelFolder:
     """Made by `read_folder`. Its `network` may be changed in place, or replaced.
 
     Wherever a method takes `audio`, that is a file's name, `(samples, rate)`, or samples at `sample_rate`, which is the
-    model's unless it is given. Samples are on the 16-bit scale, whatever their type.
+    model's unless it is given. Samples are floats from -1 to 1, or on the 16-bit scale.
     """
 
-    def __init__(self, layout: Layout, front_end: FrontEnd, network: Network, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, layout: Layout, front_end: FrontEnd, network: Network, subsampling: int, options: Mapping[str, Any]
+    ) -> None:
         self.layout, self.front_end, self.network = layout, front_end, network
-        self.frame_subsampling_factor: int = options.get("frame_subsampling_factor", layout.frame_subsampling_factor)
-        with located(str(layout.folder)):
-            ComputeOptions(frame_subsampling_factor=self.frame_subsampling_factor)  # checks it
+        self.frame_subsampling_factor = subsampling
         chunking = {
             "chunk_size": layout.max_chunk_size or XvectorOptions.chunk_size,
             "min_chunk_size": layout.min_chunk_size,
         }
-        self.xvector_options = XvectorOptions.from_settings({}, {**chunking, **options})
-        self.vad_options = VadOptions.from_conf(layout.vad_conf, options)
+        self.xvector_options = XvectorOptions(**among({**chunking, **options}, XvectorOptions))
+        self.vad_options = read_options(VadOptions, layout.vad_conf, options)
         is_from_recipe = layout.extract_config or layout.max_chunk_size
         if is_from_recipe and self.xvector_options.vad and not layout.vad_conf and self.vad_options == VadOptions():
             logging.getLogger("nnet").warning(
@@ -191,9 +165,8 @@ class ModelFolder:
         self._require_acoustic_model()
         with located(str(self.layout.network)):
             stream = self.network.stream(**{"frame_subsampling_factor": self.frame_subsampling_factor, **options})
-        return AudioStream(
-            self.front_end, stream, self.sample_rate if sample_rate is None else sample_rate, speaker, key, full_scale
-        )
+        rate = checked_rate(self.sample_rate if sample_rate is None else sample_rate)
+        return AudioStream(LiveScaler(rate, full_scale), LiveFrontEnd(self.front_end, rate, key, speaker), stream)
 
     def _require_acoustic_model(self) -> None:
         if self.layout.is_speaker_model:
@@ -201,7 +174,7 @@ class ModelFolder:
 
     def _computer(self, precision: str | None = None, **options: Any) -> PieceComputer:
         self._require_acoustic_model()
-        settings = options_of(ComputeOptions, {"frame_subsampling_factor": self.frame_subsampling_factor, **options})
+        settings = ComputeOptions.from_keywords({"frame_subsampling_factor": self.frame_subsampling_factor, **options})
         network = self.network.with_precision(precision)
         with located(str(self.layout.network)):
             return PieceComputer(self.front_end, network, settings)
@@ -210,22 +183,23 @@ class ModelFolder:
         self, audio: AudioLike, sample_rate: int | None = None, *, precision: str | None = None, **options: Any
     ) -> np.ndarray:
         """One vector for an utterance. The keywords are nnet-xvector-compute's flags, such as `whiten=True`."""
-        settings = options_of(XvectorOptions, {**vars(self.xvector_options), **options})
+        settings = XvectorOptions.from_keywords({**vars(self.xvector_options), **options})
         self.check_embedding(settings)
         utterance = as_utterance(audio, sample_rate, self.sample_rate)
         feats = self._speech_frames(utterance, settings)
         chunk_size = settings.chunk_size if settings.chunk_size >= 0 else self.layout.max_chunk_size or -1
         with located(utterance.name):
             xvector = self.network.embed(
-                feats, chunk_size, settings.min_chunk_size, settings.pad_input, precision=precision
+                feats, chunk_size, settings.min_chunk_size, settings.pad_input, node=settings.node, precision=precision
             )
         return self._whitener.apply(xvector, settings.normalize_length) if settings.whiten else xvector
 
     def _speech_frames(self, utterance: Utterance, settings: XvectorOptions) -> np.ndarray:
-        feats = self.front_end.raw_features(utterance)
-        with located(utterance.name):
+        with utterance.open() as sound:
+            self.front_end.check_bandwidth(sound.rate)
+            feats = self.front_end.features.of_sound(sound, utterance.key)
             if not len(feats):
-                raise ConfigError(too_short(self.front_end))
+                raise self.front_end.too_short()
             return speech_frames(feats, settings, self.vad_options)
 
     def check_embedding(self, settings: XvectorOptions) -> None:
@@ -237,7 +211,7 @@ class ModelFolder:
             cause = f"its max_chunk_size is {most}, and the network would ignore the rest of each chunk"
             raise ConfigError(f"{self.layout.folder}: --chunk-size={settings.chunk_size} is too large: {cause}")
         if settings.whiten:
-            self._whitener.apply(np.zeros(self.network.dim("output")), normalize_length=False)
+            self._whitener.apply(np.zeros(self.network.dim(settings.node)), normalize_length=False)
 
     @cached_property
     def _whitener(self) -> Whitener:

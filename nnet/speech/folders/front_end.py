@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import logging
-from typing import NamedTuple
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnet.speech.audio.reading import AudioLike, Utterance, as_utterance
+from nnet.errors import ConfigError, located
+from nnet.options import split_keywords
+from nnet.speech.audio.reading import AudioLike, as_utterance
+from nnet.speech.confs import among, read_options
 from nnet.speech.features.cmvn import CmvnStream, OnlineCmvn
-from nnet.speech.features.mel import Features
-from nnet.speech.ivectors.extractor import IvectorExtractor
-from nnet.speech.ivectors.online import Speaker, extract_ivectors
-
-_BLOCK = 4096  # frames
+from nnet.speech.features.mel import Features, FeatureStream
+from nnet.speech.features.options import FEATURE_TYPES, refuse_other_types
+from nnet.speech.folders.layouts import ExtractorLayout, Layout, read_extractor_conf
+from nnet.speech.folders.options import FRONT_END_OPTIONS, FileOptions
+from nnet.speech.ivectors.extractor import IvectorExtractor, require_sizes
+from nnet.speech.ivectors.online import IvectorStream, Speaker
+from nnet.speech.ivectors.options import IvectorOptions
+from nnet.speech.rows import append_rows
 
 
 class Inputs(NamedTuple):
@@ -22,6 +30,8 @@ class Inputs(NamedTuple):
 
 
 class FrontEnd:
+    """It holds no utterance's state, so streams and threads can share it."""
+
     def __init__(
         self, features: Features, extractor: IvectorExtractor | None = None, cmvn: OnlineCmvn | None = None
     ) -> None:
@@ -35,18 +45,16 @@ class FrontEnd:
 
     def inputs(self, audio: AudioLike, sample_rate: int | None = None, speaker: Speaker | None = None) -> Inputs:
         """The network's inputs for one utterance. Give the same `speaker` with each utterance of one person."""
-        feats = self.raw_features(as_utterance(audio, sample_rate, self.features.options.rate))
-        ivectors = extract_ivectors(self.extractor, feats, speaker) if self.extractor else None
-        normalizer = Normalizer(self.cmvn, speaker)
-        for start in range(0, len(feats), _BLOCK):
-            feats[start : start + _BLOCK] = normalizer.push(feats[start : start + _BLOCK])
-        normalizer.update_speaker()
-        return Inputs(feats, ivectors)
-
-    def raw_features(self, utterance: Utterance) -> np.ndarray:
+        utterance = as_utterance(audio, sample_rate, self.features.options.rate)
+        feats, ivectors = np.zeros((0, self.features.dim), np.float32), []
         with utterance.open() as sound:
-            self.check_bandwidth(sound.rate)
-            return self.features.of_sound(sound, utterance.key)
+            stream = FrontEndStream(self, sound.rate, utterance.key, speaker)
+            for samples, is_last in sound.marked_blocks():
+                append_rows(feats, stream.push(samples, is_last))
+                if stream.ivectors:
+                    ivectors.append(stream.ivectors.of_new_periods(is_last))
+        stream.update_speaker()
+        return Inputs(feats, np.concatenate(ivectors) if ivectors else None)
 
     def check_bandwidth(self, sample_rate: int) -> None:
         """Warn, once, of audio that leaves the upper filters empty."""
@@ -60,17 +68,65 @@ class FrontEnd:
                 options.top_freq,
             )
 
+    def too_short(self) -> ConfigError:
+        return ConfigError(f"the audio is too short for one frame of {self.features.options.frame_length:g} ms")
 
-class Normalizer:
-    """The online CMVN of a network's input, for one utterance. Without `cmvn`, it changes nothing."""
 
-    def __init__(self, cmvn: OnlineCmvn | None, speaker: Speaker | None) -> None:
+class FrontEndStream:
+    """One utterance, whose samples come in pieces of any length. The key seeds the dither."""
+
+    def __init__(self, front_end: FrontEnd, sample_rate: int, key: str, speaker: Speaker | None) -> None:
+        front_end.check_bandwidth(sample_rate)
         self._speaker = speaker
-        self._stream = CmvnStream(cmvn, speaker.input_cmvn if speaker else None) if cmvn else None
+        self._features = FeatureStream(front_end.features, sample_rate, key)
+        self._cmvn = CmvnStream(front_end.cmvn, speaker.input_cmvn if speaker else None) if front_end.cmvn else None
+        self.ivectors = IvectorStream(front_end.extractor, speaker) if front_end.extractor else None
 
-    def push(self, feats: np.ndarray) -> np.ndarray:
-        return self._stream.push(feats) if self._stream else feats
+    def push(self, samples: np.ndarray, last: bool) -> np.ndarray:
+        """The network's features that these samples complete. `ivectors` takes them too, as they were computed."""
+        feats = self._features.push(samples, last)
+        if self.ivectors:
+            self.ivectors.push(feats, last)
+        return self._cmvn.push(feats) if self._cmvn else feats
 
     def update_speaker(self) -> None:
-        if self._stream and self._speaker:
-            self._speaker.input_cmvn = self._stream.speaker_stats
+        """Call it after the last i-vector has been estimated."""
+        if self._cmvn and self._speaker:
+            self._speaker.input_cmvn = self._cmvn.speaker_stats
+        if self.ivectors:
+            self.ivectors.update_speaker()
+
+
+def front_end_of(layout: Layout, needs_ivectors: bool, overrides: Mapping[str, Any]) -> FrontEnd:
+    """A folder's own. It resamples whatever it is given."""
+    overrides = {"allow_downsample": True, "allow_upsample": True, **overrides}
+    with located(str(layout.folder)):
+        refuse_other_types(overrides, layout.feature_type)
+    features = _features(layout.feature_type, layout.feature_conf, overrides)
+    extractor = _extractor(layout.extractor, overrides) if needs_ivectors and layout.extractor else None
+    return FrontEnd(features, extractor, OnlineCmvn(layout.cmvn_conf, layout.cmvn_stats) if layout.cmvn_stats else None)
+
+
+def read_front_end(feature_type: str | None = None, **options: Any) -> FrontEnd:
+    """One that belongs to no folder. The keywords are those of `FRONT_END_OPTIONS`, and the default type is mfcc."""
+    split_keywords(options, *FRONT_END_OPTIONS)
+    files = FileOptions(**among(options, FileOptions))
+    if files.feature_type and feature_type not in (None, files.feature_type):
+        raise ConfigError(f"--feature-type={feature_type} cannot go with --{files.feature_type}-config")
+    feature_type = files.feature_type or feature_type or "mfcc"
+    refuse_other_types(options, feature_type)
+    features = _features(feature_type, files.mfcc_config or files.fbank_config, options)
+    if not files.ivector_extraction_config:
+        return FrontEnd(features)
+    extractor = _extractor(read_extractor_conf(files.ivector_extraction_config), options)
+    require_sizes(extractor.mismatches(features.options.dim))
+    return FrontEnd(features, extractor)
+
+
+def _features(feature_type: str, conf: Path | None, overrides: Mapping[str, Any]) -> Features:
+    with located(str(conf or "")):
+        return Features(read_options(FEATURE_TYPES[feature_type], conf, overrides))
+
+
+def _extractor(layout: ExtractorLayout, overrides: Mapping[str, Any]) -> IvectorExtractor:
+    return IvectorExtractor(layout.files, IvectorOptions(**{**layout.settings, **among(overrides, IvectorOptions)}))

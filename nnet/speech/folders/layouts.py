@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import Any
 
-from nnet.errors import ConfigError, FormatError
+from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.io.files import read_text
+from nnet.formats.text.settings import keywords_of, read_settings
 from nnet.limits import MAX_CONTEXT, MAX_ELEMENTS
+from nnet.network import Network
+from nnet.options import Options, option
+from nnet.scalars import to_int
+from nnet.speech.confs import among, first_existing, named_by_conf, read_keywords, relocated
 from nnet.speech.features.options import FEATURE_TYPES
 from nnet.speech.folders.options import FileOptions
 from nnet.speech.ivectors.extractor import ExtractorFiles
-from nnet.speech.options import ConfValue, flag_name, read_option_file
+from nnet.speech.ivectors.options import ExtractorFileOptions, IvectorOptions
 
 _GRAPH_FILES = (
     "HCLG.fst",
@@ -26,24 +31,37 @@ _GRAPH_FILES = (
     "tree",
     "den.fst",
 )
+_PHONE_FILES = tuple(
+    f"{name}.{suffix}"
+    for name in ("word_boundary", "align_lexicon", "optional_silence", "silence", "disambig")
+    for suffix in ("int", "txt", "csl")
+)
 _LANG_FILES = (
     *_GRAPH_FILES,
-    *("phones.txt", "optional_silence.int", "silence.csl", "align_lexicon.int", "align_lexicon.txt", "num_pdfs"),
+    *(
+        "phones.txt",
+        "optional_silence.int",
+        "silence.csl",
+        "align_lexicon.int",
+        "align_lexicon.txt",
+        "num_pdfs",
+        "lexicon.txt",
+        "lexiconp.txt",
+    ),
     *("frame_subsampling_factor", "cmvn_opts", "online_cmvn"),
 )
 _RESCORING_FILES = (  # Vosk's
     *("rescore/G.carpa", "rescore/G.fst", "rnnlm/final.raw", "rnnlm/word_feats.txt"),
     *("rnnlm/feat_embedding.final.mat", "rnnlm/special_symbol_opts.conf"),
 )
-_SUBFOLDERS = ("conf", "ivector_extractor")  # that prepare_online_decoding.sh makes
-_VOSK_MAX_COUNT = ConfValue("100", "Vosk's default")
+_VOSK_MAX_COUNT = 100
 _NO_PITCH = "this model needs pitch features, which nnet does not compute"
 
 
 @dataclass
 class ExtractorLayout:
     files: ExtractorFiles
-    settings: dict[str, ConfValue]  # those of IvectorOptions
+    settings: dict[str, Any]  # those of IvectorOptions
 
 
 @dataclass
@@ -58,7 +76,7 @@ class Layout:
     cmvn_stats: Path | None = None  # if the network takes normalised features
     cmvn_conf: Path | None = None
     extractor: ExtractorLayout | None = None
-    frame_subsampling_factor: int = 1
+    stated_subsampling: int | None = None
     other_files: list[Path] = field(default_factory=list)
     optional_files: list[Path] = field(default_factory=list)  # others that the folder's own decoder reads
     # For x-vectors
@@ -69,6 +87,13 @@ class Layout:
     transform: Path | None = None
     max_chunk_size: int | None = None  # the most frames that the network pools
     min_chunk_size: int = 25
+
+    @property
+    def frame_subsampling_factor(self) -> int:
+        return self.stated_subsampling or 1
+
+    def subsampling_factor(self, network: Network) -> int:
+        return self.stated_subsampling or 1
 
     def missing(self, needs_ivectors: bool) -> list[Path]:
         return [path for path in self._needed(needs_ivectors) if not os.path.isfile(path)]
@@ -83,7 +108,7 @@ class Layout:
         """The first place that holds HCLG.fst or HCLr.fst. Kaldi's recipes leave theirs in graph_tgsmall/ or so."""
         homes = (self.folder, self.network.parent)
         places = [place for home in homes for place in (home / "graph", home, *sorted(home.glob("*graph*")))]
-        return next((place for place in places if _first(place / "HCLG.fst", place / "HCLr.fst")), None)
+        return next((place for place in places if first_existing(place / "HCLG.fst", place / "HCLr.fst")), None)
 
     def graph(self) -> Path:
         """HCLG.fst, or HCLr.fst with Gr.fst beside it."""
@@ -91,9 +116,9 @@ class Layout:
         if place is None:
             expected = "HCLG.fst, or HCLr.fst and Gr.fst, in it or in graph/"
             raise FormatError(f"{self.folder}: there is no decoding graph: expected {expected}")
-        if not _first(place / "HCLG.fst", place / "Gr.fst"):
+        if not first_existing(place / "HCLG.fst", place / "Gr.fst"):
             raise FormatError(f"{place}: it has HCLr.fst, but not the Gr.fst that goes with it")
-        return _first(place / "HCLG.fst") or place / "HCLr.fst"
+        return first_existing(place / "HCLG.fst") or place / "HCLr.fst"
 
     def find(self, *names: str) -> Path | None:
         """The first of these files, such as `tree` or `words.txt`, that is with the graph, the network or the lang."""
@@ -113,7 +138,7 @@ class Layout:
         """Every file that a decoder, or nnet, reads from this folder. A conf may name one that lies outside it."""
         files = [*self._needed(with_ivectors=True), *self.optional_files, *map(self.find, _LANG_FILES)]
         if place := self.graph_folder():
-            files += [*(place / name for name in _GRAPH_FILES), *sorted(place.glob("phones/*"))]
+            files += [*(place / name for name in _GRAPH_FILES), *(place / "phones" / name for name in _PHONE_FILES)]
         files += [self.folder / name for name in _RESCORING_FILES]
         return list(dict.fromkeys(path for path in files if path and os.path.isfile(path)))
 
@@ -131,7 +156,9 @@ def find_layout(folder: Path, given: FileOptions | None = None) -> Layout:
         layout = _kaldi_online(folder)
     elif nnet_dir := _xvector_nnet_dir(folder):
         layout = _kaldi_xvector(folder, nnet_dir)
-    elif (folder / "final.ext.raw").exists() or (_first(folder / "mean.vec") and not _first(folder / "final.raw")):
+    elif (folder / "final.ext.raw").exists() or (
+        first_existing(folder / "mean.vec") and not first_existing(folder / "final.raw")
+    ):
         layout = _vosk_speaker(folder)
     else:
         layout = _flat(folder)
@@ -140,50 +167,52 @@ def find_layout(folder: Path, given: FileOptions | None = None) -> Layout:
 
 
 def _use_given_files(layout: Layout, given: FileOptions) -> None:
-    if given.mfcc_config and given.fbank_config:
-        raise ConfigError("--mfcc-config cannot go with --fbank-config")
-    if given.mfcc_config or given.fbank_config:
-        layout.feature_type = "mfcc" if given.mfcc_config else "fbank"
-        layout.feature_conf = Path(given.mfcc_config or given.fbank_config)
+    if given.feature_type:
+        layout.feature_type, layout.feature_conf = given.feature_type, given.mfcc_config or given.fbank_config
     if given.ivector_extraction_config:
-        layout.extractor = read_extractor_conf(Path(given.ivector_extraction_config))
-    if given.vad_config:
-        layout.vad_conf = Path(given.vad_config)
-    if given.mean_vec:
-        layout.mean = Path(given.mean_vec)
-    if given.transform_mat:
-        layout.transform = Path(given.transform_mat)
+        layout.extractor = read_extractor_conf(given.ivector_extraction_config)
+    layout.vad_conf = given.vad_config or layout.vad_conf
+    layout.mean = given.mean_vec or layout.mean
+    layout.transform = given.transform_mat or layout.transform
 
 
-def _first(*paths: Path) -> Path | None:
-    """The first that exists. `Path.exists` would raise for a name from a conf that is too long, or out of reach."""
-    return next(filter(os.path.exists, paths), None)
-
-
-def _number_in(path: Path, default: int, least: int = 1, most: int = MAX_CONTEXT) -> int:
+def _number_in(path: Path, least: int = 1, most: int = MAX_CONTEXT) -> int | None:
     """Kaldi keeps some numbers in files of their own."""
     if not path.exists():
-        return default
-    return _count(ConfValue(read_text(path).strip(), str(path)), path.name, least, most)
-
-
-def _count(value: ConfValue, name: str, least: int, most: int) -> int:
-    number = value.converted(name, int)
-    if not least <= number <= most:
-        raise ConfigError(f"{value.place}: {flag_name(name)} must be from {least} to {most}, not {number}")
-    return number
+        return None
+    try:
+        if least <= (number := to_int(read_text(path).strip())) <= most:
+            return number
+    except ValueError:
+        pass
+    raise ConfigError(f"{path}: expected a whole number from {least} to {most}")
 
 
 def _find_features(layout: Layout, *places: Path) -> None:
     """mfcc.conf or fbank.conf, in the first of these folders that has one."""
     confs = [place / f"{kind}.conf" for place in places for kind in FEATURE_TYPES]
-    layout.feature_conf = _first(*confs) or confs[0]
+    layout.feature_conf = first_existing(*confs) or confs[0]
     layout.feature_type = layout.feature_conf.stem
 
 
-def _subsampling(settings: Mapping[str, ConfValue], default: int) -> int:
-    name = "frame_subsampling_factor"
-    return _count(settings[name], name, 1, MAX_CONTEXT) if name in settings else default
+class _DecoderOptions(Options):
+    """The lines of online.conf and model.conf that bear on the network's output."""
+
+    frame_subsampling_factor: int | None = option(None, "", at_least=1, at_most=MAX_CONTEXT)
+    feature_type: str = option("mfcc", "", choices=tuple(FEATURE_TYPES))
+    mfcc_config: str = option("", "")
+    fbank_config: str = option("", "")
+    add_pitch: bool = option(False, "")
+    online_pitch_config: str = option("", "")
+    cmvn_config: str = option("", "")
+    global_cmvn_stats: str = option("", "")
+    ivector_extraction_config: str = option("", "")
+
+
+def _read_decoder_conf(conf: Path) -> _DecoderOptions:
+    flags = {each.flag for each in _DecoderOptions.declared().values()}
+    settings = [setting for setting in read_settings(conf) if setting.name in flags] if conf.is_file() else []
+    return _DecoderOptions(**keywords_of(settings, _DecoderOptions))
 
 
 def _vosk(folder: Path) -> Layout:
@@ -191,19 +220,18 @@ def _vosk(folder: Path) -> Layout:
     layout = Layout(folder, "Vosk model", folder / "am/final.mdl", other_files=[model_conf])
     _find_features(layout, folder / "conf")
     _find_vosk_extras(layout, folder / "conf", folder / "am")
-    if model_conf.is_file():
-        layout.frame_subsampling_factor = _subsampling(read_option_file(model_conf), 1)
+    layout.stated_subsampling = _read_decoder_conf(model_conf).frame_subsampling_factor
     return layout
 
 
 def _flat(folder: Path) -> Layout:
     """Vosk's older layout, or any network with its mfcc.conf."""
-    network = _first(folder / "final.mdl", folder / "final.raw") or folder / "final.mdl"
+    network = first_existing(folder / "final.mdl", folder / "final.raw") or folder / "final.mdl"
     if not network.exists():
         _refuse_outer_folder(folder)
     is_vosk = network.suffix == ".mdl" and (folder / "mfcc.conf").exists()
     layout = Layout(folder, "Vosk model, older layout" if is_vosk else "model folder", network)
-    layout.frame_subsampling_factor = _number_in(folder / "frame_subsampling_factor", 3 if is_vosk else 1)
+    layout.stated_subsampling = _number_in(folder / "frame_subsampling_factor") or (3 if is_vosk else None)
     _find_features(layout, folder, folder / "conf")
     _find_vosk_extras(layout, folder, folder)
     _find_xvector_extras(layout, folder, [folder, folder / "conf"])
@@ -226,7 +254,7 @@ def _refuse_outer_folder(folder: Path) -> None:
 def _find_vosk_extras(layout: Layout, conf_dir: Path, am_dir: Path) -> None:
     if (conf_dir / "pitch.conf").exists():
         raise ConfigError(f"{conf_dir / 'pitch.conf'}: {_NO_PITCH}")
-    layout.cmvn_stats = _first(am_dir / "global_cmvn.stats")
+    layout.cmvn_stats = first_existing(am_dir / "global_cmvn.stats")
     files = _extractor_files(layout.folder / "ivector", layout.folder / "ivector")
     layout.extractor = ExtractorLayout(files, {"max_count": _VOSK_MAX_COUNT})
 
@@ -245,27 +273,25 @@ def _extractor_files(models: Path, confs: Path) -> ExtractorFiles:
 def _kaldi_online(folder: Path) -> Layout:
     online_conf = folder / "conf/online.conf"
     layout = Layout(folder, "Kaldi online-decoding folder", folder / "final.mdl", other_files=[online_conf])
-    settings = read_option_file(online_conf) if online_conf.is_file() else {}
+    stated = _read_decoder_conf(online_conf)
 
     def file_of(name: str) -> Path | None:
-        return relocated(settings[name].text, folder) if name in settings and settings[name].text else None
+        return relocated(Path(written), folder) if (written := getattr(stated, name)) else None
 
-    if "add_pitch" in settings and settings["add_pitch"].converted("add_pitch", bool):
-        raise ConfigError(f"{settings['add_pitch'].place}: --add-pitch: {_NO_PITCH}")
-    if kind := settings.get("feature_type"):
-        if kind.text not in FEATURE_TYPES:
-            raise ConfigError(f"{kind.place}: --feature-type={kind.text}: nnet computes only mfcc and fbank")
-        layout.feature_type = kind.text
-    layout.feature_conf = file_of(f"{layout.feature_type}_config")
+    if stated.add_pitch:
+        raise ConfigError(f"{online_conf}: --add-pitch: {_NO_PITCH}")
+    layout.feature_type, layout.feature_conf = stated.feature_type, file_of(f"{stated.feature_type}_config")
     if cmvn_conf := file_of("cmvn_config"):
         layout.cmvn_conf, layout.cmvn_stats = cmvn_conf, file_of("global_cmvn_stats") or folder / "global_cmvn.stats"
-    layout.frame_subsampling_factor = _subsampling(settings, _number_in(folder / "frame_subsampling_factor", 1))
+    layout.stated_subsampling = stated.frame_subsampling_factor or _number_in(folder / "frame_subsampling_factor")
 
     extractor_conf = file_of("ivector_extraction_config")
     if extractor_conf and os.path.isfile(extractor_conf):
         layout.other_files.append(extractor_conf)
         layout.extractor = read_extractor_conf(extractor_conf, folder)
-    elif extractor_conf or not settings:  # the script's usual files, so that all that is missing can be listed
+    elif (
+        extractor_conf or not online_conf.is_file()
+    ):  # the script's usual files, so that all that is missing can be listed
         layout.other_files.append(extractor_conf or folder / "conf/ivector_extractor.conf")
         layout.extractor = ExtractorLayout(_extractor_files(folder / "ivector_extractor", folder / "conf"), {})
     return layout
@@ -273,35 +299,17 @@ def _kaldi_online(folder: Path) -> Layout:
 
 def read_extractor_conf(path: Path, folder: Path | None = None) -> ExtractorLayout:
     """An ivector_extractor.conf of this model folder; or, without one, of any folder."""
-    settings = read_option_file(path)
-    if unset := [flag_name(name) for name in ExtractorFiles._fields if name not in settings]:
-        raise ConfigError(f"{path}: it lacks {', '.join(unset)}")
-    written = [settings.pop(name).text for name in ExtractorFiles._fields]
+    keywords = read_keywords(path, ExtractorFileOptions, IvectorOptions)
+    with located(str(path)):
+        written = ExtractorFiles.of(ExtractorFileOptions(**among(keywords, ExtractorFileOptions)))
     files = [relocated(each, folder) if folder else named_by_conf(each, path) for each in written]
-    return ExtractorLayout(ExtractorFiles(*files), settings)
-
-
-def named_by_conf(written: str, conf: Path) -> Path:
-    """The file as Kaldi would find it; failing that, where it is if the conf's folder has moved."""
-    moved = relocated(written, conf.absolute().parent.parent if conf.absolute().parent.name == "conf" else conf.parent)
-    return _first(Path(written), moved) or Path(written)
-
-
-def relocated(written: str, folder: Path) -> Path:
-    """Where a file is now that a conf names by its path on the machine that made the folder.
-
-    The folder's own file comes first, so that a copy of a folder never reads the original's.
-    """
-    parts = PurePosixPath(written.lstrip("/")).parts
-    shortest = 2 if len(parts) > 1 and parts[-2] in _SUBFOLDERS else 1
-    endings = [folder.joinpath(*parts[-length:]) for length in range(shortest, len(parts) + 1)]
-    return _first(*reversed(endings), Path(written)) or endings[0]
+    return ExtractorLayout(ExtractorFiles(*files), among(keywords, IvectorOptions))
 
 
 def _xvector_nnet_dir(folder: Path) -> Path | None:
     """The folder itself, or the one under exp/ if this is the top of an archive as Kaldi releases them."""
     places = [folder, *sorted(folder.glob("exp/*"))]
-    return next((place for place in places if _first(place / "extract.config", place / "max_chunk_size")), None)
+    return next((place for place in places if first_existing(place / "extract.config", place / "max_chunk_size")), None)
 
 
 def _above_exp(nnet_dir: Path) -> Path | None:
@@ -317,9 +325,9 @@ def _kaldi_xvector(folder: Path, nnet_dir: Path) -> Layout:
         places.append(top / "conf")
     _find_features(layout, *places)
     _find_xvector_extras(layout, nnet_dir, places)
-    layout.extract_config = _first(nnet_dir / "extract.config")
-    layout.max_chunk_size = _number_in(nnet_dir / "max_chunk_size", 0, least=-1, most=MAX_ELEMENTS) or None
-    layout.min_chunk_size = _number_in(nnet_dir / "min_chunk_size", layout.min_chunk_size)
+    layout.extract_config = first_existing(nnet_dir / "extract.config")
+    layout.max_chunk_size = _number_in(nnet_dir / "max_chunk_size", least=-1, most=MAX_ELEMENTS) or None
+    layout.min_chunk_size = _number_in(nnet_dir / "min_chunk_size") or layout.min_chunk_size
     return layout
 
 
@@ -331,12 +339,12 @@ def _vosk_speaker(folder: Path) -> Layout:
 
 
 def _find_xvector_extras(layout: Layout, nnet_dir: Path, conf_dirs: list[Path]) -> None:
-    layout.vad_conf = _first(*(place / "vad.conf" for place in conf_dirs))
+    layout.vad_conf = first_existing(*(place / "vad.conf" for place in conf_dirs))
     # Kaldi's recipes leave the transform and its mean with the x-vectors that they were estimated on.
     places = [nnet_dir, *sorted(nnet_dir.glob("xvectors*"))]
     if top := _above_exp(nnet_dir):
         places += sorted(top.glob("exp/xvectors*"))
-    layout.transform = _first(*(place / "transform.mat" for place in places)) or nnet_dir / "transform.mat"
+    layout.transform = first_existing(*(place / "transform.mat" for place in places)) or nnet_dir / "transform.mat"
     # The SRE16 recipe leaves a mean only with other x-vectors than the transform's.
     means = [place / "mean.vec" for place in (layout.transform.parent, *places)]
-    layout.mean = _first(*means) or means[0]
+    layout.mean = first_existing(*means) or means[0]

@@ -1,33 +1,47 @@
-"""The flags that override a model folder's own settings. Listing them loads none of the code that obeys them."""
+"""The options that override a model folder's own settings. Listing them loads none of the code that obeys them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from pathlib import Path
 
-from nnet.speech.options import FlagSet, option
-
-
-@dataclass(frozen=True)
-class IvectorOptions(FlagSet):
-    IGNORED = FlagSet.IGNORED | {"use_most_recent_ivector"}  # as ivector-extract-online2 ignores it
-
-    ivector_period: int = option(10, "frames between i-vectors", 1)
-    num_gselect: int = option(5, "the most Gaussians that share a frame", 1)
-    min_post: float = option(0.025, "drop smaller posteriors", 0, 0.5)
-    posterior_scale: float = option(0.1, "what one frame counts for", 0, 1)
-    max_count: float = option(0.0, "if positive, the data never counts for more than this against the prior", 0)
-    max_remembered_frames: float = option(1000.0, "the most frames that are carried to a speaker's next utterance", 0)
-    online_cmvn_iextractor: bool = option(False, "normalise the extractor's features too, not only the GMM's")
-    greedy_ivector_extractor: bool = option(False, "estimate every i-vector from the whole utterance")
+from nnet.errors import ConfigError
+from nnet.limits import MAX_CONTEXT
+from nnet.options import Options, option
+from nnet.runtime.options import EmbedOptions
+from nnet.speech.features.options import FbankOptions, MfccOptions
+from nnet.speech.features.vad import VadOptions
+from nnet.speech.ivectors.options import IvectorOptions
 
 
-@dataclass(frozen=True)
-class FileOptions(FlagSet):
+class FileOptions(Options):
     """Files to use in place of a folder's own."""
 
-    mfcc_config: str = option("", "a file of MFCC options, in place of the folder's")
-    fbank_config: str = option("", "likewise, for filterbank features")
-    ivector_extraction_config: str = option("", "an ivector_extractor.conf, in place of the folder's extractor")
-    vad_config: str = option("", "a file of compute-vad's options, in place of the folder's")
-    mean_vec: str = option("", "the mean of the x-vectors, in place of the folder's mean.vec")
-    transform_mat: str = option("", "their transform, in place of the folder's transform.mat")
+    mfcc_config: Path | None = option(None, "a file of MFCC options, in place of the folder's")
+    fbank_config: Path | None = option(None, "likewise, for filterbank features")
+    ivector_extraction_config: Path | None = option(None, "an ivector_extractor.conf, in place of the folder's")
+    vad_config: Path | None = option(None, "a file of compute-vad's options, in place of the folder's")
+    mean_vec: Path | None = option(None, "the mean of the x-vectors, in place of the folder's mean.vec")
+    transform_mat: Path | None = option(None, "their transform, in place of the folder's transform.mat")
+
+    def check(self) -> None:
+        if self.mfcc_config and self.fbank_config:
+            raise ConfigError("--mfcc-config cannot go with --fbank-config")
+
+    @property
+    def feature_type(self) -> str | None:
+        return "mfcc" if self.mfcc_config else "fbank" if self.fbank_config else None
+
+
+class XvectorOptions(EmbedOptions):
+    """The steps of extract_xvectors.sh, with its defaults."""
+
+    chunk_size: int = option(10_000, "average the embeddings of chunks of so many frames; -1 is the most", at_least=-1)
+    min_chunk_size: int = option(25, "the fewest frames in a chunk", at_least=1, at_most=MAX_CONTEXT)
+    cmn_window: int = option(300, "subtract the mean of this many frames around each; 0 for none", at_least=0)
+    vad: bool = option(True, "use only the frames that are loud enough to be speech")
+    whiten: bool = option(False, "subtract mean.vec, multiply by transform.mat, and normalise the length")
+    normalize_length: bool = option(True, "with --whiten, make the length the square root of the dimension")
+
+
+FRONT_END_OPTIONS = (MfccOptions, FbankOptions, IvectorOptions, FileOptions)
+XVECTOR_OPTIONS = (XvectorOptions, VadOptions)

@@ -17,9 +17,10 @@ import numpy as np
 from nnet.errors import ConfigError
 from nnet.integers import round_up
 from nnet.network import Network, compute_all
-from nnet.runtime.inference.chunks import Chunker, ComputeOptions
+from nnet.runtime.inference.chunks import Chunker
+from nnet.runtime.options import ComputeOptions
 from nnet.speech.audio.reading import Utterance
-from nnet.speech.folders.front_end import FrontEnd, Normalizer
+from nnet.speech.folders.front_end import FrontEnd, FrontEndStream
 from nnet.speech.ivectors.online import IvectorStream, Speaker
 from nnet.speech.rows import append_rows
 
@@ -39,14 +40,14 @@ class _Piece(NamedTuple):
 
 class PieceComputer:
     def __init__(self, front_end: FrontEnd, network: Network, options: ComputeOptions) -> None:
-        self._front_end = front_end
-        self._network = network.ending_at(options.node)
-        self._options = replace(options, node="output", online_ivector_period=1 if front_end.extractor else 0)
-        self._chunker = Chunker(self._network, self._options)
+        self._front_end, self._network = front_end, network
+        self._options = replace(options, online_ivector_period=1 if front_end.extractor else 0)
+        graph = network.runner(options.node).graph
+        self._chunker = Chunker(graph, self._options)
         self._step = options.frame_subsampling_factor
-        period = math.lcm(self._step, self._network.modulus())
+        period = math.lcm(self._step, graph.modulus())
         grain = period if self._chunker.is_free else round_up(options.frames_per_chunk, period)
-        reach = max(self._network.context()) + max(options.extra_left_context, options.extra_right_context)
+        reach = max(graph.context()) + max(options.extra_left_context, options.extra_right_context)
         self._margin = round_up(reach + 1, grain)
         self._length = round_up(max(PIECE_FRAMES, 16 * self._margin), grain)
 
@@ -78,29 +79,24 @@ class PieceComputer:
 
     def _pieces(self, utterance: Utterance, speaker: Speaker | None) -> Iterator[_Piece]:
         front_end = self._front_end
-        normalizer = Normalizer(front_end.cmvn, speaker)
-        ivectors = IvectorStream(front_end.extractor, speaker) if front_end.extractor else None
         is_greedy = front_end.extractor is not None and front_end.extractor.options.greedy_ivector_extractor
         lookahead = front_end.extractor.splice.right_context if front_end.extractor else 0
-        feats = np.zeros((0, front_end.features.options.dim), np.float32)
+        feats = np.zeros((0, front_end.features.dim), np.float32)
         start = first = 0  # the frame numbers of feats[0], and of the first frame whose output is still to come
         with utterance.open() as sound:
-            front_end.check_bandwidth(sound.rate)
-            for block, is_last in front_end.features.blocks(sound, utterance.key):
-                if ivectors:
-                    ivectors.push(block, is_last)
-                feats = np.concatenate([feats, normalizer.push(block)])
+            stream = FrontEndStream(front_end, sound.rate, utterance.key, speaker)
+            for samples, is_last in sound.marked_blocks():
+                feats = np.concatenate([feats, stream.push(samples, is_last)])
                 while not is_greedy and start + len(feats) >= first + self._length + self._margin + lookahead:
                     stop = first + self._length
-                    yield self._piece(utterance.key, feats[: stop + self._margin - start], ivectors, start, first, stop)
+                    with_margins = feats[: stop + self._margin - start]
+                    yield self._piece(utterance.key, with_margins, stream.ivectors, start, first, stop)
                     feats = feats[stop - self._margin - start :]
                     start, first = stop - self._margin, stop
             if not len(feats):
-                raise ConfigError(too_short(front_end))
-        last_piece = self._piece(utterance.key, feats, ivectors, start, first, None)
-        normalizer.update_speaker()
-        if ivectors:
-            ivectors.update_speaker()
+                raise front_end.too_short()
+        last_piece = self._piece(utterance.key, feats, stream.ivectors, start, first, None)
+        stream.update_speaker()
         yield last_piece
 
     def _piece(
@@ -115,12 +111,8 @@ class PieceComputer:
         """A chunk reads one i-vector, the last before its middle. No other is estimated."""
         outputs = range(num_frames)[kept]
         chunks = [chunk for chunk in self._chunker.chunks(num_frames) if chunk.first in outputs]
-        middles = np.array([chunk.first * self._step + (chunk.size - 1) * self._step // 2 for chunk in chunks])
+        middles = np.array([chunk.middle(self._step) for chunk in chunks])
         estimates = ivectors.estimate(ivectors.frames_used_at(start + middles))
         rows = np.zeros((num_frames, estimates.shape[1]), np.float32)
         rows[middles] = estimates
         return rows
-
-
-def too_short(front_end: FrontEnd) -> str:
-    return f"the audio is too short for one frame of {front_end.features.options.frame_length:g} ms"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,21 +13,10 @@ from nnet.formats.text.config import read_config
 from nnet.network import Network
 from nnet.speech.features.cmvn import subtract_sliding_mean
 from nnet.speech.features.vad import VadOptions, voiced_frames
+from nnet.speech.folders.options import XvectorOptions
 from nnet.speech.forks import fork_waits
 from nnet.speech.ivectors.extractor import require_sizes
-from nnet.speech.options import FlagSet, option
 from nnet.speech.rows import keep_rows
-
-
-@dataclass(frozen=True)
-class XvectorOptions(FlagSet):
-    cmn_window: int = option(300, "subtract the mean of this many frames around each; 0 for none", 0)
-    vad: bool = option(True, "use only the frames that are loud enough to be speech")
-    chunk_size: int = option(10_000, "average the embeddings of chunks of this many frames; -1 is the most", -1)
-    min_chunk_size: int = option(25, "the fewest frames in a chunk", 1)
-    pad_input: bool = option(True, "pad a shorter chunk by repeating its ends; if false, skip it")
-    whiten: bool = option(False, "subtract mean.vec, multiply by transform.mat, and normalise the length")
-    normalize_length: bool = option(True, "with --whiten, make the length the square root of the dimension")
 
 
 def with_extract_config(network: Network, path: Path) -> Network:

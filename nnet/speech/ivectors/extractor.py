@@ -1,10 +1,9 @@
-"""An i-vector extractor's options and models, and what it makes of a single frame. ivectors.py has the equations."""
+"""An i-vector extractor's options and models, and what it makes of a single frame. `online` has the equations."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,18 +12,12 @@ import numpy as np
 from nnet.errors import ConfigError, FormatError
 from nnet.formats.io.files import read_matrix
 from nnet.formats.tables.values import read_finite
+from nnet.speech.confs import read_options
 from nnet.speech.features.cmvn import OnlineCmvn
-from nnet.speech.folders.options import IvectorOptions
 from nnet.speech.forks import fork_waits
 from nnet.speech.ivectors.files import DiagonalGmm, Projections
-from nnet.speech.options import FlagSet, option
+from nnet.speech.ivectors.options import ExtractorFileOptions, IvectorOptions, SpliceOptions
 from nnet.speech.rows import overlapping_rows
-
-
-@dataclass(frozen=True)
-class SpliceOptions(FlagSet):
-    left_context: int = option(4, "frames before each that the LDA reads", 0, 1000)
-    right_context: int = option(4, "frames after it", 0, 1000)
 
 
 class ExtractorFiles(NamedTuple):
@@ -37,6 +30,12 @@ class ExtractorFiles(NamedTuple):
     diag_ubm: Path
     ivector_extractor: Path
 
+    @classmethod
+    def of(cls, given: ExtractorFileOptions) -> ExtractorFiles:
+        if unset := [f"--{each.flag}" for name, each in given.declared().items() if getattr(given, name) is None]:
+            raise ConfigError(f"{', '.join(unset)} must be set, usually by an ivector_extractor.conf")
+        return cls(**vars(given))
+
 
 class IvectorExtractor:
     """It holds no state, so streams and threads can share it."""
@@ -44,7 +43,7 @@ class IvectorExtractor:
     def __init__(self, files: ExtractorFiles, options: IvectorOptions) -> None:
         self.files, self.options = files, options
         self.cmvn = OnlineCmvn(files.cmvn_config, files.global_cmvn_stats)
-        self.splice = SpliceOptions.from_conf(files.splice_config)
+        self.splice = read_options(SpliceOptions, files.splice_config)
         self.gmm = DiagonalGmm(files.diag_ubm)
         self.projections = Projections(files.ivector_extractor)
         self.lda = read_finite(read_matrix, files.lda_matrix).astype(np.float32)

@@ -67,19 +67,14 @@ def extract_ivectors(
 ) -> np.ndarray:
     """An i-vector for frame 0, and for every `ivector_period` frames after it. Each frame may have a weight."""
     require_sizes(extractor.mismatches(feats.shape[1]))
-    stream, period = IvectorStream(extractor, speaker, weights), extractor.options.ivector_period
-    frames = np.arange(0, len(feats), period)
-    if extractor.options.greedy_ivector_extractor:
-        frames[:] = len(feats) - 1
-    ivectors = np.empty((len(frames), extractor.dim), np.float32)
-    done = 0
-    for start in range(0, len(feats), _SUMMED_TOGETHER):
-        stream.push(feats[start : start + _SUMMED_TOGETHER], last=start + _SUMMED_TOGETHER >= len(feats))
-        ready = int(np.searchsorted(frames, stream.num_frames))
-        ivectors[done:ready] = stream.estimate(frames[done:ready])
-        done = ready
+    stream, blocks = IvectorStream(extractor, speaker, weights), []
+    for start in range(0, max(len(feats), 1), _SUMMED_TOGETHER):
+        is_last = start + _SUMMED_TOGETHER >= len(feats)
+        stream.push(feats[start : start + _SUMMED_TOGETHER], is_last)
+        blocks.append(stream.of_new_periods(is_last))
     stream.update_speaker(every_frame)
-    return ivectors[np.arange(len(feats)) // period] if every_frame else ivectors
+    ivectors = np.concatenate(blocks)
+    return ivectors[np.arange(len(feats)) // extractor.options.ivector_period] if every_frame else ivectors
 
 
 class IvectorStream:
@@ -97,7 +92,7 @@ class IvectorStream:
             self._stats = Statistics(np.zeros(triangle_size), np.zeros(extractor.dim), np.zeros(()))
         self._context: np.ndarray | None = None  # [normalised or not, frames, dim], which the next frames splice
         self._waiting: list[_Frames] = []
-        self._num_summed = 0
+        self._num_summed = self._num_periods = 0
         self._period = extractor.options.ivector_period
         self._num_settling = _SETTLING_PERIODS * self._period if self._stats.total else 0  # frames
         self._estimate, self._estimated_at = np.zeros(extractor.dim), -self._period  # the last i-vector, and its frame
@@ -130,6 +125,13 @@ class IvectorStream:
         self._waiting.append(_Frames(np.column_stack([feats, ones]), gaussians, extractor.require_finite(posteriors)))
         self.num_frames += len(feats)
 
+    def of_new_periods(self, last: bool) -> np.ndarray:
+        """The i-vector of each period that has begun since the call before. A greedy extractor waits for the last."""
+        is_waiting = self._extractor.options.greedy_ivector_extractor and not last
+        starts = np.arange(self._num_periods * self._period, 0 if is_waiting else self.num_frames, self._period)
+        self._num_periods += len(starts)
+        return self.estimate(self.frames_used_at(starts))
+
     def estimate(self, frames: np.ndarray) -> np.ndarray:
         """The i-vector after each of these frames, which `frames_used_at` gives. They must never go back."""
         with self._extractor.refusing_overflow():
@@ -161,7 +163,7 @@ class IvectorStream:
         return frames // options.ivector_period * options.ivector_period
 
     def latest(self) -> np.ndarray:
-        """The exact i-vector from all that has been heard. A stream uses either this or `estimate`."""
+        """The exact i-vector from all the frames so far. A stream uses either this or `estimate`."""
         with self._extractor.refusing_overflow():
             ((_, matrix, right_side),) = self._equations(np.array([self.num_frames - 1]))
             return self._extractor.require_finite(_solution(matrix, right_side).astype(np.float32))
