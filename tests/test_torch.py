@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -144,3 +145,78 @@ def test_a_state_dict_has_the_statistics_inside_a_composite():
     used.network.components["c"].children[0].forward(np.eye(3))
     fresh.load_state_dict(used.state_dict())
     assert fresh.network.components["c"].children[0].count == 3
+
+
+def statistics_of(network):
+    norm = network.components["hidden.batchnorm"]
+    return np.r_[norm.count, norm.stats_mean.numpy()[0], norm.stats_var.numpy()[0]]
+
+
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_an_averaged_model_has_the_statistics(use_buffers, tmp_path):
+    network, module, x, ivector = make()
+    averaged, seen = torch.optim.swa_utils.AveragedModel(module, use_buffers=use_buffers), []
+    for shift in (0, 3, 6):
+        if shift == 3:
+            network.forward(x.numpy() + shift, ivector.numpy())  # behind the module's back
+        else:
+            module(x + shift, ivector)
+        averaged.update_parameters(module)
+        seen.append(statistics_of(network))
+    averaged.module.network.write(tmp_path / "averaged.raw")
+    written = nnet.read(tmp_path / "averaged.raw")
+    np.testing.assert_allclose(statistics_of(written), np.mean(seen, axis=0) if use_buffers else seen[-1], rtol=1e-5)
+    y = averaged.eval()(x, ivector).detach()
+    np.testing.assert_allclose(y, written.compute(x.numpy(), ivector.numpy()), atol=1e-4)
+
+
+TWO_BRANCHES = """
+    input name=input dim=3
+    relu-batchnorm-layer name=first dim=6
+    relu-batchnorm-layer name=hidden dim=6
+    output-layer name=output dim=4 param-stddev=0.3
+    relu-batchnorm-layer name=branch input=hidden dim=6
+    output-layer name=output-xent dim=4
+    """
+
+
+def test_update_bn_weighs_batches_alike_and_leaves_frozen_and_unused_layers():
+    torch.manual_seed(0)
+    network, batches = nnet.Network.from_config(TWO_BRANCHES, rng=0), [torch.randn(4, 9, 3) + i for i in range(3)]
+    network.forward(batches[0].numpy() - 5, node="output-xent")
+    network.edit("set-learning-rate-factor name=first* learning-rate-factor=0")
+    others = [network.components[name] for name in ("first.batchnorm", "branch.batchnorm")]
+    before, inputs = [each.to_bytes() for each in others], network.compute(np.vstack(batches), node="hidden.relu")
+    torch.optim.swa_utils.update_bn(batches, nnet.torch.Module(network))
+    wanted = np.r_[108, inputs.mean(axis=(0, 1)), inputs.var(axis=(0, 1))]
+    np.testing.assert_allclose(statistics_of(network), wanted, rtol=1e-4, atol=1e-6)
+    assert [each.to_bytes() for each in others] == before
+
+
+def test_a_batch_norm_in_eval_mode_keeps_its_statistics():
+    network, module, x, ivector = make()
+    module(x, ivector)
+    before = statistics_of(network)
+    module.statistics.eval()
+    module(x + 1, ivector)
+    np.testing.assert_array_equal(statistics_of(network), before)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its loopback interface has no fixed name")
+def test_distributed_data_parallel_trains_beside_an_unused_branch(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    network = nnet.Network.from_config(TWO_BRANCHES, rng=0)
+    before = network.weights()["hidden.affine"]["linear_params"]
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    try:
+        model = torch.nn.parallel.DistributedDataParallel(nnet.torch.Module(network))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for seed in range(3):
+            torch.manual_seed(seed)
+            optimizer.zero_grad()
+            model(torch.randn(4, 9, 3))[..., 0].sum().backward()
+            optimizer.step()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert (network.weights()["hidden.affine"]["linear_params"] != before).any()
+    assert statistics_of(network)[0] == pytest.approx(36 * (0.8 + 0.8**2 + 0.8**3))
