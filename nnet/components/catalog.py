@@ -1,32 +1,14 @@
-"""Which family defines each of Kaldi's components, so that a short program loads only those that it needs."""
+"""The names in this package's __init__.pyi. Each is imported on first use, so a program loads only what it needs."""
 
-_FAMILIES = {
-    "activation": ("LogSoftmax", "RectifiedLinear", "Sigmoid", "Softmax", "Tanh"),
-    "affine": ("Affine", "FixedAffine", "Linear", "NaturalGradientAffine", "Tdnn"),
-    "attention": ("RestrictedAttention",),
-    "block_affine": ("BlockAffine", "NaturalGradientRepeatedAffine", "RepeatedAffine"),
-    "clipping": ("BackpropTruncation", "ClipGradient", "NoOp"),
-    "columns": ("ElementwiseProduct", "Permute", "Pnorm", "SumBlock", "SumGroup"),
-    "composite": ("Composite",),
-    "constant": ("Constant", "ConstantFunction"),
-    "convolution": ("TimeHeightConvolution",),
-    "distribute": ("Distribute",),
-    "dropout": ("Dropout", "DropoutMask", "GeneralDropout", "SpecAugmentTimeMask"),
-    "gru": ("GruNonlinearity", "OutputGruNonlinearity"),
-    "lstm": ("LstmNonlinearity",),
-    "normalization": ("BatchNorm", "Normalize"),
-    "patches": ("Convolution", "Maxpooling"),
-    "per_element": (
-        "FixedBias",
-        "FixedScale",
-        "NaturalGradientPerElementScale",
-        "PerElementOffset",
-        "PerElementScale",
-        "ScaleAndOffset",
-    ),
-    "statistics": ("StatisticsExtraction", "StatisticsPooling"),
-}
+import os
 
-MODULES = {
-    f"{name}Component": f"nnet.components.families.{family}" for family, names in _FAMILIES.items() for name in names
-}
+import lazy_loader
+
+load, _, PUBLIC_NAMES = lazy_loader.attach_stub(
+    "nnet.components", os.path.join(os.path.dirname(__file__), "__init__.py")
+)
+
+BUILT_IN = [
+    name for name in PUBLIC_NAMES if name.endswith("Component") and name not in ("Component", "UpdatableComponent")
+]
+MODULES = dict.fromkeys(BUILT_IN)

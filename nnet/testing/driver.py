@@ -11,10 +11,10 @@ from nnet.components import Component
 from nnet.components.contract.protocols import HasTestMode
 from nnet.components.options import Keywords
 from nnet.devices import Device, get_device
-from nnet.testing import function_checks, state_checks
+from nnet.testing import function_checks, replay_check, state_checks
 from nnet.testing.trial import CheckError, Trial, as_trained
 
-CHECKS = [*state_checks.CHECKS, *function_checks.CHECKS]
+CHECKS = [*state_checks.CHECKS, *function_checks.CHECKS, replay_check.replay]
 
 
 class Failure(NamedTuple):
@@ -30,7 +30,7 @@ class Failure(NamedTuple):
 
 
 def check_component(kind: type[Component], device: str | Device = "cpu", seed: int = 0, draw: int = 0) -> list[Failure]:
-    """What is wrong with one random component of this class. The same seed and draw give the same verdict."""
+    """What is wrong with one random component of this class. The same seed and draw give the same result."""
     entropy = [int(seed) % 2**64, int(draw), zlib.crc32(kind.__name__.encode())]
     rng = np.random.default_rng(entropy)
     config: Keywords = {}

@@ -1,6 +1,5 @@
 """Every list of the components is held to the classes."""
 
-import ast
 import contextlib
 import pydoc
 import re
@@ -13,7 +12,7 @@ import pytest
 
 from nnet import ConfigError, components
 from nnet.components import component_types
-from nnet.components.catalog import MODULES
+from nnet.components.catalog import BUILT_IN
 from nnet.components.fields import config_keys_of
 from nnet.components.options import REQUIRED
 from nnet.formats.text.config import ConfigLine
@@ -23,19 +22,9 @@ TYPES = {name: kind for name, kind in component_types().items() if kind.__module
 
 
 def test_the_catalog_has_every_class_of_every_family():
-    defined = {
-        name: f"nnet.components.families.{path.stem}"
-        for path in (ROOT / "nnet/components/families").glob("*.py")
-        for name in re.findall(r"^class (\w+Component)\(", path.read_text(), re.M)
-    }
-    assert defined == MODULES == {name: kind.__module__ for name, kind in TYPES.items()}
-
-
-def test_type_checkers_are_shown_every_class():
-    tree = ast.parse(Path(components.__file__).read_text())
-    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "families" in node.module]
-    assert {alias.name: node.module for node in imports for alias in node.names} == MODULES
-    assert set(MODULES) <= set(components.__all__)
+    sources = (path.read_text() for path in (ROOT / "nnet/components/families").glob("*.py"))
+    defined = {name for source in sources for name in re.findall(r"^class (\w+Component)\(", source, re.M)}
+    assert defined == set(BUILT_IN) == set(TYPES)
 
 
 def test_a_family_is_loaded_only_when_it_is_used():

@@ -6,11 +6,12 @@ import pytest
 from conftest import ROOT
 
 from nnet.components import FLOAT, VECTOR, Property, UpdatableComponent, component_types, field, parameter
-from nnet.components.catalog import MODULES
+from nnet.components.catalog import BUILT_IN
 from nnet.components.contract import base as registry
 from nnet.components.contract.protocols import is_exact_on_request
-from nnet.components.families import clipping, lstm
+from nnet.components.families import clipping, dropout, lstm
 from nnet.devices import added, assign, column_sum, exp, kernel
+from nnet.devices.replay.recording import on_host
 from nnet.testing import check_component
 
 TYPES = {name: kind for name, kind in component_types().items() if kind.__module__.startswith("nnet.")}
@@ -18,7 +19,7 @@ TYPES = {name: kind for name, kind in component_types().items() if kind.__module
 
 def test_all_of_kaldis_46_types_are_here():
     assert len(TYPES) >= 46
-    assert TYPES.keys() == MODULES.keys()
+    assert TYPES.keys() == set(BUILT_IN)
 
 
 @pytest.mark.parametrize("name", TYPES)
@@ -127,6 +128,23 @@ def test_a_built_in_that_ignores_exact_is_caught(monkeypatch):
     monkeypatch.setattr(clipping.ClipGradientComponent, "backprop", always_clips)
     (failure,) = check_component(clipping.ClipGradientComponent, "reference")
     assert "dx with call.exact" in failure.complaint
+
+
+def seed_drawn_in_python(component, call):
+    return call.seed(), on_host(lambda: [component.dropout_proportion])[0]
+
+
+def proportion_read_in_python(component, call):
+    rng = call.rng
+    return on_host(lambda: [rng.integers(1 << 24)])[0], component.dropout_proportion
+
+
+@pytest.mark.parametrize("fault", [seed_drawn_in_python, proportion_read_in_python])
+def test_a_built_in_whose_replay_would_differ_is_caught(fault, monkeypatch):
+    monkeypatch.setattr(dropout, "_seed_and_proportion", fault)
+    monkeypatch.setattr(dropout.DropoutComponent, "random_config", lambda rng: {"dim": 9, "dropout_proportion": 0.5})
+    (failure,) = check_component(dropout.DropoutComponent, "reference")
+    assert (failure.check, failure.complaint[:32]) == ("replay", "in training, y differs at step 2")
 
 
 def test_the_program_reports_each_device(program):

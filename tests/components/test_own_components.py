@@ -156,10 +156,10 @@ def test_the_flags_follow_from_what_the_derivative_reads():
     assert own_components.Margin(dim=2).properties & needs == Property.BACKPROP_NEEDS_OUTPUT
 
 
-def test_a_derivative_of_ones_own_is_kept():
-    straight = released_components.OldStraightTanh(dim=4)
-    assert_array_equal(straight.forward(X)[1](X), X)
-    assert not is_exact_on_request(straight)
+def test_a_backprop_of_ones_own_is_kept_and_is_not_taken_for_exact():
+    damped, plain = released_components.OldDampedSigmoid(dim=4), nnet.components.SigmoidComponent(dim=4)
+    assert_allclose(damped.forward(X)[1](X), plain.forward(X)[1](X) / 2, atol=1e-6)
+    assert not is_exact_on_request(damped)
 
 
 @pytest.mark.parametrize("binary", [True, False])

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import nnet
 from nnet import components as c
-from nnet.components.catalog import MODULES
+from nnet.components.catalog import BUILT_IN
 from nnet.components.summary import showing_singular_values
 from nnet.testing import check_component
 
 
-@given(st.sampled_from(sorted(MODULES)), st.integers(0, 1000))
+@given(st.sampled_from(sorted(BUILT_IN)), st.integers(0, 1000))
 def test_keywords_of_either_kind_give_the_same_component_and_it_pickles(name, seed):
     kind = getattr(c, name)
     drawn = {key: value for key, value in kind.random_config(np.random.default_rng(seed)).items() if value is not None}

@@ -89,7 +89,7 @@ class Softsign(SigmoidComponent):
 
 
 class Silu(RectifiedLinearComponent):
-    @staticmethod
+    @kernel
     def function(x):
         return x * sigmoid(x)
 

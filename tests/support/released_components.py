@@ -1,4 +1,4 @@
-"""Components as they were written for the first release. Each must keep working as it stands."""
+"""Components that use only what the first release's manual showed. Each must keep working as it stands."""
 
 import numpy as np
 
@@ -7,15 +7,16 @@ from nnet.components import (
     INT,
     VECTOR,
     AffineComponent,
+    Call,
+    Component,
     NoOpComponent,
     PerElementScaleComponent,
+    Property,
     SigmoidComponent,
-    TanhComponent,
     UpdatableComponent,
     field,
     parameter,
 )
-from nnet.components.contract.base import Call, Component, Property
 from nnet.devices import Selection, added, assign, column_sum, floor, gather_rows, kernel, sigmoid, where
 from nnet.indexes import locate, pack, widen
 
@@ -132,12 +133,6 @@ class OldDampedSigmoid(SigmoidComponent):
         super().backprop(x, y, dy, dx, to_update, call)
         if dx is not None:
             assign(dx, dx, 0.5)
-
-
-class OldStraightTanh(TanhComponent):
-    inexact_derivative = "it is passed straight through"
-    function = staticmethod(lambda x: 2 * sigmoid(x))
-    derivative = staticmethod(lambda y, dy, push=None: dy * 1.0)
 
 
 @kernel

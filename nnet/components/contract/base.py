@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import io
 from collections.abc import Callable
@@ -13,13 +12,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet import limits
+from nnet.components import catalog
 from nnet.components.arithmetic import add_fields, scale_fields
-from nnet.components.catalog import MODULES
 from nnet.components.config_keys import ConfigKey, keys_help
 from nnet.components.contract.call import Call
 from nnet.components.contract.flags import IN_PLACE, Property
 from nnet.components.contract.function import Analysis, TracedFunction
-from nnet.components.contract.inheritance import defining_class, is_older, replaces
+from nnet.components.contract.inheritance import defining_class, is_built_in, is_older, replaces
 from nnet.components.fields import (
     Field,
     Role,
@@ -31,8 +30,7 @@ from nnet.components.fields import (
 )
 from nnet.components.options import Keywords, Options, Seed
 from nnet.components.standalone import forward_alone, require_alike
-from nnet.devices import Device, Matrix, get_device, kernel
-from nnet.devices.kernels.kernel import Kernel
+from nnet.devices import Device, Matrix, get_device
 from nnet.errors import ConfigError, located, suggest
 from nnet.formats.io.files import FileOrName, read_object, write_object
 from nnet.formats.io.stream import Reader, Writer
@@ -46,16 +44,16 @@ _types: dict[str, type[Component]] = {}
 
 def component_types() -> dict[str, type[Component]]:
     """Every component class by name: ours, and any that the program has defined."""
-    for module in MODULES.values():
-        importlib.import_module(module)
+    for name in catalog.BUILT_IN:
+        catalog.load(name)
     return dict(sorted(_types.items()))
 
 
 def find_type(name: str, error: Callable[[str], Exception]) -> type[Component]:
-    if name not in _types and name in MODULES:
-        importlib.import_module(MODULES[name])
+    if name not in _types and name in catalog.BUILT_IN:
+        catalog.load(name)
     if name not in _types:
-        hint = suggest(name, [*MODULES, *_types])
+        hint = suggest(name, [*catalog.BUILT_IN, *_types])
         raise error(f"unknown component type '{name[:80]}' (a type of your own needs --import=FILE){hint}")
     return _types[name]
 
@@ -84,21 +82,15 @@ class Component:
     device: Device
 
     _is_function: ClassVar[bool] = False  # whether propagate is just `function`
-    _restored_defaults: ClassVar[list[str]]  # see `_drop_parents_derivative`
+    _restored_defaults: ClassVar[list[str]]  # see `_forget_parents_backprop`
     _is_trained: ClassVar[bool] = False  # whether it is an UpdatableComponent
-    # A class that defines propagate, store_stats or backprop sets this again, if they only give commands and leave all
-    # else to `on_host`. They may then be recorded, and their commands replayed without them.
-    _replayable: ClassVar[bool] = True
-    _varying: ClassVar[tuple[str, ...]] = ()  # attributes, beside counts, that they touch only `on_host`
+    _varying: ClassVar[tuple[str, ...]] = ()  # attributes, beside counts, that a pass touches only through `on_host`
     _num_offsets = 0  # at how many time offsets `function` gets its input; 0 for the frame itself
 
     def __init_subclass__(cls, registered: bool = True) -> None:
         cls._is_function = defines(cls, "function") and not defines(cls, "propagate")
-        is_static = cls._is_function and isinstance(inspect.getattr_static(cls, "function"), staticmethod)
-        if is_static and not isinstance(cls.function, Kernel):  # @staticmethod will do in place of @kernel
-            cls.function = kernel(cls.function)
         if cls._is_function and replaces(cls, "function"):
-            cls._drop_parents_derivative()
+            cls._forget_parents_backprop()
 
         has_width = defines(cls, "dim") or defines(cls, "input_dim")
         if not has_width and (cls._is_function or vectors_with_initial_values(cls)):
@@ -107,13 +99,13 @@ class Component:
         if registered:
             cls.__doc__ = f"{inspect.cleandoc(cls.__doc__ or '')}\n\n{keys_help(config_keys_of(cls))}".lstrip()
 
-        replaced_by_user = cls.__name__ in _types and cls.__module__ == MODULES.get(cls.__name__)
+        replaced_by_user = cls.__name__ in _types and is_built_in(cls)
         if registered and not replaced_by_user:
             _types[cls.__name__] = cls
 
     @classmethod
-    def _drop_parents_derivative(cls) -> None:
-        """For a class that replaces its parent's function: what was written for that one no longer holds.
+    def _forget_parents_backprop(cls) -> None:
+        """For a class that replaces its parent's function: what was written for the old function no longer holds.
 
         A subclass of ReLU with another function must not keep ReLU's backprop. It gets that of `Component` back, and
         `_restored_defaults` tells `defines` that this is not a backprop of its own.
@@ -313,7 +305,7 @@ class Component:
         self._check_dim(self.input_dim)
         if self._is_function:
             self._check_function()
-        elif "function" in vars(type(self)) and defining_class(type(self), "propagate").__module__.startswith("nnet."):
+        elif "function" in vars(type(self)) and is_built_in(defining_class(type(self), "propagate")):
             raise ConfigError(f"{self.type}: its parent has a `propagate`, which would ignore its `function`")
         self._check_dim(self.output_dim)
 

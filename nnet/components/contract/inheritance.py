@@ -1,6 +1,11 @@
 """Where in a family of classes something was defined. A promise about a method ends where the method is redefined."""
 
 
+def is_built_in(cls: type) -> bool:
+    """Whether the class is a part of nnet, and not a user's."""
+    return cls.__module__.startswith("nnet.")
+
+
 def defining_class(cls: type, attribute: str) -> type:
     """The class from which `cls` gets an attribute, or `object` if it has none."""
     return next((ancestor for ancestor in cls.__mro__ if attribute in vars(ancestor)), object)

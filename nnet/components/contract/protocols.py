@@ -5,17 +5,26 @@
 
 from __future__ import annotations
 
+import inspect
+from functools import cache
+from itertools import chain
 from typing import ClassVar, Protocol, Self, runtime_checkable
 
 from numpy.typing import ArrayLike
 
-from nnet.components.contract.base import Component, defines
+from nnet.components.contract.base import Component
 from nnet.components.contract.call import Call
 from nnet.components.contract.flags import Property
-from nnet.components.contract.inheritance import defining_class, still_describes
+from nnet.components.contract.inheritance import is_built_in, still_describes
 from nnet.devices import Matrix, Spliced
 
-_RUN_IN_A_PASS = "propagate", "store_stats", "backprop", "add_gradient"
+# What a user's class may define and still be replayed: it is traced or planned once, or is no part of a pass.
+_OUTSIDE_PASSES = {
+    *("function", "properties", "input_dim", "output_dim", "inexact_derivative", "heeds_exact"),
+    *("time_offsets", "required_time_offsets", "needs", "computable", "arrange", "layout"),
+    *("initialize", "check", "details", "info", "write", "copy", "scale", "add", "zero_stats", "export"),
+    *("random_config", "random_input", "fixed_columns"),
+}
 
 
 @runtime_checkable
@@ -69,7 +78,6 @@ class LinearMap(Component, registered=False):
     bias_params: Matrix
     orthonormal_constraint: float = 0.0  # the trainer keeps W / this semi-orthogonal; if negative, at any scale
     is_plain: ClassVar[bool] = True  # not in a subclass that redefines propagate or backprop
-    _replayable = True
 
     def __init_subclass__(cls, registered: bool = True) -> None:
         super().__init_subclass__(registered)
@@ -149,12 +157,28 @@ def leaves(component: Component) -> list[Component]:
 
 
 def is_replayable(component: Component) -> bool:
-    """Whether its commands may be given again without its Python, for as long as none of its attributes is set."""
+    """Whether its commands may be given again without its Python, for as long as none of its attributes is set.
+
+    That holds if a pass runs only nnet's own code, which the driver checks, and kernels, which are traced once anyway.
+    A user's Python may draw random numbers or keep state where no check can see, so it runs at every step.
+    """
     if isinstance(component, Container) and not all(map(is_replayable, component.children)):
         return False
     if component._is_function and not vars(component).keys() >= set(component._function.argument_names):
         return False  # an argument is a property, or belongs to the class, and could change unseen
-    # A promise holds only for the methods of the class that makes it.
-    cls = type(component)
-    definers = {defining_class(cls, method) for method in _RUN_IN_A_PASS if defines(cls, method)}
-    return cls._replayable and all("_replayable" in vars(definer) for definer in definers)
+    methods = component.propagate, component.store_stats, component.backprop  # any may have been patched
+    return all(map(_is_nnets_code, methods)) and not _overrides_code_of_a_pass(type(component))
+
+
+def _is_nnets_code(function: object) -> bool:
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("nnet.")
+
+
+@cache
+def _overrides_code_of_a_pass(cls: type) -> bool:
+    """Whether a user's class puts a method or a property where nnet's code may look during a pass."""
+    ours = [ancestor for ancestor in cls.__mro__ if is_built_in(ancestor)]
+    names = {name for each in ours for name in chain(vars(each), inspect.get_annotations(each))} - _OUTSIDE_PASSES
+    theirs = (vars(ancestor) for ancestor in cls.__mro__[:-1] if not is_built_in(ancestor))
+    overrides = (each[name] for each in theirs for name in names & each.keys() if not name.startswith("__"))
+    return any((callable(each) or hasattr(each, "__get__")) and not _is_nnets_code(each) for each in overrides)

@@ -31,7 +31,6 @@ class UpdatableComponent(Component, registered=False):
     l2_regularize: float = field("L2Regularize", FLOAT, 0.0, absent=0.0, when=lambda self: self.l2_regularize > 0)
     learning_rate: float = field("LearningRate", FLOAT, 0.001, absent=0.001)
     _is_trained = True
-    _replayable = True  # for `add_gradient`
     _varying = ("learning_rate",)
 
     def _configure(self, options: Options, device: Device) -> None:

@@ -11,7 +11,6 @@ from nnet.components.arithmetic import blended, count_rows
 from nnet.components.contract.base import Component
 from nnet.components.contract.call import Call
 from nnet.components.contract.flags import IN_PLACE, Property
-from nnet.components.contract.inheritance import is_older
 from nnet.components.fields import FLOAT, INT, TALLY, average, field, statistic
 from nnet.components.options import Keywords
 from nnet.components.summary import settings, summarize_vector
@@ -81,8 +80,8 @@ def _column_mean(x: Expr, weight: Expr) -> Expr:
 class Nonlinearity(Component, registered=False):
     """y = function(x), with running means of y, of the slope, and of the squared derivative that reaches it.
 
-    Backprop keeps its statistics in `to_update`, and repairs only if there is one. A subclass that changes only
-    `function` gets the true derivative of that, with no statistics and no self-repair.
+    Backprop keeps its statistics in `to_update`, and repairs only if there is one. A subclass that replaces a
+    `function` gets the true derivative of its own, with no statistics and no self-repair.
     """
 
     properties = Property.SIMPLE | Property.BACKPROP_NEEDS_OUTPUT | Property.STORES_STATS | IN_PLACE
@@ -102,18 +101,12 @@ class Nonlinearity(Component, registered=False):
         "SelfRepairUpperThreshold", FLOAT, _UNSET, omit=True, about="which means 0.95; only for a ReLU"
     )
     self_repair_scale: float = field("SelfRepairScale", FLOAT, 0.0, omit=True)
-    _replayable = True
 
     @classmethod
     def derivative(cls, y: Expr, dy: Expr) -> Expr:
         """dx, which must not need x. By default it is derived from `function`."""
         x = Expr("load")
         return backpropagate(cls.function(x), as_expr(dy), [x], stored=y)[0]
-
-    @classmethod
-    def _drop_parents_derivative(cls) -> None:
-        if is_older(cls, "derivative", than="function"):
-            super()._drop_parents_derivative()
 
     def check(self) -> None:
         self.require(self.block_dim > 0 and self.dim % self.block_dim == 0, "block-dim must divide dim")
@@ -192,7 +185,6 @@ class SelfRepairing(Nonlinearity, registered=False):
 
     heeds_exact = True
     _default_lower_threshold = 0.05
-    _replayable = True
 
     @property
     def inexact_derivative(self) -> str:
@@ -309,8 +301,6 @@ class RectifiedLinearComponent(SelfRepairing):
 
 class SoftmaxComponent(Nonlinearity):
     """y = exp(x) / sum(exp(x)) over each row, and at least 1e-20 so that its logarithm is finite."""
-
-    _replayable = True
 
     @kernel
     @staticmethod

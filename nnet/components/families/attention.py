@@ -82,7 +82,6 @@ class RestrictedAttentionComponent(ReadsOffsets):
     stats_count: float = statistic("StatsCount")
     entropy_stats: Matrix = statistic("EntropyStats", DOUBLE_VECTOR, ())
     posterior_stats: Matrix = statistic("PosteriorStats", DOUBLE_MATRIX, ())
-    _replayable = True
 
     @property
     def context_dim(self) -> int:

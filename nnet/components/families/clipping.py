@@ -104,7 +104,6 @@ class NoOpComponent(Component):
     _num_dims_processed = legacy("NumDimsProcessed", DOUBLE)
     backprop_scale: float = field("BackpropScale", FLOAT, 1.0, absent=1.0)
     heeds_exact = True
-    _replayable = True
 
     @property
     def inexact_derivative(self) -> str:
@@ -149,7 +148,6 @@ class ClipGradientComponent(Component):
     # As in Kaldi, scale and add leave these two alone.
     num_self_repaired: Tally = field("NumSelfRepaired", _WHOLE_TALLY, 0, key=False, absent=0)
     num_backpropped: int = field("NumBackpropped", _WHOLE, 0, key=False, absent=0)
-    _replayable = True
     _varying = ("num_backpropped",)
 
     @property
@@ -264,7 +262,6 @@ class BackpropTruncationComponent(Component):
     num_zeroed: Tally = statistic("NumElementsZeroed", TALLY)
     count: float = statistic("NumElementsProcessed")
     count_zeroing_boundaries: float = statistic("NumZeroingBoundaries")
-    _replayable = True
 
     def check(self) -> None:
         self.require(0 < self.factor < np.inf, "scale must be positive")

@@ -64,7 +64,6 @@ class PnormComponent(Reduction):
         | Property.INPUT_CONTIGUOUS
         | Property.OUTPUT_CONTIGUOUS
     )
-    _replayable = True
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
         _row_norm(x.blocks(self.group_size), out=y.blocks(1))
@@ -78,7 +77,6 @@ class ElementwiseProductComponent(Reduction):
     """The product of two or more blocks of `output-dim` columns."""
 
     properties = Property.SIMPLE | Property.BACKPROP_NEEDS_INPUT
-    _replayable = True
 
     def check(self) -> None:
         super().check()
@@ -111,7 +109,6 @@ class ColumnSums(Component, registered=False):
 
     properties = Property.SIMPLE
     factor = 1.0
-    _replayable = True
 
     def _destinations(self) -> np.ndarray:
         """The output column of each input column."""

@@ -59,7 +59,6 @@ class CompositeComponent(Container, UpdatableComponent):
     children: list[Component] = field("NumComponents", _CHILDREN)
     _num_components = config_key()
     _component1 = config_key(about="required, as are component2 and so on: a config line in quotes, without a name")
-    _replayable = True
 
     @property
     def properties(self) -> Property:

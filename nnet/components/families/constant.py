@@ -27,7 +27,6 @@ class ConstantOutput(UpdatableComponent, registered=False):
     _output_dim = config_key()
     _output_mean = config_key(0.0)
     _output_stddev = config_key(0.0)
-    _replayable = True
 
     @property
     def output_dim(self) -> int:

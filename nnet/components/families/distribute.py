@@ -17,7 +17,6 @@ class DistributeComponent(Reduction):
     """With B blocks of `output-dim` columns, the output at index x is block x mod B of the input at x div B."""
 
     properties = Property(0)
-    _replayable = True
 
     def needs(self, outputs: Keys) -> Keys:
         return pack(time_of(outputs), x_of(outputs) // self.group_size)[:, None]

@@ -54,7 +54,6 @@ class Masking(Component, registered=False):
     """y = x * mask, so dx = dy * mask. Propagate leaves the function that multiplies by the mask as the memo."""
 
     test_mode: bool
-    _replayable = True
     _varying = ("dropout_proportion",)
 
     def _draw_mask(self, rows: int, call: Call) -> ApplyMask | None:
@@ -322,7 +321,6 @@ class DropoutMaskComponent(Component):
     dropout_proportion: float = field("DropoutProportion", FLOAT, 0.5)
     test_mode: bool = field("TestMode", BOOL, False, absent=False)
     continuous: bool = field("Continuous", FLAG, False, omit=True)
-    _replayable = True
     _varying = ("dropout_proportion",)
 
     def check(self) -> None:

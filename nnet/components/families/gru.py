@@ -174,7 +174,6 @@ class GruNonlinearityComponent(GruCore):
     update_period: int = field("UpdatePeriod", INT, 4)
     _param_stddev = config_key(about="by default 1 / sqrt(cell-dim)")
     heeds_exact = True
-    _replayable = True
 
     @property
     def is_projected(self) -> bool:
@@ -277,7 +276,6 @@ class OutputGruNonlinearityComponent(GruCore):
     _param_stddev = config_key(1.0)
     _param_mean = config_key(0.0)
     heeds_exact = True
-    _replayable = True
 
     @property
     def input_dim(self) -> int:

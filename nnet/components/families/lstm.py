@@ -164,7 +164,6 @@ class LstmNonlinearityComponent(UpdatableComponent):
     _tanh_self_repair_threshold = config_key(0.2)
     _self_repair_scale = config_key(1e-5)
     heeds_exact = True
-    _replayable = True
 
     @property
     def cell_dim(self) -> int:

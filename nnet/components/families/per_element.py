@@ -102,7 +102,6 @@ class FixedBiasComponent(Component):
     bias: Matrix = field("Bias", VECTOR)
     _bias = config_key(about="a file or an array; by default random")
     _dim = config_key(about="required, unless there is a bias")
-    _replayable = True
 
     @property
     def input_dim(self) -> int:
@@ -205,7 +204,6 @@ class PerElementOffsetComponent(UpdatableComponent):
     _vector = config_key(about="a file or an array to start from")
     _param_mean = config_key(0.0)
     _param_stddev = config_key(0.0)
-    _replayable = True
 
     @property
     def properties(self) -> Property:
@@ -252,7 +250,6 @@ class ScaleAndOffsetComponent(UpdatableComponent):
     rank: int = field("Rank", INT, 20)
     _block_dim = config_key(about="by default dim")
     update_period = 1  # Kaldi's config line sets 4, but no file keeps that, so its trainer never sees it
-    _replayable = True
 
     @property
     def properties(self) -> Property:

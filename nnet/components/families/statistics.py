@@ -60,7 +60,6 @@ class StatisticsExtractionComponent(ReadsWindow):
     input_period: int = field("InputPeriod", INT, 1)
     output_period: int = field("OutputPeriod", INT, 1)
     include_variance: bool = field("IncludeVarinance", BOOL, True)  # Kaldi's spelling
-    _replayable = True
 
     @property
     def properties(self) -> Property:
@@ -118,7 +117,6 @@ class StatisticsPoolingComponent(ReadsWindow):
     num_log_count_features: int = field("NumLogCountFeatures", INT, 0)
     output_stddevs: bool = field("OutputStddevs", BOOL, False)
     variance_floor: float = field("VarianceFloor", FLOAT, float(np.float32(1e-10)))
-    _replayable = True
 
     @property
     def properties(self) -> Property:

@@ -1,15 +1,16 @@
 """A replayed training step leaves the model exactly as a plain one does."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 import nnet
 from nnet.components import Component, UpdatableComponent, component_types
-from nnet.components.catalog import MODULES
+from nnet.components.catalog import BUILT_IN
 from nnet.components.fields import VECTOR, parameter
-from nnet.devices import kernel, sigmoid
+from nnet.devices import kernel, sigmoid, uniform
 from nnet.errors import TrainingError
 from nnet.runtime.execution.profile import Profile
 from nnet.training.step.stepper import Minibatch, StepOptions, Stepper
@@ -77,7 +78,7 @@ def vary_dropout(network, step):
 
 @pytest.mark.parametrize(
     "name",
-    sorted(MODULES.keys() - {"DistributeComponent", "StatisticsExtractionComponent", "StatisticsPoolingComponent"}),
+    sorted(set(BUILT_IN) - {"DistributeComponent", "StatisticsExtractionComponent", "StatisticsPoolingComponent"}),
 )
 @pytest.mark.parametrize("seed", [0, 1])
 def test_each_component(name, seed):
@@ -161,11 +162,45 @@ def test_a_users_function_is_replayed_but_not_a_users_python():
     class Renamed(component_types()["RectifiedLinearComponent"], registered=False):
         pass
 
+    class Softsign(Renamed, registered=False):
+        @kernel
+        def function(x):
+            return x / (1 + abs(x))
+
+    assert check(around(Softsign(dim=4)), steps=6)
     assert check(around(Renamed(dim=4)), steps=6)
     assert check(around(Swish(dim=4)), steps=6)
     assert not check(around(Counted(dim=4)), steps=6)
     assert len(calls) == 12
     assert not check(around(Scheduled(dim=4)), steps=6)
+
+
+@kernel
+def add_noise(x, seed):
+    return x + uniform(seed)
+
+
+def with_noise(self, x, y, call):
+    self.seeds.append(call.seed())
+    add_noise(x, self.seeds[-1], out=y)
+
+
+def with_noisy_mask(self, rows, call):
+    self.seeds.append(seed := call.seed())
+    return lambda source, out: add_noise(source, seed, out=out)
+
+
+@pytest.mark.parametrize("members", [{"propagate": with_noise}, {"_draw_mask": with_noisy_mask}, {}])
+def test_a_users_subclass_draws_new_noise_at_every_step(members):
+    """Whether it replaces a method of the contract or a helper of its parent, or has one patched in later."""
+    kind = type("Noisy", (component_types()["DropoutComponent"],), members | {"seeds": []}, registered=False)
+    network, rng = around(kind(dim=4, dropout_proportion=0.5)), np.random.default_rng(0)
+    if not members:
+        network.components["x"].propagate = partial(with_noise, network.components["x"])
+    stepper = Stepper(network, rng=0)
+    for _ in range(10):
+        stepper.step(minibatch(network, rng))
+    assert len(set(kind.seeds)) == 10
 
 
 @pytest.mark.parametrize("optimizer", ["kaldi", "sgd", "adam"])
