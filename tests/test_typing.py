@@ -1,6 +1,7 @@
 """What a type checker tells a user of the API."""
 
 import re
+import runpy
 import subprocess
 import sys
 
@@ -36,3 +37,8 @@ def test_mypy_rejects_the_wrong_lines_and_no_others(tmp_path):
     report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     rejected = {int(number) for number in re.findall(r"user\.py:(\d+): error", report)}
     assert rejected == {number for number, line in enumerate(SCRIPT.splitlines(), 1) if "# wrong" in line}, report
+
+
+def test_the_typed_keywords_are_up_to_date():
+    script = runpy.run_path(str(ROOT / ".ci/write_keywords.py"))
+    assert script["STUB"].read_text("utf-8") == script["stub"](), "run: python .ci/write_keywords.py"

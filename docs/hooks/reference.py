@@ -4,6 +4,7 @@ import importlib
 import inspect
 import io
 import json
+import pkgutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
@@ -13,16 +14,15 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File, Files
 
+import nnet
 from nnet.cli import run
 from nnet.cli.programs import PROGRAMS, WITHOUT_SCRIPT
 from nnet.components import Component, Property, UpdatableComponent, component_types
 from nnet.components.config_keys import keys_help
 from nnet.components.contract.base import picks_frames
 from nnet.components.fields import Role, config_keys_of
-from nnet.finetuning.options import FinetuneKeywords
 from nnet.finetuning.report import FinetuneReport
-from nnet.runtime.inference.chunks import ComputeKeywords
-from nnet.training.keywords import TrainKeywords
+from nnet.options import Option, Options, as_text
 from nnet.training.run.metrics import Metrics
 from nnet.xconfig.layer import LAYER_TYPES
 
@@ -63,8 +63,8 @@ MEMBERS = {
 WITHOUT_CONSTRUCTOR = """Network Stream AudioStream ModelFolder Recording Speaker MfccOptions FbankOptions
     ReadsOffsets ExportsItself RunningStatistics UpdatableComponent Call Options Matrix Expr"""
 
-# The types that say which keywords a public function takes, or what it returns.
-KEYWORDS_AND_RESULTS = (ComputeKeywords, TrainKeywords, Metrics, FinetuneKeywords, FinetuneReport)
+# The types that public functions return.
+RESULTS = (Metrics, FinetuneReport)
 
 CONSTANTS = {
     "nnet.components": "the kinds of value that a `field` or `parameter` may hold",
@@ -112,12 +112,30 @@ def api() -> Iterator[str]:
         if constants := [name for name in module.__all__ if name.isupper()]:
             yield "### Constants"
             yield f"{_listed(constants)}: {CONSTANTS[module_name]}."
-    yield "## Keywords and results"
-    yield "A keyword means what [the flag](programs.md) of the same name does, and has its default."
-    for kind in KEYWORDS_AND_RESULTS:
+    yield "## Keywords"
+    yield "A function whose `**options` are `XKeywords` takes those of `XOptions`. Each is [a flag](programs.md) too."
+    for options in sorted(_option_classes(), key=lambda each: each.__name__):
+        yield f"### {options.__name__}"
+        yield _table(["Keyword", "Default", "Allowed", "Meaning"], map(_option_row, options.declared().values()))
+    yield "## Results"
+    for kind in RESULTS:
         yield f"### {kind.__name__}"
         types = get_type_hints(kind)
         yield _verbatim("\n".join(f"{name}: {inspect.formatannotation(each)}" for name, each in types.items()))
+
+
+def _option_classes() -> set[type[Options]]:
+    names = [each.name for each in pkgutil.walk_packages(nnet.__path__, "nnet.")]
+    values = (
+        each for name in names if name.endswith("options") for each in vars(importlib.import_module(name)).values()
+    )
+    return {each for each in values if isinstance(each, type) and issubclass(each, Options)} - {Options}
+
+
+def _option_row(option: Option) -> list[str]:
+    limits = " and ".join(f"{words} {as_text(limit)}" for words, limit in option.bounds.items())
+    meaning = _escaped(option.help).replace("|", "&#124;")
+    return [f"`{option.name}`", f"`{option.default!r}`", _listed(option.choices) or limits, meaning]
 
 
 def _members(name: str, kind: type) -> list[str]:

@@ -53,6 +53,7 @@ def write_tables(args: Namespace, source: InputSource, scratch: Path) -> None:
     args.feats, ivectors = _write(source, args.audio, train, utt2spk, scratch / "train")
     if ivectors:
         args.online_ivectors, args.online_ivector_period = ivectors, front_end.ivector_period
+        args.given.add("online-ivector-period")
     if valid is not None:
         args.valid_feats, ivectors = _write(source, args.valid_audio, valid, utt2spk, scratch / "valid")
         args.valid_ivectors = ivectors or args.valid_ivectors

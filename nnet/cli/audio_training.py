@@ -52,6 +52,7 @@ def tables_from_audio(args: Namespace, stack: ExitStack) -> FeatureOptions | Non
         args.model = str(layout.network)
         if "frame-subsampling-factor" not in args.given:
             args.frame_subsampling_factor = layout.frame_subsampling_factor
+            args.given.add("frame-subsampling-factor")
     return features
 
 

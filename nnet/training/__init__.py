@@ -1,7 +1,5 @@
-"""Training. Read from the inside out; docs/training.md and docs/training-step.md describe what it does.
+"""Training. docs/training.md and docs/training-step.md describe what it does.
 
-One step:   `step`, on a `minibatch`, with `updates`, `orthonormal` and `evaluation`
-The data:   `source` is the protocol; `table_source` and `egs_source` are two that `inputs` makes
-A run:      `trainer` has `train` and `fit`, which start the `loop`; `schedule`, `statistics` and `ranks` serve it
-Its files:  `folder`, `checkpoint` and `run_state`
+`trainer` has `train` and `fit`, which run for some epochs. `one_pass` trains or measures as Kaldi's programs do.
+`data/` makes minibatches, `step/` trains on one, and `run/` has the loop of epochs, its folder and its checkpoints.
 """

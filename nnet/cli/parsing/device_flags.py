@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import os
 import time
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
-from nnet.cli.parsing.flags import CUDA_FLAGS, Flags, at_least, one_of
+from nnet.cli.parsing.flags import COMPUTATION_FLAGS, CUDA_FLAGS, Arguments, Flags, at_least, one_of
 from nnet.devices import Device, get_device
 from nnet.devices.choice import count_devices, freest_gpu
 from nnet.devices.errors import BusyError
@@ -18,6 +18,9 @@ from nnet.errors import DeviceError, located
 from nnet.network import Network
 from nnet.progress import write_line
 from nnet.runtime.execution.profile import Profile
+
+if TYPE_CHECKING:
+    from nnet.training.ranks import Ranks
 
 _USE_GPU = one_of("no", "yes", "wait", "optional", "false", "true")
 _USE_GPU_HELP = "without --device: yes takes the freest CUDA GPU, wait waits for one, and optional may use the cpu"
@@ -35,14 +38,25 @@ def add_device_options(flags: Flags) -> None:
     flags.ignore(*CUDA_FLAGS)
 
 
+def add_job_options(flags: Flags) -> None:
+    """For a program that runs a network on tables. `job_keywords` gives the values."""
+    add_device_options(flags)
+    flags.table_options()
+    flags.ignore(*COMPUTATION_FLAGS)
+
+
+def job_keywords(args: Arguments) -> dict[str, Any]:
+    return {"device": open_device(args), "profile": args.profile, "allow_pipes": args.allow_pipes}
+
+
 def add_precision_option(flags: Flags) -> None:
     help = "of the matrix products: float32, or faster and less exact: bf16, int8, or on CUDA tf32"
     flags.option("precision", "float32", help, one_of(*PRECISIONS), "NAME")
 
 
-def open_device(args: Namespace, local_rank: int | None = None) -> Device:
+def open_device(args: Arguments, local_rank: int | None = None) -> Device:
     """The MPI ranks on one machine have a `local_rank`, and share out its GPUs, unless --device gives a number."""
-    device = _device_of_rank(args.device, local_rank) if args.device else _kaldi_choice(args.use_gpu, local_rank)
+    device = _shared_out(args.device, local_rank) if args.device else _kaldi_choice(args.use_gpu, local_rank)
     if args.num_threads:
         from nnet.devices.cpu.device import CpuDevice
 
@@ -51,15 +65,25 @@ def open_device(args: Namespace, local_rank: int | None = None) -> Device:
     return device
 
 
+def device_of_rank(args: Arguments, ranks: Ranks) -> Device:
+    """Ranks on one machine take its GPUs in turn, and divide any cores that they share."""
+    from nnet.devices.cpu.device import CpuDevice
+
+    device = open_device(args, ranks.local if ranks.neighbours > 1 else None)
+    if ranks.neighbours > 1 and not args.num_threads and isinstance(device, CpuDevice):
+        device.threads = max(1, min(device.threads, (os.cpu_count() or 1) // ranks.neighbours))
+    return device
+
+
 @contextmanager
-def profiled(network: Network, args: Namespace) -> Iterator[None]:
+def profiled(network: Network, args: Arguments) -> Iterator[None]:
     network.profile = Profile(network) if args.profile else None
     yield
     if network.profile:
         write_line(network.profile.report())
 
 
-def _device_of_rank(name: str, local_rank: int | None) -> Device:
+def _shared_out(name: str, local_rank: int | None) -> Device:
     if local_rank and name in ("cuda", "opencl"):
         name = f"{name}:{local_rank % count_devices(name)}"
     return get_device(name)
@@ -84,7 +108,7 @@ def _wait_for_gpu(use_gpu: str, local_rank: int | None) -> Device:
     has_paused = False
     while True:
         try:
-            return freest_gpu() if local_rank is None else _device_of_rank("cuda", local_rank)
+            return freest_gpu() if local_rank is None else _shared_out("cuda", local_rank)
         except BusyError as error:
             if not has_paused:
                 log.warning("%s; trying again %s %d s", error, "every" if use_gpu == "wait" else "in", pause)

@@ -34,13 +34,13 @@ def main(argv: list[str]) -> None:
 
 
 def _help() -> str:
-    from nnet.cli.programs import train_conf, train_egs
+    from nnet.cli.programs import train_conf
+    from nnet.training.options import OnePassOptions
 
     flags = Flags("nnet-train", __doc__)
     flags.argument("conf", "options and the network; or else the three arguments of the second form")
     train_conf.add_options(flags)
     with flags.group("one pass"):
-        train_egs.add_output_options(flags)
+        flags.options(OnePassOptions)
     flags.ignore(*CACHE_FLAGS, *COMPUTATION_FLAGS)
-    flags.parse(["conf"])  # this adds the standard options
     return flags.format_help()

@@ -6,10 +6,8 @@ The command line overrides the conf. A path in a conf is relative to the conf.
 from __future__ import annotations
 
 import logging
-import os
 from argparse import Namespace
 from contextlib import ExitStack
-from dataclasses import fields
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,23 +17,19 @@ import numpy as np
 import nnet
 from nnet.cli.audio_training import add_audio_options, save_feature_conf, tables_from_audio
 from nnet.cli.parsing.audio_flags import add_front_end_options
-from nnet.cli.parsing.chain_flags import add_chain_options
 from nnet.cli.parsing.conf import read_conf
-from nnet.cli.parsing.device_flags import add_device_options, open_device, profiled
+from nnet.cli.parsing.device_flags import add_device_options, device_of_rank, profiled
 from nnet.cli.parsing.flags import Flags, split, to_input, to_path, to_table
+from nnet.cli.parsing.flags import keywords as given
 from nnet.cli.parsing.output_flags import OutputFlags, add_output_choices
-from nnet.cli.parsing.step_flags import add_step_options, step_options
 from nnet.devices import Device
-from nnet.devices.cpu import CpuDevice
 from nnet.errors import ConfigError
 from nnet.formats.io.files import input_name
 from nnet.formats.text.config import ConfigLine, read_config
-from nnet.scalars import to_float
-from nnet.training.keywords import ChainKeywords
+from nnet.objectives.chain.options import ChainOptions
 from nnet.training.options import EGS, RESULTS, TABLES, TrainOptions
-from nnet.training.ranks import Ranks, join_job
+from nnet.training.ranks import join_job
 
-_RUN_OPTIONS = [option for option in fields(TrainOptions) if option.metadata]
 _TABLES = {
     "feats": "the features",
     "targets": "alignments, posteriors, dense rows, or a label or name for each utterance",
@@ -63,15 +57,10 @@ def add_options(flags: Flags) -> None:
         flags.option("egs", "", "in place of --feats and --targets: archives, such as 'egs/egs.*.ark'", to_table)
         flags.option("valid-egs", "", "a validation set", to_table)
         flags.option("den-fst", "", "a denominator graph; the egs are then chain egs", to_input)
-    for option in _RUN_OPTIONS:
-        with flags.group(option.metadata["group"]):
-            convert = to_float if option.default is None else None
-            flags.option(option.name.replace("_", "-"), option.default, option.metadata["help"], convert)
+    flags.options(TrainOptions, ChainOptions)
     with flags.group(RESULTS):
         flags.option("out", None, "the folder for the results (default: exp/<conf name>)", to_path)
         flags.option("print-predictions", False, "at the end, print the output for the first few utterances")
-    add_step_options(flags)
-    add_chain_options(flags)
     add_audio_options(flags)
     add_device_options(flags)
     with flags.group(TABLES):
@@ -125,25 +114,11 @@ def _keywords(args: Namespace, stack: ExitStack) -> dict[str, Any]:
     files = ("valid_feats", "valid_ivectors", "egs", "valid_egs", "den_fst")
     keywords: dict[str, Any] = {name: getattr(args, name) or None for name in files}
     keywords["ivectors"] = args.ivectors or args.online_ivectors or None
-    if args.utt2spk and args.ivectors:
-        for name in ("ivectors", "valid_ivectors"):
-            if keywords[name]:
-                by_speaker = nnet.RandomAccessTable(keywords[name], "vector", args.utt2spk, args.allow_pipes)
-                keywords[name] = stack.enter_context(by_speaker)
-    chain = [name for name in ChainKeywords.__annotations__ if name.replace("_", "-") in args.given]
-    for name in (*(option.name for option in _RUN_OPTIONS), *chain, "allow_pipes"):
-        keywords[name] = getattr(args, name)
+    keywords["utt2spk"] = args.utt2spk if args.ivectors else None
+    keywords["allow_pipes"] = args.allow_pipes
     keywords["model_name"] = input_name(args.model or args.network or args.conf)
     keywords["out"] = args.out or Path("exp", Path(args.conf).stem)
-    return keywords | vars(step_options(args))
-
-
-def device_of_rank(args: Namespace, ranks: Ranks) -> Device:
-    """Ranks on one machine take its GPUs in turn, and divide any cores that they share."""
-    device = open_device(args, ranks.local if ranks.neighbours > 1 else None)
-    if ranks.neighbours > 1 and not args.num_threads and isinstance(device, CpuDevice):
-        device.threads = max(1, min(device.threads, (os.cpu_count() or 1) // ranks.neighbours))
-    return device
+    return keywords | given(args, TrainOptions, ChainOptions)
 
 
 def _network(args: Namespace, lines: list[ConfigLine], device: Device) -> nnet.Network:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -80,11 +80,13 @@ def locked(folder: Path) -> Iterator[None]:
     except OSError as cause:
         raise FormatError(f"{folder}: cannot write: {cause.strerror or cause}") from None
     held.add(name)
-    try:
-        with lock:
+    with lock:
+        try:
             yield
-    finally:
-        held.remove(name)
+        finally:
+            held.remove(name)
+            with suppress(OSError):  # Windows refuses while the file is open, and filelock then removes it itself
+                (folder / LOCK_NAME).unlink()
 
 
 def _file_id(path: str | os.PathLike[str]) -> FileId | None:

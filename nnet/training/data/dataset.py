@@ -61,10 +61,14 @@ class Arrays:
 Table: TypeAlias = RandomAccessTable[Any] | Arrays
 
 
-def open_table(data: Data, name: str, kind: str, stack: ExitStack, allow_pipes: bool | None = None) -> Table:
+def open_table(
+    data: Data, name: str, kind: str, stack: ExitStack, allow_pipes: bool | None, utt2spk: str | Path | None = None
+) -> Table:
     """`name` stands for arrays in messages. What is opened here is closed with `stack`."""
     if isinstance(data, str | Path):
-        return stack.enter_context(RandomAccessTable(data, kind, allow_pipes=allow_pipes))
+        return stack.enter_context(RandomAccessTable(data, kind, utt2spk, allow_pipes))
+    if utt2spk:
+        raise ConfigError(f"utt2spk needs the {name} as a table's specifier; give arrays by utterance")
     return data if isinstance(data, RandomAccessTable) else Arrays(data, name)
 
 
@@ -140,7 +144,7 @@ class Dataset:
         return np.atleast_2d(array)
 
     def digest(self) -> str:
-        """Of the keys and lengths, and of the first and last utterance."""
+        """A quick digest: of the keys and lengths, and of the first and last utterance."""
         digest = hashlib.sha256("\n".join(self.keys).encode(errors="surrogateescape"))
         arrays: list[TargetRows] = [self.lengths, *self.target_lengths.values()]
         for feats, targets, _ in (self.utterance(0), self.utterance(-1)):
@@ -150,10 +154,21 @@ class Dataset:
         return digest.hexdigest()
 
     def ivector_digest(self) -> str:
-        """Of those of the first and last utterance. It is empty if there are none."""
+        """A quick digest of the first and last utterance's i-vectors. It is empty if there are none."""
         if self.ivectors is None:
             return ""
         return hashlib.sha256(b"".join(self.ivectors[self.keys[end]].tobytes() for end in (0, -1))).hexdigest()
+
+    def contents(self) -> dict[str, str]:
+        """Digests of all the features, all the targets and all the i-vectors. This reads every utterance."""
+        digests = {name: hashlib.sha256() for name in ("features", "targets", "i-vectors")}
+        for feats, targets, ivector in map(self.utterance, range(len(self.keys))):
+            digests["features"].update(feats.tobytes())
+            digests["i-vectors"].update(b"" if ivector is None else ivector.tobytes())
+            for rows in targets.values():
+                for array in (rows.starts, rows.columns, rows.values) if isinstance(rows, SparseMatrix) else [rows]:
+                    digests["targets"].update(array.tobytes())
+        return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
 def _number_of(name: str, numbers: Mapping[str, int]) -> int:

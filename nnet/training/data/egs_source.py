@@ -19,12 +19,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from nnet.errors import FormatError, NnetError, located
-from nnet.formats.io.files import input_name, open_input
+from nnet.formats.io.files import input_name, is_input_command, open_input
 from nnet.formats.io.stream import Reader, encode
 from nnet.formats.tables.archives import no_entries, walk
 from nnet.formats.tables.decoder import Decoder
 from nnet.formats.tables.specifiers import TABLE_PREFIX, parse_rspecifier
 from nnet.formats.tables.table import TableWriter, read_table
+from nnet.formats.text.quoting import shown
 from nnet.progress import Progress
 from nnet.training.data.egs import EgsFormat
 from nnet.training.data.minibatch import Minibatch
@@ -100,8 +101,17 @@ class EgsSource:
         self._starts.append(len(self._offsets))
 
     def digest(self) -> str:
-        """Of the keys and sizes, and of each archive's first examples."""
+        """A quick digest: of the keys and sizes, and of each archive's first examples."""
         return self._digest.hexdigest()
+
+    def contents(self) -> dict[str, str]:
+        """A digest of every byte of the archives."""
+        digest = hashlib.sha256()
+        for archive in self._archives:
+            with open_input(archive.path) as file:
+                while piece := file.read(1 << 20):
+                    digest.update(piece)
+        return {"egs": digest.hexdigest()}
 
     def cost(self, batch: EgsBatch) -> int:
         return len(batch.examples) * self._sizes[batch.examples[0]]
@@ -155,19 +165,27 @@ class EgsSource:
         raise FormatError(f"{name}: it has been cut short since the run began")
 
 
-def _expanded(names: EgsNames) -> Iterator[str]:
-    """A table's specifier for each file that the names match."""
+def _expanded(names: EgsNames) -> Iterator[str | Path]:
+    """A table for each file that the names match. What a wildcard finds is a file, whatever its name looks like."""
     for each in [names] if isinstance(names, str | Path) else names:
         given = TABLE_PREFIX.match(each) if isinstance(each, str) else None
         name = str(each)[given.end() if given else 0 :]
-        default = "scp:" if name.endswith(".scp") else "ark:"
+        prefix = given[0] if given else "scp:" if name.endswith(".scp") else "ark:"
+        if isinstance(each, str) and (is_input_command(name) or name == "-"):
+            yield prefix + name
+            continue
         for file in _matching(name):
-            yield (given[0] if given else default) + file
+            if not (is_input_command(file) or file == "-"):
+                yield prefix + file
+            elif "ark" in prefix:
+                yield Path(file)
+            else:
+                raise FormatError(f"{name}: it matches {shown(file)}, which cannot be an scp file's name; rename it")
 
 
 def _matching(name: str) -> list[str]:
-    """In the order 1, 2, 10."""
-    if name.rstrip().endswith("|") or os.path.exists(name) or glob.escape(name) == name:
+    """The files that a name with wildcards matches, in the order 1, 2, 10."""
+    if os.path.exists(name) or glob.escape(name) == name:
         return [name]
     folder, pattern = os.path.split(name)
     files = glob.glob(os.path.join(glob.escape(folder) if os.path.isdir(folder) else folder, pattern))
@@ -176,7 +194,7 @@ def _matching(name: str) -> list[str]:
     return sorted(files, key=lambda file: (len(file), file))
 
 
-def _as_archive(rspecifier: str, kind: str, stack: ExitStack, allow_pipes: bool | None) -> _Archive:
+def _as_archive(rspecifier: str | Path, kind: str, stack: ExitStack, allow_pipes: bool | None) -> _Archive:
     """The egs of a pipe, a compressed file or an scp file are first copied to a temporary archive."""
     archive, script, options = parse_rspecifier(rspecifier)
     name = input_name(archive or script)

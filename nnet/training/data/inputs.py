@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from nnet.errors import ConfigError, located, suggest
@@ -17,7 +18,6 @@ from nnet.scalars import as_float
 from nnet.training.data.dataset import Data, Dataset, open_table
 from nnet.training.data.egs import EgsFormat
 from nnet.training.data.egs_source import EgsNames, EgsSource
-from nnet.training.data.source import MinibatchSource
 from nnet.training.data.table_source import TableSource
 from nnet.training.options import TrainOptions
 
@@ -28,16 +28,22 @@ class Tables(NamedTuple):
     feats: Data | None
     targets: Data | None  # for all outputs, or a mapping from outputs to their targets
     ivectors: Data | None
+    utt2spk: str | Path | None  # if the i-vectors are by speaker
 
 
 @dataclass(frozen=True)
 class RunData:
-    data: MinibatchSource[Any]
-    valid: MinibatchSource[Any] | None
+    data: TableSource | EgsSource
+    valid: TableSource | EgsSource | None
     objective: Objective[Any]
     outputs: list[str]  # all that the objective will read
     label_names: Mapping[str, dict[str, int]] = field(default_factory=dict)  # by output
     ivector_digest: str = ""
+
+    def contents(self, with_validation: bool) -> dict[str, str]:
+        """Digests of all the data, by what each is of."""
+        valid = self.valid.contents() if self.valid and with_validation else {}
+        return self.data.contents() | {f"validation {name}": digest for name, digest in valid.items()}
 
 
 def output_weights(outputs: Outputs) -> dict[str, float]:
@@ -77,7 +83,9 @@ def from_tables(
         return Dataset(
             open_table(feats, "feats", "matrix", stack, allow_pipes),
             {name: open_table(targets[name], "targets", target_kind, stack, allow_pipes) for name in weights},
-            None if ivectors is None else open_table(ivectors, "ivectors", ivector_kind, stack, allow_pipes),
+            None
+            if ivectors is None
+            else open_table(ivectors, "ivectors", ivector_kind, stack, allow_pipes, tables.utt2spk),
             like.label_names if like else None,
         )
 

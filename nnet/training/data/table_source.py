@@ -12,7 +12,7 @@ from nnet.indexes import frames
 from nnet.integers import ceil_div, round_up_coarsely
 from nnet.network import Network
 from nnet.objectives.framewise import TargetNeeds
-from nnet.runtime.inference.utterances import checked_array
+from nnet.runtime.inputs import checked_array
 from nnet.training.data.dataset import Dataset, Labelled
 from nnet.training.data.minibatch import Minibatch, Rows
 from nnet.training.data.table_targets import OutputTargets, interleaved, target_rows
@@ -60,6 +60,9 @@ class TableSource:
 
     def digest(self) -> str:
         return self._data.digest()
+
+    def contents(self) -> dict[str, str]:
+        return self._data.contents()
 
     def cost(self, batch: np.ndarray) -> int:
         return len(batch) * int(batch[:, _COUNT].max())

@@ -15,7 +15,8 @@ from nnet.integers import ceil_div
 from nnet.network import Network
 from nnet.objectives.framewise import TargetNeeds
 from nnet.objectives.targets import TargetRows
-from nnet.runtime.inference.utterances import checked_array
+from nnet.runtime.inputs import checked_array
+from nnet.runtime.runner import Runner
 from nnet.training.data.dataset import Dataset
 
 _LIKELY_FACTORS = range(2, 9)  # of frame subsampling
@@ -33,10 +34,10 @@ class OutputTargets:
         names = data.label_names.get(output, {})
         if len(names) > self._dim and not criterion.takes_any_targets:
             raise ConfigError(f"{self.table.name}: it has {len(names)} names, but '{output}' has dimension {self._dim}")
-        alone = network.ending_at(output)
-        self.context = alone.context()
+        runner = network.runner(output)
+        self.context = runner.graph.context()
         self._per_utterance = bool((self._lengths == 1).all())
-        self.fewest_pooled = _fewest_pooled(alone, longest) if self._per_utterance and longest > 1 else 0
+        self.fewest_pooled = _fewest_pooled(runner, longest) if self._per_utterance and longest > 1 else 0
         self.pools = self.fewest_pooled > 0
         self.allows_padding = criterion.allows_padding(_are_labels(data.utterance(0).targets[output]))
 
@@ -62,7 +63,7 @@ class OutputTargets:
         return f"; for one target in {best} frames, as a chain model has, give --frame-subsampling-factor={best}"
 
     def checked(self, targets: TargetRows) -> TargetRows:
-        """Those of one utterance."""
+        """One utterance's targets, checked against the output's dimension."""
         is_free = self._criterion.takes_any_targets
         if isinstance(targets, np.ndarray) and not _are_labels(targets):
             return checked_array(targets, "the targets", 2, targets.shape[-1] if is_free else self._dim)
@@ -89,18 +90,18 @@ def _are_labels(targets: TargetRows) -> bool:
     return isinstance(targets, np.ndarray) and targets.ndim == 1
 
 
-def _fewest_pooled(network: Network, longest: int) -> int:
+def _fewest_pooled(runner: Runner, longest: int) -> int:
     """The fewest frames that give an output, if output frame 0 pools over all of a chunk. Otherwise 0."""
 
     def frames_used(length: int) -> int:
-        inputs = {name: frames(0, length if name == "input" else 1) for name in network.input_dims}
+        inputs = {name: frames(0, length if name == "input" else 1) for name in runner.graph.input_dims}
         try:
-            return len(network.computation(inputs, {"output": frames(0, 1)}).plan.used_keys("input"))
+            return len(runner.computation(inputs, {"output": frames(0, 1)}).plan.used_keys("input"))
         except ConfigError:
             return 0
 
     ample = max(longest, 100)
-    if frames_used(ample) <= max(ample // 2, sum(network.context()) + 1):
+    if frames_used(ample) <= max(ample // 2, sum(runner.graph.context()) + 1):
         return 0
     return next(length for length in range(1, ample + 1) if frames_used(length))
 

@@ -3,52 +3,70 @@
 from __future__ import annotations
 
 import csv
+import hashlib
 import io
-from collections.abc import Mapping
+import itertools
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from nnet.errors import ConfigError, FormatError, import_extra
 from nnet.formats.io.files import check_writable, open_output, reporting
-from nnet.formats.io.jobs import allow_replacing
+from nnet.formats.io.jobs import allow_replacing, locked, refuse_if_input
 from nnet.formats.io.stream import encode
 from nnet.network import Network
-from nnet.training.options import TrainOptions
 from nnet.training.run import checkpoint
+from nnet.training.run.identity import differences as differences
 from nnet.training.run.metrics import Metrics
 
-_MOST_NAMED = 8
+# The first line of a conf that a run wrote. Such a conf describes that run's model, and is removed with it.
+CONF_HEADING = "# The features that nnet-train made for this network.\n"
 
 
 class RunFolder:
-    def __init__(self, path: Path, network: Network, plot: bool) -> None:
-        self.path, self._plot = path, plot
+    """`files` has the text of further files that belong with the model, such as mfcc.conf, by name."""
+
+    def __init__(self, path: Path, network: Network, plot: bool, files: Mapping[str, str]) -> None:
+        self.path, self._plot, self._files = path, plot, files
         self.model = path / ("final.mdl" if network.transitions else "final.raw")
         self.checkpoint, self.metrics = path / "checkpoint.msgpack", path / "metrics.csv"
+        self._curve = path / "learning-curve.png"
 
-    def prepare(self) -> None:
-        """Find now whatever would stop the results from being written."""
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Make the folder and lock it. Whatever would stop the results from being written is found now."""
         if self._plot:
             import_extra("matplotlib.figure", "plot")
         with reporting(str(self.path), "make the folder"):
             self.path.mkdir(parents=True, exist_ok=True)
-        for path in (self.model, self.checkpoint, self.metrics):
-            check_writable(path)
+        with locked(self.path):
+            allow_replacing(self.checkpoint)
+            for path in (self.model, self.checkpoint, self.metrics, *(self.path / name for name in self._files)):
+                check_writable(path)
+            for conf in self._earlier_confs():
+                refuse_if_input(conf)
+            yield
 
-    def unfinished(self, settings: Mapping[str, object], rank: int) -> checkpoint.State | None:
-        """The state of a run with these settings that stopped here, if there is one."""
-        allow_replacing(self.checkpoint)
+    def _earlier_confs(self) -> list[Path]:
+        """The feature confs that an earlier run wrote, and that this run does not write again."""
+        return [conf for conf in self.path.glob("*.conf") if conf.name not in self._files and is_from_a_run(conf)]
+
+    def unfinished(self, rank: int) -> checkpoint.State | None:
+        """The state of a run that stopped here, if there is one."""
         if not self.checkpoint.exists():
             return None
         try:
             state = checkpoint.load(self.checkpoint, rank)
+            if not all(isinstance(part, dict) for part in (state.get("settings"), state.get("contents", {}))):
+                raise FormatError(f"{self.checkpoint}: the checkpoint is damaged: it lacks the run's settings")
         except FormatError as error:
             raise FormatError(f"{error}; --restart starts afresh") from None
-        saved = state["settings"] if isinstance(state.get("settings"), dict) else {}
-        # An option that is newer than the checkpoint had its default, and a digest that is newer is taken on trust.
-        unknown = {name: settings[name] for name in ("ivectors", "validation data") if name in settings}
-        if changed := differences(settings, TrainOptions().lasting() | unknown | saved):
-            raise ConfigError(f"{self.path} holds an unfinished run that differs in: {changed}; --restart discards it")
         return state
+
+    def refuse_changes(self, changed: str) -> None:
+        if changed:
+            raise ConfigError(f"{self.path} holds an unfinished run that differs in: {changed}; --restart discards it")
 
     def write_metrics(self, history: list[Metrics]) -> None:
         rows = [epoch.columns() for epoch in history]
@@ -60,45 +78,54 @@ class RunFolder:
             writer.writerow(
                 {name: f"{value:.7g}" if isinstance(value, float) else value for name, value in row.items()}
             )
-        with open_output(self.metrics) as file:
-            file.write(encode(text.getvalue()))
+        _write_text(self.metrics, text.getvalue())
 
-    def finish(self, network: Network, history: list[Metrics]) -> None:
+    def finish(self, network: Network, history: list[Metrics], starting_digest: str) -> None:
+        """The checkpoint goes last, so a full disk loses no training. No earlier conf is ever beside the new model."""
         self.write_metrics(history)
+        self._keep_starting_model(starting_digest)
+        for conf in self._earlier_confs():
+            conf.unlink()
         network.write(self.model)
-        self.checkpoint.unlink(missing_ok=True)
+        for name, text in self._files.items():
+            _write_text(self.path / name, text)
         if self._plot:
-            draw_curve(history, self.path / "learning-curve.png")
+            draw_curve(history, self._curve)
+        self.checkpoint.unlink(missing_ok=True)
+
+    def _keep_starting_model(self, digest: str) -> None:
+        """A script may have read the model from this very folder before the job began. It must not be lost."""
+        model = self.model.read_bytes() if self.model.is_file() else b""
+        if hashlib.sha256(model).hexdigest() == digest:
+            names = (self.model.with_stem(f"start.{number}") for number in itertools.count(1))
+            copy = next(name for name in names if not name.exists())
+            with open_output(copy) as file:
+                file.write(model)
+            logging.getLogger("nnet").info("kept the starting model as %s", copy)
 
 
-def differences(first: Mapping[str, object], second: Mapping[str, object]) -> str:
-    """The first few settings that differ, as a list to read."""
-    names = [name for name in {**first, **second} if not _are_equal(first.get(name), second.get(name))]
-    return ", ".join(str(name).replace("_", "-") for name in names[:_MOST_NAMED])
+def is_from_a_run(conf: Path) -> bool:
+    return conf.is_file() and conf.read_bytes().startswith(CONF_HEADING.encode())
 
 
-def _are_equal(first: object, second: object) -> bool:
-    """A damaged checkpoint may hold an array, whose comparison gives no single answer."""
-    return (first == second) is True
+def _write_text(path: Path, text: str) -> None:
+    with open_output(path) as file:
+        file.write(encode(text))
 
 
-def _labels_file(folder: Path, output: str) -> Path:
-    return folder / ("labels.txt" if output == "output" else f"labels.{output}.txt")
+def label_files(folder: Path, label_names: Mapping[str, Mapping[str, int]]) -> dict[str, str]:
+    """For each output whose labels are names, a symbol table of Kaldi's, by its file's name.
 
-
-def check_labels_file(folder: Path, output: str) -> None:
-    """It may replace an earlier run's, but not a file of the user's with that name, such as the targets themselves."""
-    path = _labels_file(folder, output)
-    if path.is_file():
-        rows = [line.split() for line in path.read_bytes().splitlines() if line.strip()]
+    The table may replace an earlier run's, but not another file of that name, such as the targets themselves.
+    """
+    files = {}
+    for output, numbers in label_names.items():
+        path = folder / ("labels.txt" if output == "output" else f"labels.{output}.txt")
+        rows = [line.split() for line in path.read_bytes().splitlines() if line.strip()] if path.is_file() else []
         if any(row[1:] != [b"%d" % number] for number, row in enumerate(rows)):
             raise ConfigError(f"{path}: the numbers of the labels would replace this file; rename it, or change --out")
-
-
-def write_label_names(folder: Path, output: str, numbers: Mapping[str, int]) -> None:
-    """As a symbol table of Kaldi's."""
-    with open_output(_labels_file(folder, output)) as file:
-        file.write(encode("".join(f"{name} {number}\n" for name, number in numbers.items())))
+        files[path.name] = "".join(f"{name} {number}\n" for name, number in numbers.items())
+    return files
 
 
 def draw_curve(history: list[Metrics], path: Path) -> None:

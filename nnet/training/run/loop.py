@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
@@ -33,7 +35,7 @@ from nnet.training.run.snapshots import STATISTICS
 from nnet.training.run.state import RunState
 from nnet.training.step.evaluation import Evaluation, evaluate
 from nnet.training.step.statistics import KeptStatistics, estimate_priors, recompute_statistics
-from nnet.training.step.stepper import BACKSTITCH, Stepper
+from nnet.training.step.stepper import BACKSTITCH, Stepper, StepResult
 
 Callback = Callable[[Metrics], object]
 
@@ -45,7 +47,7 @@ log = logging.getLogger("nnet")
 
 
 @dataclass(frozen=True)
-class Job:
+class RunSetup:
     """What a run is to do."""
 
     network: Network
@@ -54,7 +56,8 @@ class Job:
     objective: Objective[Any]
     outputs: Collection[str]  # all that the objective will read
     options: TrainOptions
-    settings: Mapping[str, object]  # what a checkpoint must share with it
+    settings: Mapping[str, object]  # what must not change when the run resumes; see identity.py
+    contents: Callable[[], Mapping[str, str]]  # the digests of all its data, likewise
     folder: RunFolder | None
     ranks: Ranks
 
@@ -71,23 +74,22 @@ class Trainer:
     It touches only the components that the job's outputs need. The ranks do not communicate until `run`.
     """
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._network, self._options, self._ranks = job, job.network, job.options, job.ranks
+    def __init__(self, setup: RunSetup, saved: checkpoint.State | None) -> None:
+        self._setup, self._network, self._options, self._ranks = setup, setup.network, setup.options, setup.ranks
         self._components = {
-            name: job.network.components[name] for name in computed_components(job.network, job.outputs)
+            name: setup.network.components[name] for name in computed_components(setup.network, setup.outputs)
         }
-        self._steps_per_epoch = len(job.data.epoch(0))
-        self._all_steps = job.options.num_epochs * self._steps_per_epoch
-        self._schedule = StepSchedule(self._components, job.options, self._all_steps, job.ranks.size)
-        frozen = frozen_layers(job.network, job.outputs, self._schedule.frozen)
-        self._kept = KeptStatistics(self._components, frozen, job.options.keep_batchnorm_stats)
+        self._steps_per_epoch = len(setup.data.epoch(0))
+        self._all_steps = setup.options.num_epochs * self._steps_per_epoch
+        self._schedule = StepSchedule(self._components, setup.options, self._all_steps, setup.ranks.size)
+        frozen = frozen_layers(setup.network, setup.outputs, self._schedule.frozen)
+        self._kept = KeptStatistics(self._components, frozen, bool(setup.options.keep_batchnorm_stats))
         self._first_norms = self._parameter_norms()
         self._signals: list[int] = []
+        self._unscored_steps: deque[int] = deque()  # submitted to the device, with no result yet
         self._last_saved = time.monotonic()
         self._state = RunState()
-        self._saved = None
-        if job.folder and not job.options.restart:
-            self._saved = job.folder.unfinished(job.settings, job.ranks.rank)
+        self._saved = saved
 
     @property
     def _epochs(self) -> int:
@@ -98,7 +100,7 @@ class Trainer:
         return self._epochs * self._steps_per_epoch + self._state.position
 
     def run(self, callback: Callback | None) -> Outcome:
-        folder, ranks = self._job.folder, self._ranks
+        folder, ranks = self._setup.folder, self._ranks
         self._schedule.report()
         self._kept.report(self._components)
         holding_signals = deferred_signals(self._signals, second_interrupts=ranks.size == 1)
@@ -109,14 +111,14 @@ class Trainer:
                 self._finish_model()
             self._schedule.finish()
             if folder and ranks.rank == 0:
-                folder.finish(self._network, self._state.history)
+                folder.finish(self._network, self._state.history, str(self._setup.settings["network"]))
                 log.info("Wrote model to %s", folder.model)
         ranks.share(None)  # no rank goes on before the model is there
         return Outcome(self._state.history, self._state.best_epoch, self._state.baseline)
 
     def _start(self) -> None:
-        if self._saved and self._job.folder:
-            with located(str(self._job.folder.checkpoint)):
+        if self._saved and self._setup.folder:
+            with located(str(self._setup.folder.checkpoint)):
                 self._resume(self._saved)
             self._saved = None
             return
@@ -130,8 +132,8 @@ class Trainer:
         """N ranks take N times the learning rate, and so 1 / N of the L2 factor."""
         options = replace(self._options, l2_regularize_factor=self._options.l2_regularize_factor / self._ranks.size)
         rng = np.random.default_rng([options.srand % 2**64, self._ranks.rank, self._steps])
-        stepper = Stepper(self._network, options, rng, self._job.objective, self._schedule.frozen)
-        stepper.begin(self._job.outputs)
+        stepper = Stepper(self._network, options, rng, self._setup.objective, self._schedule.frozen)
+        stepper.begin(self._setup.outputs)
         return stepper
 
     def _run_epochs(self, callback: Callback | None) -> None:
@@ -152,7 +154,7 @@ class Trainer:
         return closing(minibatches(source, batches[self._ranks.rank :: self._ranks.size]))
 
     def _run_epoch(self, progress: Progress) -> None:
-        data, ranks, state = self._job.data, self._ranks, self._state
+        data, ranks, state = self._setup.data, self._ranks, self._state
         batches = data.epoch(self._epochs)[state.position :]
         per_round = 1
         if ranks.size > 1:
@@ -160,16 +162,17 @@ class Trainer:
             batches = balanced(batches, data.cost, ranks.size, per_round)
         with self._own_share(data, batches) as mine:
             while count := min(per_round, self._steps_per_epoch - state.position):
-                done = Evaluation()
+                results: list[StepResult] = []
                 for step in range(self._steps + ranks.rank, self._steps + count, ranks.size):
-                    done += self._step(step, next(mine))
-                self._end_round(count, done)
+                    self._schedule.apply(step)
+                    self._unscored_steps.append(step)
+                    results += self._stepper.submit(next(mine))
+                self._end_round(count, results)
                 progress.advance(count, f"epoch {self._epochs + 1}, objective {state.score.mean:.4g}")
 
-    def _step(self, step: int, minibatch: Minibatch) -> Evaluation:
-        self._schedule.apply(step)
-        with located(minibatch.place):
-            scores = self._stepper.step(minibatch)
+    def _checked(self, result: StepResult) -> Evaluation:
+        """The scores of the oldest step that had none yet. It is an error if they show that training has diverged."""
+        step, scores = self._unscored_steps.popleft(), result.scores
         headline = next(iter(scores.values()))
         if headline.weight:
             self._state.first_loss = self._state.first_loss or max(1.0, abs(headline.mean))
@@ -188,17 +191,21 @@ class Trainer:
             f"most, {growth[name]:.3g} times; try a lower learning rate"
         )
 
-    def _end_round(self, steps: int, done: Evaluation) -> None:
+    def _end_round(self, steps: int, results: list[StepResult]) -> None:
         """The first rank's clock decides on a checkpoint, and any rank's signal on stopping."""
-        ranks, state, folder = self._ranks, self._state, self._job.folder
+        ranks, state, folder = self._ranks, self._state, self._setup.folder
+        state.position += steps
+        is_due = folder is not None and time.monotonic() - self._last_saved >= self._options.checkpoint_interval
+        signal = self._signals[0] if self._signals else 0
+        if ranks.size > 1 or is_due or signal or state.position == self._steps_per_epoch:  # the model will be read
+            results = results + self._stepper.drain()
+        own = [self._checked(result) for result in results]
         ranks.average_parameters(list(self._schedule.learning.values()))
         ranks.average_statistics([each for name, each in self._components.items() if name not in self._kept.fixed])
-        is_due = time.monotonic() - self._last_saved >= self._options.checkpoint_interval
-        results, dues, signals = zip(*ranks.share((done, is_due, self._signals[0] if self._signals else 0)))
-        state.position += steps
-        for result in results:
-            state.score += result.headline
-            state.terms = add_scores(state.terms, result.scores)
+        by_rank, dues, signals = zip(*ranks.share((own, is_due, signal)))
+        for evaluation in itertools.chain(*by_rank):
+            state.score += evaluation.headline
+            state.terms = add_scores(state.terms, evaluation.scores)
         if folder and (dues[0] or any(signals)):
             self._save(folder)
         if any(signals):
@@ -215,7 +222,7 @@ class Trainer:
             objective=state.score.mean,
             terms=Evaluation(state.score, state.terms).parts(),
         )
-        if self._job.valid:
+        if self._setup.valid:
             metrics = metrics.with_validation(self._validate())
         self._warn_of_failures()
         state.close_epoch(metrics)
@@ -226,8 +233,8 @@ class Trainer:
         is_logged = metrics.epoch % math.ceil(options.num_epochs / _EPOCHS_LOGGED) == 0
         if self._ranks.rank == 0 and (is_logged or metrics.epoch == options.num_epochs):
             log.info("%s", metrics.describe())
-            if self._job.folder:
-                self._job.folder.write_metrics(state.history)
+            if self._setup.folder:
+                self._setup.folder.write_metrics(state.history)
         return metrics
 
     def _warn_of_failures(self) -> None:
@@ -237,13 +244,13 @@ class Trainer:
                 log.warning("epoch %d: %s failed ('%s'), and taught nothing", self._epochs + 1, share, name)
 
     def _validate(self) -> Evaluation:
-        assert self._job.valid
-        with self._own_share(self._job.valid, self._job.valid.epoch(0)) as mine:
-            return sum(self._ranks.share(evaluate(self._network, mine, self._job.objective)), Evaluation())
+        assert self._setup.valid
+        with self._own_share(self._setup.valid, self._setup.valid.epoch(0)) as mine:
+            return sum(self._ranks.share(evaluate(self._network, mine, self._setup.objective)), Evaluation())
 
     def _finish_model(self) -> None:
         """Choose its parameters, and then measure what it stores about the data."""
-        network, options, job = self._network, self._options, self._job
+        network, options, setup = self._network, self._options, self._setup
         self._state.set_to_mean(network, self._schedule.learning)
         if options.keep_best:
             self._state.set_to_best(self._components)
@@ -251,20 +258,21 @@ class Trainer:
                 log.warning("no epoch did better in validation than the starting model, which is kept")
                 return
             log.info("keeping epoch %d, which did best in validation", self._state.best_epoch)
-        batches = job.data.epoch(options.num_epochs)
+        batches = setup.data.epoch(options.num_epochs)
         if self._kept.renewed and options.stats_minibatches:
-            with self._own_share(job.data, batches[: options.stats_minibatches]) as mine:
-                recompute_statistics(network, self._kept.renewed, mine, job.objective, self._ranks)
-        is_hybrid = network.transitions and "output" in job.outputs and ends_in_log_softmax(network, "output")
+            with self._own_share(setup.data, batches[: options.stats_minibatches]) as mine:
+                recompute_statistics(network, self._kept.renewed, mine, setup.objective, self._ranks)
+        is_hybrid = network.transitions and "output" in setup.outputs and ends_in_log_softmax(network, "output")
         if is_hybrid and (self._schedule.learning or self._kept.renewed):
-            with self._own_share(job.data, batches[:_PRIOR_MINIBATCHES]) as mine:
+            with self._own_share(setup.data, batches[:_PRIOR_MINIBATCHES]) as mine:
                 estimate_priors(network, mine, self._ranks)
 
     def _save(self, folder: RunFolder) -> None:
         steppers = self._ranks.collect(checkpoint.pack(self._stepper.state()))
         if self._ranks.rank == 0:
             common = self._state.state() | {
-                "settings": self._job.settings,
+                "settings": self._setup.settings,
+                "contents": self._setup.contents(),
                 "model": checkpoint.in_pieces(to_bytes(self._network)),
                 "statistics": {name: snapshots.numbers(each, STATISTICS) for name, each in self._components.items()},
             }
@@ -284,7 +292,8 @@ class Trainer:
             for name, component in self._components.items():
                 if name not in self._kept.fixed:
                     snapshots.set_to_multiple(component, 1.0, model.components[name])
-                    snapshots.set_numbers(component, STATISTICS, saved["statistics"][name])  # a model's are rounded
+                    # A model file rounds the statistics, so take them from the checkpoint's own copy.
+                    snapshots.set_numbers(component, STATISTICS, saved["statistics"][name])
             stepper = dict(saved["stepper"])
             if saved["ranks"] != self._ranks.size:
                 stepper["rng"] = self._stepper.state()["rng"]

@@ -144,7 +144,7 @@ def test_constrained_graphs_that_kaldi_would_not_make(refusal, tmp_path):
 
 
 def test_options_that_do_not_fit(refusal):
-    assert "must be above 0 and below 1" in refusal("--leaky-hmm-coefficient=0")
+    assert "expected above 0 and below 1" in refusal("--leaky-hmm-coefficient=0")
     line = refusal("--xent-regularize=0.1", model=XCONFIG.replace("output-xent", "third"))
     assert "xent-regularize needs the output 'output-xent'" in line
 

@@ -1,9 +1,7 @@
 """What people give the trainer, and what they must get."""
 
 import re
-import typing
 from collections import Counter
-from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -11,9 +9,6 @@ from support import toy_training as toy
 from training.run.test_egs_runs import write_egs
 
 import nnet
-from nnet.objectives.chain import ChainOptions
-from nnet.training.keywords import TrainKeywords
-from nnet.training.options import TrainOptions
 
 
 def network(config=toy.NETWORK):
@@ -40,7 +35,7 @@ def test_numpys_scalars_do_what_pythons_do(tmp_path):
     options = {name: np.array(value)[()] for name, value in options.items()} | {"momentum": np.float32(0.5)}
     got = nnet.train(network(), *toy.data(), callback=lambda each: np.int64(each.epoch) == 2, out=tmp_path, **options)
     assert got == wanted and len(got) == 2
-    with pytest.raises(nnet.ConfigError, match="num-epochs must be a whole number"):
+    with pytest.raises(nnet.ConfigError, match=r"--num-epochs=2\.5: expected an integer"):
         nnet.train(network(), *toy.data(), num_epochs=2.5)
 
 
@@ -107,15 +102,3 @@ def test_the_curve_shows_accuracy(tmp_path, monkeypatch):
     panel = figures[0].axes[-1]
     assert "accuracy" in panel.get_ylabel()
     assert list(panel.lines[0].get_ydata()) == [each.valid_accuracy for each in history]
-
-
-def test_the_typed_keywords_are_the_options():
-    declared = typing.get_type_hints(TrainOptions) | typing.get_type_hints(ChainOptions)
-    typed = typing.get_type_hints(TrainKeywords)
-    assert len(typed) == len(fields(TrainOptions)) + len(fields(ChainOptions))
-    for name, kind in typed.items():
-        if typing.get_origin(kind) is typing.Literal:
-            for choice in typing.get_args(kind):
-                TrainOptions(**{name: choice})
-        else:
-            assert kind == declared[name], name

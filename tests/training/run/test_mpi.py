@@ -20,7 +20,7 @@ from nnet.devices.gpu.opencl import device as opencl
 from nnet.training.data.source import balanced
 from nnet.training.ranks import join_job
 from nnet.training.run import checkpoint
-from nnet.training.step.options import StepOptions
+from nnet.training.step import StepOptions
 from nnet.training.step.stepper import Stepper
 
 TRAIN = ROOT / "bin/nnet-train"

@@ -14,7 +14,8 @@ import nnet.cli
 from nnet.training.step.stepper import Stepper
 
 name, where, when = sys.argv[1:4]
-owner, calls = {"step": Stepper, "replace": os}[where], itertools.count(1)
+owner, where = {"step": (Stepper, "submit"), "replace": (os, "replace")}[where]
+calls = itertools.count(1)
 original = getattr(owner, where)
 
 def counted(*args):

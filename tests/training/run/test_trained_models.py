@@ -50,7 +50,7 @@ def side_branch(network):
 def test_a_branch_that_is_not_computed_stays_byte_for_byte(trained, options):
     model = trained.copy()
     nnet.train(model, *other_data(), dropout_schedule="0.1,0.3", **toy.QUICK | {"learning_rate": 0.002} | options)
-    assert unchanged(trained, model) == side_branch(model)
+    assert unchanged(trained, model) == side_branch(model) | NORMS
 
 
 def test_so_it_does_in_one_pass_over_egs(trained, cli, tmp_path):
@@ -66,7 +66,7 @@ def test_at_a_rate_of_zero_the_outputs_stay_exactly(trained, caplog):
     nnet.train(model, feats, labels, average_last=3, **toy.QUICK | {"learning_rate": 0})
     assert (model.compute(feats["utt000"]) == trained.compute(feats["utt000"])).all()
     assert unchanged(trained, model) == set(model.components)  # with their rates, or a later run would be frozen
-    assert "keeping the statistics of all 3 trained components, as they are frozen" in caplog.text
+    assert "keeping the statistics of all 3 trained components" in caplog.text
 
 
 def test_a_rate_of_zero_that_an_earlier_run_left_is_mentioned(trained, caplog):
@@ -101,7 +101,7 @@ output-node name=output input=all
 
 @pytest.mark.parametrize(
     ("options", "is_kept"),
-    [({}, False), ({"learning_rate": 0}, True), ({"keep_batchnorm_stats": True, "average_last": 3}, True)],
+    [({"keep_batchnorm_stats": False}, False), ({"learning_rate": 0}, True), ({"average_last": 3}, True)],
 )
 def test_a_batch_norm_inside_a_composite_keeps_its_statistics_as_others_do(options, is_kept):
     network = nnet.Network.from_config(COMPOSITE, rng=0)
@@ -121,7 +121,7 @@ def test_frozen_layers_keep_their_statistics(trained, frozen, kept, caplog):
     caplog.set_level(logging.INFO, "nnet")
     model = trained.copy()
     model.edit(f"set-learning-rate-factor name={frozen} learning-rate-factor=0")
-    nnet.train(model, *other_data(), **toy.QUICK)
+    nnet.train(model, *other_data(), keep_batchnorm_stats=False, **toy.QUICK)
     assert unchanged(trained, model) & NORMS == kept
     assert f"replacing the statistics of {3 - len(kept)} components" in caplog.text
     is_still = (model.components["narrow"].vectorize() == trained.components["narrow"].vectorize()).all()
