@@ -1,4 +1,4 @@
-"""Mean and variance normalisation over a moving window: apply-cmvn-online and apply-cmvn-sliding.
+"""Mean and variance normalisation as apply-cmvn, apply-cmvn-online and apply-cmvn-sliding do it.
 
 Statistics are Kaldi's [2, dim + 1] matrix: the sums of the frames and then their count, above the sums of squares.
 """
@@ -9,19 +9,21 @@ from pathlib import Path
 
 import numpy as np
 
-from nnet.errors import ConfigError, FormatError
+from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.io.files import read_matrix
 from nnet.formats.tables.values import read_finite
 from nnet.formats.text.config import to_ints
+from nnet.formats.text.settings import keywords_of, read_settings
 from nnet.options import Options, option
-from nnet.speech.confs import read_options
+from nnet.speech.confs import first_existing, relocated
+from nnet.speech.rows import append_rows
 
 _VARIANCE_FLOOR = 1e-20
 _LARGEST_MOMENT = 1e30  # of a mean or a mean square; with more, normalised features could overflow a float32
 _BLOCK = 1 << 13  # frames
 
 
-class OnlineCmvnOptions(Options):
+class CmvnOptions(Options):
     cmn_window: int = option(600, "normalise by this many of the latest frames", at_least=1)
     speaker_frames: int = option(
         600, "until there are so many, add up to this many of the speaker's earlier ones", at_least=0
@@ -36,24 +38,84 @@ class OnlineCmvnOptions(Options):
             raise ConfigError("--norm-vars cannot go with --norm-means=false")
 
 
-class OnlineCmvn:
-    """The options and the global statistics, which streams share."""
+def read_cmvn_options(conf: Path | None) -> CmvnOptions:
+    """An online_cmvn.conf, or a cmvn_opts, in which recipes write `--config=conf/online_cmvn.conf`."""
+    if conf is None:
+        return CmvnOptions()
+    included, own = [], []
+    for setting in read_settings(conf):
+        if setting.name == "config" and setting.value:
+            places = [relocated(Path(setting.value), folder) for folder in (conf.parent, conf.absolute().parent.parent)]
+            with located(setting.place):
+                included += read_settings(first_existing(*places) or places[0])
+        else:
+            own.append(setting)
+    keywords = keywords_of([*included, *own], CmvnOptions)
+    with located(str(conf)):
+        return CmvnOptions(**keywords)
+
+
+def statistics_of(feats: np.ndarray) -> np.ndarray:
+    stats = np.zeros((2, feats.shape[1] + 1))
+    stats[0, :-1], stats[0, -1] = feats.sum(axis=0, dtype=np.float64), len(feats)
+    stats[1, :-1] = np.einsum("ij,ij->j", feats, feats, dtype=np.float64)
+    return stats
+
+
+class Cmvn:
+    """The options of a normalisation, which streams share. This class itself is apply-cmvn, by whole utterances."""
+
+    def __init__(self, conf: Path | None, dim: int) -> None:
+        self.options, self.dim = read_cmvn_options(conf), dim
+        try:
+            self._skipped = np.arange(dim)[to_ints(self.options.skip_dims)]
+        except (ValueError, IndexError):
+            raise ConfigError(f"{conf}: --skip-dims={self.options.skip_dims}: expected columns below {dim}") from None
+
+    def normalized(self, feats: np.ndarray, mean: np.ndarray, mean_square: np.ndarray | None) -> np.ndarray:
+        """The variance is left alone unless there is a `mean_square`."""
+        result = feats - mean
+        if mean_square is not None:
+            result /= np.sqrt(np.maximum(mean_square - np.square(mean), _VARIANCE_FLOOR))
+        result[:, self._skipped] = feats[:, self._skipped]
+        return result.astype(np.float32)
+
+
+class OnlineCmvn(Cmvn):
+    """By a window of the latest frames, which starts from global statistics."""
 
     def __init__(self, conf: Path | None, stats_file: Path) -> None:
-        self.options = read_options(OnlineCmvnOptions, conf)
         self.stats = read_finite(read_matrix, stats_file).astype(np.float64)
         if len(self.stats) != 2 or not abs(self.stats).max() < _LARGEST_MOMENT * self.stats[0, -1]:
             raise FormatError(f"{stats_file}: expected CMVN statistics: two finite rows, the first ending in a count")
-        self.dim = self.stats.shape[1] - 1
-        try:
-            self.skipped = np.arange(self.dim)[to_ints(self.options.skip_dims)]
-        except (ValueError, IndexError):
-            cause = f"expected columns below {self.dim}"
-            raise ConfigError(f"{conf}: --skip-dims={self.options.skip_dims}: {cause}") from None
+        super().__init__(conf, self.stats.shape[1] - 1)
+
+
+class UtteranceCmvnStream:
+    """Holds an utterance's frames until its last. `speaker` is the statistics of the speaker's earlier utterances.
+
+    If they are `complete`, they already count this utterance and those to come, as Kaldi's cmvn.scp does.
+    """
+
+    def __init__(self, cmvn: Cmvn, speaker: np.ndarray | None, complete: bool) -> None:
+        self._cmvn, self._is_complete = cmvn, complete
+        self._held = np.zeros((0, cmvn.dim), np.float32)
+        self.speaker_stats = statistics_of(self._held) if speaker is None else speaker
+
+    def push(self, feats: np.ndarray, last: bool) -> np.ndarray:
+        if not self._is_complete:
+            self.speaker_stats = self.speaker_stats + statistics_of(feats)
+            append_rows(self._held, feats)
+            feats = self._held if last else feats[:0]
+        mean, mean_square = self.speaker_stats[:, :-1] / max(self.speaker_stats[0, -1], 1)
+        for start in range(0, len(feats), _BLOCK):
+            block = feats[start : start + _BLOCK]
+            block[:] = self._cmvn.normalized(block, mean, mean_square if self._cmvn.options.norm_vars else None)
+        return feats
 
 
 class CmvnStream:
-    """Normalises one utterance, in pieces of any length. `speaker` is the statistics of earlier utterances."""
+    """Online CMVN of one utterance, in pieces of any length. `speaker` is the statistics of earlier utterances."""
 
     def __init__(self, cmvn: OnlineCmvn, speaker: np.ndarray | None = None) -> None:
         self._cmvn, self._options = cmvn, cmvn.options
@@ -61,24 +123,16 @@ class CmvnStream:
         self._window = np.zeros((0, cmvn.dim))  # the latest frames
         self.speaker_stats = self._speaker.copy()  # with this utterance's frames added
 
-    def push(self, feats: np.ndarray) -> np.ndarray:
+    def push(self, feats: np.ndarray, last: bool = False) -> np.ndarray:
         options = self._options
         if not len(feats) or not options.norm_means:
             return feats
         frames = np.concatenate([self._window, feats], dtype=np.float64)
         self._window = frames[-options.cmn_window :]
         new = frames[-len(feats) :]
-        self.speaker_stats[0, :-1] += new.sum(axis=0)
-        self.speaker_stats[0, -1] += len(new)
-        self.speaker_stats[1, :-1] += np.square(new).sum(axis=0)
-
-        mean = self._moment(frames, len(feats), 0)
-        normalized = new - mean
-        if options.norm_vars:
-            variance = self._moment(np.square(frames), len(feats), 1) - np.square(mean)
-            normalized /= np.sqrt(np.maximum(variance, _VARIANCE_FLOOR))
-        normalized[:, self._cmvn.skipped] = new[:, self._cmvn.skipped]
-        return normalized.astype(np.float32)
+        self.speaker_stats += statistics_of(new)
+        mean_square = self._moment(np.square(frames), len(feats), 1) if options.norm_vars else None
+        return self._cmvn.normalized(new, self._moment(frames, len(feats), 0), mean_square)
 
     def _moment(self, values: np.ndarray, num_new: int, row: int) -> np.ndarray:
         """The mean of `values` over the window that ends at each new frame. `row` is their row in statistics."""

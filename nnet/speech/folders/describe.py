@@ -38,7 +38,8 @@ def _acoustic_model(folder: ModelFolder) -> dict[str, str]:
         )
     milliseconds = 1000 * folder.frame_shift * folder.frame_subsampling_factor
     return {
-        "online-cmvn": layout.shown(layout.cmvn_stats) if layout.cmvn_stats else "none",
+        "online-cmvn": _listed(folder, layout.cmvn_stats),
+        "cmvn": _listed(folder, layout.cmvn_conf if folder.front_end.needs_whole_utterances else None),
         "i-vectors": ivectors,
         "frame-subsampling-factor": str(folder.frame_subsampling_factor),
         "output": f"{folder.network.output_dims.get('output', 'no')} dimensions every {milliseconds:g} ms",

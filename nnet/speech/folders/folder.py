@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from nnet.devices import Device
 from nnet.errors import ConfigError, FormatError, located
 from nnet.network import Network, read
 from nnet.options import split_keywords
+from nnet.runtime.inference.chunks import Chunker
 from nnet.runtime.options import ComputeOptions, StreamOptions
 from nnet.speech.audio.reading import AudioLike, Utterance, as_utterance
 from nnet.speech.audio.recordings import find_recordings
@@ -25,13 +26,22 @@ from nnet.speech.features.vad import VadOptions
 from nnet.speech.folders.front_end import FrontEnd, Inputs, front_end_of
 from nnet.speech.folders.layouts import Layout, find_layout
 from nnet.speech.folders.options import FRONT_END_OPTIONS, XVECTOR_OPTIONS, FileOptions, XvectorOptions
-from nnet.speech.folders.pieces import OnFailure, PieceComputer
+from nnet.speech.folders.pieces import OnFailure, PieceComputer, joined
+from nnet.speech.folders.recurrent import RecurrentComputer
+from nnet.speech.folders.speakers import with_speakers
 from nnet.speech.folders.streams import AudioStream, LiveFrontEnd
 from nnet.speech.folders.xvectors import Whitener, speech_frames, with_extract_config
 from nnet.speech.ivectors.extractor import require_sizes
 from nnet.speech.ivectors.online import Speaker
 
 _PITCH_DIMS = (3, 4)  # columns that Kaldi's pitch features add
+_BIDIRECTIONAL_CHUNKS: dict[str, Any] = {  # with which Kaldi's BLSTM recipes decode
+    "frames_per_chunk": 150,
+    "extra_left_context": 50,
+    "extra_right_context": 50,
+    "extra_left_context_initial": 0,
+    "extra_right_context_final": 0,
+}
 
 
 def read_folder(
@@ -133,10 +143,21 @@ class ModelFolder:
     def compute(
         self, audio: AudioLike, sample_rate: int | None = None, speaker: Speaker | None = None, **options: Any
     ) -> np.ndarray:
-        """The output for one utterance: [frames, dim]. The keywords are those of `Network.compute`."""
+        """The output for one utterance: [frames, dim]. The keywords are those of `Network.compute`.
+
+        A recurrent network carries its state through the utterance, unless a keyword such as `frames_per_chunk` asks
+        for nnet3-compute's chunks.
+        """
         utterance = as_utterance(audio, sample_rate, self.sample_rate)
-        ((_, output),) = self._computer(**options).run([(utterance, speaker)], None)
+        ((_, output),) = joined(self._computer(**options).blocks([(utterance, speaker)], None))
         return output
+
+    def outputs(
+        self, audio: AudioLike, sample_rate: int | None = None, speaker: Speaker | None = None, **options: Any
+    ) -> Iterator[np.ndarray]:
+        """The rows of `compute`, a minute or so at a time, for a recording whose output would fill the memory."""
+        utterance = as_utterance(audio, sample_rate, self.sample_rate)
+        return (block.rows for block in self._computer(**options).blocks([(utterance, speaker)], None))
 
     def compute_all(
         self,
@@ -150,7 +171,7 @@ class ModelFolder:
         An utterance that cannot be computed is an error, unless `on_failure` is given; that is then called with it.
         """
         utterances = find_recordings(audio) if isinstance(audio, str | Path) else audio
-        return self._computer(**options).run(with_speakers(utterances, utt2spk), on_failure)
+        return joined(self._computer(**options).blocks(with_speakers(utterances, utt2spk, self.front_end), on_failure))
 
     def stream(
         self,
@@ -161,8 +182,14 @@ class ModelFolder:
         full_scale: float | None = None,
         **options: Any,
     ) -> AudioStream:
-        """A stream that takes samples at this rate. `key` seeds the dither. The keywords are `Network.stream`'s."""
+        """A stream that takes samples at this rate. `key` seeds the dither. The keywords are `Network.stream`'s.
+
+        The first samples show their scale, unless `full_scale` states it: 1, or 32768.
+        """
         self._require_acoustic_model()
+        if self.front_end.needs_whole_utterances:
+            cause = "the network takes features that are normalised by whole utterances, so it cannot stream"
+            raise ConfigError(f"{self.layout.cmvn_conf}: {cause}; use compute")
         with located(str(self.layout.network)):
             stream = self.network.stream(**{"frame_subsampling_factor": self.frame_subsampling_factor, **options})
         rate = checked_rate(self.sample_rate if sample_rate is None else sample_rate)
@@ -172,12 +199,19 @@ class ModelFolder:
         if self.layout.is_speaker_model:
             raise ConfigError(f"{self.layout.folder}: this is a {self.layout.kind}; use nnet-xvector-compute, or embed")
 
-    def _computer(self, precision: str | None = None, **options: Any) -> PieceComputer:
+    def _computer(self, precision: str | None = None, **options: Any) -> PieceComputer | RecurrentComputer:
         self._require_acoustic_model()
-        settings = ComputeOptions.from_keywords({"frame_subsampling_factor": self.frame_subsampling_factor, **options})
+        options = {"frame_subsampling_factor": self.frame_subsampling_factor, **options}
+        settings = ComputeOptions.from_keywords(options)
         network = self.network.with_precision(precision)
         with located(str(self.layout.network)):
-            return PieceComputer(self.front_end, network, settings)
+            asks_for_chunks = among(options, StreamOptions) != options
+            if asks_for_chunks or not Chunker(network.runner(settings.node).graph, settings).is_recurrent:
+                return PieceComputer(self.front_end, network, settings)
+            try:
+                return RecurrentComputer(self.front_end, partial(network.stream, **options))
+            except ConfigError:  # a recurrence that runs backwards in time cannot stream
+                return PieceComputer(self.front_end, network, replace(settings, **_BIDIRECTIONAL_CHUNKS))
 
     def embed(
         self, audio: AudioLike, sample_rate: int | None = None, *, precision: str | None = None, **options: Any
@@ -222,22 +256,3 @@ class ModelFolder:
 
     def __repr__(self) -> str:
         return f"<ModelFolder {self.layout.folder}: {self.layout.kind}, {self.sample_rate} Hz>"
-
-
-def with_speakers(
-    utterances: Iterable[Utterance], utt2spk: Mapping[str, str] | None
-) -> Iterator[tuple[Utterance, Speaker | None]]:
-    """Each utterance with its speaker's state, which is kept only until that speaker's last utterance."""
-    remaining = Counter((utt2spk or {}).values())
-    speakers: dict[str, Speaker] = defaultdict(Speaker)
-    for utterance in utterances:
-        if utt2spk is None or utterance.key not in utt2spk:
-            if utt2spk is not None:
-                logging.getLogger("nnet").warning("utt2spk lacks '%s', so it is a speaker of its own", utterance.key)
-            yield utterance, None
-            continue
-        name = utt2spk[utterance.key]
-        yield utterance, speakers[name]
-        remaining[name] -= 1
-        if not remaining[name]:
-            del speakers[name]

@@ -13,7 +13,7 @@ from nnet.errors import ConfigError, located
 from nnet.options import split_keywords
 from nnet.speech.audio.reading import AudioLike, as_utterance
 from nnet.speech.confs import among, read_options
-from nnet.speech.features.cmvn import CmvnStream, OnlineCmvn
+from nnet.speech.features.cmvn import Cmvn, CmvnStream, OnlineCmvn, UtteranceCmvnStream
 from nnet.speech.features.mel import Features, FeatureStream
 from nnet.speech.features.options import FEATURE_TYPES, refuse_other_types
 from nnet.speech.folders.layouts import ExtractorLayout, Layout, read_extractor_conf
@@ -32,9 +32,7 @@ class Inputs(NamedTuple):
 class FrontEnd:
     """It holds no utterance's state, so streams and threads can share it."""
 
-    def __init__(
-        self, features: Features, extractor: IvectorExtractor | None = None, cmvn: OnlineCmvn | None = None
-    ) -> None:
+    def __init__(self, features: Features, extractor: IvectorExtractor | None = None, cmvn: Cmvn | None = None) -> None:
         self.features, self.extractor, self.cmvn = features, extractor, cmvn
         self._has_warned = False
 
@@ -42,6 +40,11 @@ class FrontEnd:
     def ivector_period(self) -> int:
         """0 if there are no i-vectors."""
         return self.extractor.options.ivector_period if self.extractor else 0
+
+    @property
+    def needs_whole_utterances(self) -> bool:
+        """Whether it normalises as apply-cmvn does, which no stream and no online decoder can."""
+        return self.cmvn is not None and not isinstance(self.cmvn, OnlineCmvn)
 
     def inputs(self, audio: AudioLike, sample_rate: int | None = None, speaker: Speaker | None = None) -> Inputs:
         """The network's inputs for one utterance. Give the same `speaker` with each utterance of one person."""
@@ -79,7 +82,7 @@ class FrontEndStream:
         front_end.check_bandwidth(sample_rate)
         self._speaker = speaker
         self._features = FeatureStream(front_end.features, sample_rate, key)
-        self._cmvn = CmvnStream(front_end.cmvn, speaker.input_cmvn if speaker else None) if front_end.cmvn else None
+        self._cmvn = _cmvn_stream(front_end.cmvn, speaker or Speaker()) if front_end.cmvn else None
         self.ivectors = IvectorStream(front_end.extractor, speaker) if front_end.extractor else None
 
     def push(self, samples: np.ndarray, last: bool) -> np.ndarray:
@@ -87,7 +90,7 @@ class FrontEndStream:
         feats = self._features.push(samples, last)
         if self.ivectors:
             self.ivectors.push(feats, last)
-        return self._cmvn.push(feats) if self._cmvn else feats
+        return self._cmvn.push(feats, last) if self._cmvn else feats
 
     def update_speaker(self) -> None:
         """Call it after the last i-vector has been estimated."""
@@ -97,6 +100,12 @@ class FrontEndStream:
             self.ivectors.update_speaker()
 
 
+def _cmvn_stream(cmvn: Cmvn, speaker: Speaker) -> CmvnStream | UtteranceCmvnStream:
+    if isinstance(cmvn, OnlineCmvn):
+        return CmvnStream(cmvn, speaker.input_cmvn)
+    return UtteranceCmvnStream(cmvn, speaker.input_cmvn, speaker.input_cmvn_is_complete)
+
+
 def front_end_of(layout: Layout, needs_ivectors: bool, overrides: Mapping[str, Any]) -> FrontEnd:
     """A folder's own. It resamples whatever it is given."""
     overrides = {"allow_downsample": True, "allow_upsample": True, **overrides}
@@ -104,7 +113,10 @@ def front_end_of(layout: Layout, needs_ivectors: bool, overrides: Mapping[str, A
         refuse_other_types(overrides, layout.feature_type)
     features = _features(layout.feature_type, layout.feature_conf, overrides)
     extractor = _extractor(layout.extractor, overrides) if needs_ivectors and layout.extractor else None
-    return FrontEnd(features, extractor, OnlineCmvn(layout.cmvn_conf, layout.cmvn_stats) if layout.cmvn_stats else None)
+    if layout.cmvn_stats:
+        return FrontEnd(features, extractor, OnlineCmvn(layout.cmvn_conf, layout.cmvn_stats))
+    cmvn = Cmvn(layout.cmvn_conf, features.dim) if layout.cmvn_conf else None
+    return FrontEnd(features, extractor, cmvn if cmvn and cmvn.options.norm_means else None)
 
 
 def read_front_end(feature_type: str | None = None, **options: Any) -> FrontEnd:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.io.files import read_text
 from nnet.formats.text.settings import keywords_of, read_settings
@@ -73,8 +75,8 @@ class Layout:
     network: Path
     feature_type: str = "mfcc"
     feature_conf: Path | None = None
-    cmvn_stats: Path | None = None  # if the network takes normalised features
-    cmvn_conf: Path | None = None
+    cmvn_stats: Path | None = None  # if the network takes online CMVN
+    cmvn_conf: Path | None = None  # its options; or, without `cmvn_stats`, those of apply-cmvn
     extractor: ExtractorLayout | None = None
     stated_subsampling: int | None = None
     other_files: list[Path] = field(default_factory=list)
@@ -93,7 +95,13 @@ class Layout:
         return self.stated_subsampling or 1
 
     def subsampling_factor(self, network: Network) -> int:
-        return self.stated_subsampling or 1
+        """The one that the folder states; failing that, 3 for a chain model, as in nearly all of Kaldi's recipes."""
+        if self.stated_subsampling or not _is_chain_model(network):
+            return self.stated_subsampling or 1
+        logging.getLogger("nnet").info(
+            "%s: a chain model that states no frame-subsampling-factor: taking 3", self.folder
+        )
+        return 3
 
     def missing(self, needs_ivectors: bool) -> list[Path]:
         return [path for path in self._needed(needs_ivectors) if not os.path.isfile(path)]
@@ -146,6 +154,15 @@ class Layout:
         return str(path.relative_to(self.folder) if path.is_relative_to(self.folder) else path)
 
 
+def _is_chain_model(network: Network) -> bool:
+    """Its phones can last a single frame, and it has no priors. A hybrid model's phones last three or more."""
+    if "output-xent" in network.output_dims:
+        return True
+    if network.transitions is None or (len(network.priors) and np.ptp(network.priors) > 0):
+        return False
+    return all(len(hmm) - 1 in dict(hmm[0].transitions) for hmm in network.transitions.topology.entries if hmm)
+
+
 def find_layout(folder: Path, given: FileOptions | None = None) -> Layout:
     """A folder that lacks some files is still known by the rest."""
     if not folder.is_dir():
@@ -162,8 +179,25 @@ def find_layout(folder: Path, given: FileOptions | None = None) -> Layout:
         layout = _vosk_speaker(folder)
     else:
         layout = _flat(folder)
+    if not layout.is_speaker_model:
+        _find_training_settings(layout)
     _use_given_files(layout, given or FileOptions())
     return layout
+
+
+def _find_training_settings(layout: Layout) -> None:
+    """Kaldi's training leaves these beside the network. A decoder's own conf comes before them."""
+    home = layout.network.parent
+
+    def found(name: str) -> Path | None:
+        return first_existing(home / name, layout.folder / name)
+
+    if not layout.stated_subsampling and (stated := found("frame_subsampling_factor")):
+        layout.stated_subsampling = _number_in(stated)
+    if not layout.cmvn_stats:
+        layout.cmvn_conf = found("cmvn_opts")
+        if found("online_cmvn"):
+            layout.cmvn_stats = found("global_cmvn.stats") or home / "global_cmvn.stats"
 
 
 def _use_given_files(layout: Layout, given: FileOptions) -> None:
@@ -235,11 +269,8 @@ def _flat(folder: Path) -> Layout:
     _find_features(layout, folder, folder / "conf")
     _find_vosk_extras(layout, folder, folder)
     _find_xvector_extras(layout, folder, [folder, folder / "conf"])
-    cmvn_opts = folder / "cmvn_opts"
-    if cmvn_opts.is_file() and "--norm-means=false" not in read_text(cmvn_opts) and not layout.cmvn_stats:
-        logging.getLogger("nnet").warning(
-            "%s: the network was trained with apply-cmvn, which is not applied", cmvn_opts
-        )
+    if not is_vosk and (folder / "cmvn_opts").exists():  # training leaves global statistics whether it used them or not
+        layout.cmvn_stats = None
     return layout
 
 
@@ -283,7 +314,7 @@ def _kaldi_online(folder: Path) -> Layout:
     layout.feature_type, layout.feature_conf = stated.feature_type, file_of(f"{stated.feature_type}_config")
     if cmvn_conf := file_of("cmvn_config"):
         layout.cmvn_conf, layout.cmvn_stats = cmvn_conf, file_of("global_cmvn_stats") or folder / "global_cmvn.stats"
-    layout.stated_subsampling = stated.frame_subsampling_factor or _number_in(folder / "frame_subsampling_factor")
+    layout.stated_subsampling = stated.frame_subsampling_factor
 
     extractor_conf = file_of("ivector_extraction_config")
     if extractor_conf and os.path.isfile(extractor_conf):

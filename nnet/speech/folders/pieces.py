@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -27,6 +28,38 @@ from nnet.speech.rows import append_rows
 PIECE_FRAMES = 6000
 
 OnFailure = Callable[[ConfigError], None]
+Spoken = tuple[Utterance, Speaker | None]
+
+
+class Block(NamedTuple):
+    """Some rows of an utterance's output."""
+
+    key: str
+    rows: np.ndarray
+    is_first: bool
+    is_last: bool
+
+
+def joined(blocks: Iterable[Block]) -> Iterator[tuple[str, np.ndarray]]:
+    """The key and the output of each utterance. One that failed has no last block, and is left out."""
+    for block in blocks:
+        if block.is_first:
+            whole = block.rows if block.is_last else block.rows.copy()
+        else:
+            append_rows(whole, block.rows)
+        if block.is_last:
+            yield block.key, whole
+
+
+@contextmanager
+def reporting_failure(on_failure: OnFailure | None) -> Iterator[None]:
+    """An utterance that does not suit the job is an error, unless there is a function to tell."""
+    try:
+        yield
+    except ConfigError as error:
+        if on_failure is None:
+            raise
+        on_failure(error)
 
 
 class _Piece(NamedTuple):
@@ -51,31 +84,19 @@ class PieceComputer:
         self._margin = round_up(reach + 1, grain)
         self._length = round_up(max(PIECE_FRAMES, 16 * self._margin), grain)
 
-    def run(
-        self, utterances: Iterable[tuple[Utterance, Speaker | None]], on_failure: OnFailure | None
-    ) -> Iterator[tuple[str, np.ndarray]]:
+    def blocks(self, utterances: Iterable[Spoken], on_failure: OnFailure | None) -> Iterator[Block]:
         in_flight: deque[_Piece] = deque()
 
         def inputs() -> Iterator[tuple[str, np.ndarray, np.ndarray | None]]:
             for utterance, speaker in utterances:
-                try:
+                with reporting_failure(on_failure):
                     for piece in self._pieces(utterance, speaker):
                         in_flight.append(piece)
                         yield piece.key, piece.feats, piece.ivectors
-                except ConfigError as error:
-                    if on_failure is None:
-                        raise
-                    on_failure(error)
 
         for key, output in compute_all(self._network, inputs(), **asdict(self._options)):
             piece = in_flight.popleft()
-            rows = output[piece.kept]
-            if piece.is_first:
-                whole = rows if piece.is_last else rows.copy()
-            else:
-                append_rows(whole, rows)
-            if piece.is_last:
-                yield key, whole
+            yield Block(key, output[piece.kept], piece.is_first, piece.is_last)
 
     def _pieces(self, utterance: Utterance, speaker: Speaker | None) -> Iterator[_Piece]:
         front_end = self._front_end

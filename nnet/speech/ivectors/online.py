@@ -48,6 +48,7 @@ class Speaker:
     ivector_stats: Statistics | None = None
     ivector_cmvn: np.ndarray | None = None
     input_cmvn: np.ndarray | None = None  # for a network that takes normalised features
+    input_cmvn_is_complete: bool = False  # whether that counts all the speaker's utterances already
 
 
 class _Frames(NamedTuple):
