@@ -86,9 +86,14 @@ class Staged(NamedTuple):
     """
 
     key: Hashable
-    arrays: dict[str, np.ndarray]
+    arrays: Mapping[str, np.ndarray | Matrix]
     weights: dict[str, float]
     run: Callable[[Mapping[str, Matrix], Mapping[str, Matrix]], ObjectiveResult]
+
+
+def array_name(output: str, part: str) -> str:
+    """For a staged objective's array. No node of a network has such a name."""
+    return f"(objective) {output}: {part}"
 
 
 def staged(
@@ -118,6 +123,3 @@ def checked_result(result: ObjectiveResult, outputs: Mapping[str, Matrix]) -> Ob
         if not isinstance(dy, Matrix) or dy.shape != outputs[name].shape:
             raise ConfigError(f"the objective's derivative for '{name}' must be like {outputs[name]}, not {dy!r:.60}")
     return ObjectiveResult(terms, derivatives)
-
-
-checked_verdict = checked_result

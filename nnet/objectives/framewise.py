@@ -1,4 +1,4 @@
-"""Objectives that judge each row of an output by a row of targets: Kaldi's two, and a user's function.
+"""Objectives that compare each row of an output with a row of targets: Kaldi's two, and a user's function.
 
 linear: sum(targets * y), weighted by sum(targets). After a log-softmax, that is minus the cross-entropy.
 quadratic: -0.5 * sum((targets - y)^2), weighted by the number of rows.
@@ -7,7 +7,8 @@ quadratic: -0.5 * sum((targets - y)^2), weighted by the number of rows.
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from functools import partial
 from typing import Protocol, Self, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -19,7 +20,7 @@ from nnet.errors import ConfigError, located, suggest
 from nnet.graph.graph import Graph
 from nnet.graph.nodes import ComponentNode
 from nnet.indexes import Keys
-from nnet.objectives.base import ObjectiveResult, Supervision, Term
+from nnet.objectives.base import ObjectiveResult, Staged, Supervision, Term, array_name
 from nnet.objectives.function import FunctionCriterion, ObjectiveFunction
 from nnet.objectives.targets import TargetRows, fitted
 
@@ -28,7 +29,7 @@ _MOST_PAIRS = 8  # targets with more labels in a row travel to the device as a d
 
 
 class TargetNeeds(Protocol):
-    """What a source of minibatches must know of whatever judges an output."""
+    """What a source of minibatches must know of an output's criterion."""
 
     takes_any_targets: bool  # if not, they have the output's dimension
 
@@ -71,46 +72,70 @@ def _quadratic(y: Expr, *targets: Expr) -> tuple[Expr, Expr]:
     return total(-0.5 * error * error), error
 
 
-def _on_device(targets: TargetRows, device: Device) -> list[Matrix]:
-    """What `_spread` takes."""
+def _for_device(targets: TargetRows) -> tuple[np.ndarray, int]:
+    """An array to upload, and the number of parts that `_spread` takes it in: 1 if dense, or else 2 for each label."""
     if isinstance(targets, np.ndarray):
-        return [device.matrix(targets)]
+        return targets, 1
     longest = max(1, int(np.diff(targets.starts).max()))
     if longest > _MOST_PAIRS:
-        return [device.matrix(targets.to_dense())]
+        return targets.to_dense(), 1
+    width = 1 << (longest - 1).bit_length()  # few widths make few recordings
     rows = targets.row_numbers
     places = np.arange(len(rows)) - targets.starts[rows]
-    pairs = np.zeros((len(targets), longest, 2), np.float32)
+    pairs = np.zeros((len(targets), width, 2), np.float32)
     pairs[rows, places, 0] = targets.columns
     pairs[rows, places, 1] = targets.values
-    return device.matrix(pairs.reshape(len(targets), -1)).split(2 * longest)
+    return pairs.reshape(len(targets), -1), 2 * width
 
 
-class Linear:
-    name = "linear"
+class _BuiltIn:
+    """A criterion that is one kernel, which fills all of the derivative."""
+
+    name: str
     takes_any_targets = False
+
+    def weight(self, targets: TargetRows) -> float:
+        raise NotImplementedError
+
+    def run(self, y: Matrix, targets: list[Matrix], value: Matrix, dy: Matrix | None) -> None:
+        raise NotImplementedError
+
+    def __call__(self, output: str, y: Matrix, supervision: Supervision[TargetRows], dy: Matrix | None) -> Term:
+        targets, value = fitted(output, supervision, y.cols), y.device.empty(1, 1)
+        array, parts = _for_device(targets)
+        self.run(y, y.device.matrix(array).split(parts), value, dy)
+        return Term(value, self.weight(targets))
+
+
+class Linear(_BuiltIn):
+    name = "linear"
 
     def allows_padding(self, are_labels: bool) -> bool:
         return True
 
-    def __call__(self, output: str, y: Matrix, supervision: Supervision[TargetRows], dy: Matrix | None) -> Term:
-        targets, value = fitted(output, supervision, y.cols), y.device.empty(1, 1)
-        _linear(y, *_on_device(targets, y.device), out=(value, dy))
-        weights = targets if isinstance(targets, np.ndarray) else targets.values
-        return Term(value, float(weights.sum(dtype=np.float64)))
+    def weight(self, targets: TargetRows) -> float:
+        return float((targets if isinstance(targets, np.ndarray) else targets.values).sum(dtype=np.float64))
+
+    def run(self, y: Matrix, targets: list[Matrix], value: Matrix, dy: Matrix | None) -> None:
+        _linear(y, *targets, out=(value, dy))
 
 
-class Quadratic:
+class Quadratic(_BuiltIn):
     name = "quadratic"
-    takes_any_targets = False
 
     def allows_padding(self, are_labels: bool) -> bool:
         return False
 
-    def __call__(self, output: str, y: Matrix, supervision: Supervision[TargetRows], dy: Matrix | None) -> Term:
-        targets, value = fitted(output, supervision, y.cols), y.device.empty(1, 1)
-        _quadratic(y, *_on_device(targets, y.device), out=(value, dy))
-        return Term(value, float(y.rows))
+    def weight(self, targets: TargetRows) -> float:
+        return float(len(targets))
+
+    def run(self, y: Matrix, targets: list[Matrix], value: Matrix, dy: Matrix | None) -> None:
+        _quadratic(y, *targets, out=(value, dy))
+
+
+def _built_in(criterion: object) -> _BuiltIn | None:
+    """None for a subclass too, which may have changed what a call does."""
+    return criterion if isinstance(criterion, _BuiltIn) and type(criterion) in (Linear, Quadratic) else None
 
 
 BUILT_IN: dict[str, Criterion] = {"linear": Linear(), "quadratic": Quadratic()}
@@ -152,15 +177,47 @@ class Framewise:
     ) -> ObjectiveResult:
         terms, derivatives = {}, {}
         for name in self.frames(supervision):
-            y, weight = outputs[name], self.weights.get(name, 1.0)
-            criterion = self.criteria[name]
-            allocate = y.device.empty if type(criterion) in (Linear, Quadratic) else y.device.zeros  # those fill it
-            dy = allocate(*y.shape) if differentiate else None
-            terms[name] = criterion(name, y, supervision[name], dy)
-            if dy is not None:
-                derivatives[name] = dy
-                if weight != 1:
-                    assign(dy, dy, weight)
+            y, criterion = outputs[name], self.criteria[name]
+            if differentiate:
+                derivatives[name] = y.device.empty(*y.shape) if _built_in(criterion) else y.device.zeros(*y.shape)
+            terms[name] = criterion(name, y, supervision[name], derivatives.get(name))
+        return self._weighted(terms, derivatives)
+
+    def stage(
+        self, supervision: Mapping[str, Supervision[TargetRows]], dims: Mapping[str, int], device: Device
+    ) -> Staged | None:
+        """See `staged`. A user's criterion is not replayed."""
+        criteria, arrays, weights = {}, {}, {}
+        keys: list[Hashable] = [*self.weights.items()]
+        for name in self.frames(supervision):
+            if not (criterion := _built_in(self.criteria[name])):
+                return None
+            targets = fitted(name, supervision[name], dims[name])
+            arrays[array_name(name, "targets")], parts = _for_device(targets)
+            criteria[name], weights[name] = (criterion, parts), criterion.weight(targets)
+            keys += name, criterion.name, parts
+        if len(self.weights) > 1:
+            weights = {WEIGHTED_SUM: next(iter(weights.values())), **weights}
+        return Staged(tuple(keys), arrays, weights, partial(self._run_staged, criteria, weights))
+
+    def _run_staged(
+        self,
+        criteria: Mapping[str, tuple[_BuiltIn, int]],
+        weights: Mapping[str, float],
+        outputs: Mapping[str, Matrix],
+        matrices: Mapping[str, Matrix],
+    ) -> ObjectiveResult:
+        terms, derivatives = {}, {}
+        for name, (criterion, parts) in criteria.items():
+            y = outputs[name]
+            terms[name], derivatives[name] = Term(y.device.empty(1, 1), weights[name]), y.device.empty(*y.shape)
+            criterion.run(y, matrices[array_name(name, "targets")].split(parts), terms[name].value, derivatives[name])
+        return self._weighted(terms, derivatives)
+
+    def _weighted(self, terms: dict[str, Term], derivatives: dict[str, Matrix]) -> ObjectiveResult:
+        for name, dy in derivatives.items():
+            if self.weights.get(name, 1.0) != 1:
+                assign(dy, dy, self.weights[name])
         if len(self.weights) > 1:
             terms = {WEIGHTED_SUM: self._weighted_sum(terms), **terms}
         return ObjectiveResult(terms, derivatives)

@@ -4,76 +4,29 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from support.devices import stand_in_cupy
+from support.devices.arc_checks import (
+    FRAMES,
+    PDFS,
+    STATES,
+    Case,
+    check_every_form,
+    check_gpu_forms,
+    check_recursion,
+    check_sums,
+    laid_out,
+)
 
 import nnet.devices as d
+from nnet.devices.arcs.packing import SLICE, packed
 from nnet.devices.cpu import CpuDevice
+from nnet.devices.device import ArcSums
+from nnet.devices.gpu.arcs import arc_calls
+from nnet.devices.gpu.counting import CountingDevice
+from nnet.devices.gpu.cuda.device import CudaDevice
+from nnet.devices.gpu.geometry import gpu_geometry
 
-STATES, PDFS, ARCS, FRAMES = 9, 5, 30, 4
 SEQUENCES = st.sampled_from([1, 3, 8, 19, 32, 70])
-
-
-class Case:
-    """Random graphs with their dense form, [sequence, to, from, pdf]. The last state has no arc into it."""
-
-    def __init__(self, sequences, shared, in_logs):
-        rng, graphs = np.random.default_rng(sequences), 1 if shared else sequences
-        owner, to, source, pdf = (rng.integers(n, size=ARCS * graphs) for n in (graphs, STATES - 1, STATES, PDFS))
-        weights = rng.uniform(0.1, 1, ARCS * graphs)
-        self.dense = np.zeros((graphs, STATES, STATES, PDFS))
-        np.add.at(self.dense, (owner, to, source, pdf), weights)
-        self.dense = np.broadcast_to(self.dense, (sequences, STATES, STATES, PDFS))
-        self.states = rng.uniform(0.1, 1, (FRAMES + 1, STATES, sequences))
-        self.scores = rng.uniform(0.1, 1, (FRAMES, PDFS, sequences))
-        self.shares, self.leaks = rng.uniform(0.1, 1, STATES), rng.uniform(0.01, 0.1, STATES)
-        self.encode, self.decode = (np.log, np.exp) if in_logs else (np.asarray, np.asarray)
-        self.arcs = d.Arcs(
-            d.LOG_PROBABILITIES if in_logs else d.PROBABILITIES,
-            d.Items(to, STATES),
-            d.Items(source, STATES),
-            d.Items(pdf, PDFS),
-            self.encode(weights),
-            None if shared else d.Items(owner, sequences),
-            self.encode(self.shares),
-            self.encode(self.leaks),
-        )
-
-    def send(self, device, values):
-        """As a view among NaNs, which a stray read or write would show."""
-        flat = self.encode(values).reshape(len(values), -1)
-        view = device.matrix(np.full((flat.shape[0] + 2, flat.shape[1] + 5), np.nan))[1:-1, 2:-3]
-        view.set(flat)
-        return view
-
-    def step(self, states, scores):
-        return np.einsum("njip,in,pn->jn", self.dense, states, scores)
-
-
-def check_sums(device, sequences, shared, in_logs):
-    case = Case(sequences, shared, in_logs)
-    out = case.send(device, case.states[1:])
-    d.sum_arcs(out, case.send(device, case.states[:-1]), case.send(device, case.scores), case.arcs)
-    want = [case.step(states, scores).ravel() for states, scores in zip(case.states, case.scores)]
-    np.testing.assert_allclose(case.decode(out.numpy()), want, rtol=1e-5)
-
-
-def check_recursion(device, sequences, shared, in_logs, backward):
-    case = Case(sequences, shared, in_logs)
-    states = case.send(device, case.states)
-    totals = d.recur(states, case.send(device, case.scores), case.arcs, backward)
-    want, want_totals, join = case.states.copy(), np.zeros((FRAMES, sequences)), np.maximum if in_logs else np.add
-    for frame in reversed(range(FRAMES)) if backward else range(FRAMES):
-        before, after = (frame + 1, frame) if backward else (frame, frame + 1)
-        sums = case.step(want[before], case.scores[frame])
-        want_totals[frame] = join.reduce(sums * case.shares[:, None])
-        want[after] = join(sums / want_totals[frame], case.leaks[:, None])
-    np.testing.assert_allclose(case.decode(totals.numpy()), want_totals, rtol=1e-5)
-    np.testing.assert_allclose(case.decode(states.numpy()), want.reshape(FRAMES + 1, -1), rtol=1e-5)
-
-
-def check_every_form(device, sequences):
-    for shared, in_logs in ((True, False), (False, True)):
-        check_sums(device, sequences, shared, in_logs)
-        check_recursion(device, sequences, shared, in_logs, backward=in_logs)
 
 
 @settings(max_examples=12)
@@ -90,6 +43,56 @@ def test_recursions(device, sequences, shared, in_logs, backward):
     check_recursion(device, sequences, shared, in_logs, backward)
 
 
+@pytest.fixture
+def stand_in(monkeypatch):
+    """It runs the GPU's form of each program, on OpenCL."""
+    stand_in_cupy.install(monkeypatch)
+    return CudaDevice("cuda:0")
+
+
+def test_the_forms_for_a_gpu(stand_in):
+    check_gpu_forms(stand_in)
+
+
+def random_arcs(rng, states, pdfs, count):
+    """A few states have most of the arcs, as in a denominator."""
+    targets = (states * rng.random(count) ** 3).astype(int)
+    items = (d.Items(rng.integers(size, size=count), size) for size in (states, pdfs))
+    return d.Arcs(d.PROBABILITIES, d.Items(targets, states), *items, rng.random(count), leaks=0.01)
+
+
+@pytest.mark.parametrize("states, pdfs", [(6000, 3000), (70_000, 10)])
+def test_a_large_graph_on_a_gpu(stand_in, states, pdfs):
+    """The first needs 1,024 threads, and over 48 KiB of shared memory. The second's states are past 16 bits."""
+    rng, results = np.random.default_rng(0), []
+    arcs, alpha, scores = random_arcs(rng, states, pdfs, 50_000), rng.random((3, states, 2)), rng.random((2, pdfs, 2))
+    for device in (stand_in, d.get_device("reference")):
+        matrix = device.matrix(laid_out(device, alpha))
+        totals = d.recur(matrix, device.matrix(laid_out(device, scores)), arcs)
+        results.append((totals.numpy(), matrix.numpy()))
+    (totals, rows), (want_totals, want_rows) = results
+    np.testing.assert_allclose(totals, want_totals, rtol=1e-5)
+    np.testing.assert_allclose(rows, laid_out(stand_in, want_rows.reshape(alpha.shape)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("threads, kibibytes, is_staged", [(1024, 227, True), (1024, 48, False), (256, 32, False)])
+def test_a_denominator_gets_the_form_that_fits_the_gpu(threads, kibibytes, is_staged):
+    device, arcs = CountingDevice(), random_arcs(np.random.default_rng(0), 3600, 3280, 96_000)
+    device.geometry = gpu_geometry(threads, kibibytes << 10)
+    alpha, scores = device.empty(FRAMES + 1, 2 * 3600), device.empty(FRAMES, 2 * 3280)
+    (call,) = arc_calls(device, ArcSums(alpha[1:], alpha[:-1], scores, arcs, device.empty(FRAMES, 2)))
+    assert (call.groups, call.program.lanes, call.program.shared_floats > 0) == (2, threads, is_staged)
+
+
+@given(st.integers(1, 200), st.integers(1, 5000))
+def test_slicing_keeps_each_arc_once_and_pads_little(states, count):
+    arcs = random_arcs(np.random.default_rng(count), states, 7, count)
+    words, places, _ = packed(arcs, sliced=True)
+    weights = words[0, places.arcs_at + 1 :: 2]
+    assert np.array_equal(np.sort(weights[weights > 0]), np.sort(arcs.weights.astype(np.float32)))
+    assert len(weights) < count + SLICE * SLICE
+
+
 def test_the_reference():
     check_every_form(d.get_device("reference"), 3)
 
@@ -104,7 +107,8 @@ def test_a_total_of_zero_leaves_the_leaks(device):
     case = Case(3, shared=True, in_logs=False)
     states = case.send(device, case.states)
     assert not d.recur(states, case.send(device, 0 * case.scores), case.arcs).numpy().any()
-    np.testing.assert_allclose(states.numpy()[-1], case.leaks.repeat(3), rtol=1e-6)
+    leaks = np.broadcast_to(case.leaks[:, None], (1, STATES, 3))
+    np.testing.assert_allclose(states.numpy()[-1:], laid_out(device, leaks), rtol=1e-6)
 
 
 def test_what_does_not_fit_is_refused():

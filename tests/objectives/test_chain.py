@@ -1,53 +1,25 @@
 """The chain objective against sums over every path, finite differences and the float64 reference."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.chain_cases import PDFS, USUAL, acceptor, judge, random_case, random_graph, transcript  # noqa: F401
+from support.devices import stand_in_cupy
 
 from nnet.devices import get_device
+from nnet.devices.gpu.counting import CountingDevice
+from nnet.devices.gpu.cuda.device import CudaDevice
+from nnet.devices.replay.routines import Replays
 from nnet.errors import ConfigError
-from nnet.formats.fst import Fst
 from nnet.indexes import frames
-from nnet.objectives.base import Supervision
+from nnet.objectives.base import Supervision, staged
 from nnet.objectives.chain import ChainObjective, ChainOptions, ChainSupervision, DenominatorGraph, denominator
 
 REFERENCE = get_device("reference")
-PDFS = 5
-USUAL = ChainOptions(l2_regularize=0.01, leaky_hmm_coefficient=0.1, xent_regularize=0.2)
-
-
-def acceptor(arcs, final, start=0):
-    """From (source, destination, pdf, cost)."""
-    source, destination, pdf, cost = np.array(arcs).T
-    return Fst.from_arcs(start, final, source, pdf + 1, pdf + 1, cost, destination)
-
-
-def random_graph(rng, states, arcs, pdfs=PDFS - 1):
-    """A ring, so that it has paths of every length, and more arcs at random."""
-    ends = [(state, (state + 1) % states) for state in range(states)] + rng.integers(states, size=(arcs, 2)).tolist()
-    costs = rng.uniform(0.2, 2, len(ends) + states)
-    arcs = [(*pair, rng.integers(pdfs), cost) for pair, cost in zip(ends, costs)]
-    return acceptor(arcs, costs[-states:], start=rng.integers(states))
-
-
-def transcript(pdfs):
-    """These pdfs in order, each for one frame or more."""
-    onwards = [(state, state + 1, pdf, 0.7) for state, pdf in enumerate(pdfs)]
-    loops = [(state + 1, state + 1, pdf, 0.7) for state, pdf in enumerate(pdfs)]
-    return acceptor(onwards + loops, [math.inf] * len(pdfs) + [0])
-
-
-def judge(device, objective, target, y, xent=None, differentiate=True):
-    """`y` is [frame, sequence, pdf]. The values by name, and the derivatives in the shape of `y`."""
-    arrays = {"output": y, "output-xent": y if xent is None else xent}
-    outputs = {name: device.matrix(array.reshape(-1, y.shape[2])) for name, array in arrays.items()}
-    supervision = {"output": Supervision(frames(0, len(y)), y.shape[1], target)}
-    terms, derivatives = objective(outputs, supervision, differentiate)
-    values = {name: term.value.item() for name, term in terms.items()}
-    return values, {name: derivative.numpy().reshape(y.shape) for name, derivative in derivatives.items()}
 
 
 def paths(fst, state, length, jumps=None):
@@ -111,12 +83,51 @@ def test_the_reference_is_the_sum_over_every_path():
     check_against_every_path(REFERENCE)
 
 
-def random_case(seed, length, sequences, options=USUAL):
-    rng = np.random.default_rng(seed)
-    objective = ChainObjective(DenominatorGraph(random_graph(rng, 12, 40), PDFS), options)
-    acceptors = [random_graph(rng, rng.integers(1, 7), 5) for _ in range(sequences)]
-    target = ChainSupervision(acceptors, length, PDFS, rng.integers(1, length + 1, sequences), weight=0.7)
-    return objective, target, rng.normal(0, 3, (length, sequences, PDFS))
+@pytest.fixture
+def stand_in(monkeypatch):
+    """It runs the GPU's form of each program, on OpenCL."""
+    stand_in_cupy.install(monkeypatch)
+    return CudaDevice("cuda:0")
+
+
+def test_the_form_for_a_gpu_is_the_sum_over_every_path(stand_in):
+    check_against_every_path(stand_in)
+
+
+def test_a_replay_serves_other_graphs_lengths_and_weights(stand_in):
+    """The fifth minibatch's graphs outgrow their room, and the sixth's have more states than the recording's."""
+    rng, options = np.random.default_rng(0), replace(USUAL, lwf_scale=0.3)
+    objective, replays = ChainObjective(DenominatorGraph(random_graph(rng, 12, 40), PDFS), options), Replays(stand_in)
+    for states, arcs in [(3, 5), (6, 2), (2, 9), (5, 20), (5, 900), (130, 5), (4, 4), (2, 3)]:
+        y, old_posteriors = rng.normal(0, 2, (2, 4, 2, PDFS))
+        acceptors, lengths = [random_graph(rng, states, arcs) for _ in range(2)], rng.integers(1, 5, 2)
+        target = ChainSupervision(acceptors, 4, PDFS, lengths, rng.random(), rng.random((4, 2)), old_posteriors)
+        dims = {"output": PDFS, "output-xent": PDFS}
+        work = staged(objective, {"output": Supervision(frames(0, 4), 2, target)}, dims, stand_in)
+
+        def section(inputs, work=work):
+            terms, derivatives = work.run(inputs, inputs)
+            return {f"{name} value": term.value for name, term in terms.items()} | derivatives
+
+        with replays.run(work.key) as run:
+            results = run.section(section, {**dict.fromkeys(dims, y.reshape(-1, PDFS)), **work.arrays})
+            got = {name: matrix.numpy() for name, matrix in results.items()}
+        values, derivatives = judge(stand_in, objective, target, y)
+        assert {name: got[f"{name} value"].item() for name in work.weights} == values
+        assert all(np.array_equal(got[name].ravel(), derivatives[name].ravel()) for name in dims)
+        assert work.weights["output"] == target.total_weight
+    assert replays.replays == 3
+
+
+def test_a_subclass_is_called_and_not_staged():
+    class Mine(ChainObjective):
+        pass
+
+    objective, target, _ = random_case(0, 4, 2)
+    supervision = {"output": Supervision(frames(0, 4), 2, target)}
+    dims = {"output": PDFS, "output-xent": PDFS}
+    assert staged(objective, supervision, dims, CountingDevice())
+    assert staged(Mine(objective.graph), supervision, dims, CountingDevice()) is None
 
 
 def test_the_derivative_matches_finite_differences(device):
@@ -134,7 +145,8 @@ def test_devices_agree_with_the_reference_in_blocks_of_any_size(device, seed, le
     case = random_case(seed, length, sequences)
     want_values, want = judge(REFERENCE, *case)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(denominator, "_BLOCK", block)
+        patch.setattr(denominator, "_CPU_BLOCK", block)
+        patch.setattr(denominator, "_GPU_BLOCK", block)
         values, derivatives = judge(device, *case)
     assert values == pytest.approx(want_values, rel=2e-5, abs=1e-4)
     for name, derivative in derivatives.items():

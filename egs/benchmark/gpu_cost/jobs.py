@@ -19,7 +19,7 @@ from nnet.training.step.stepper import Stepper
 HERE = Path(__file__).parent
 SEQUENCES, FRAMES = 128, 50
 CHAIN_CONTEXT, CHAIN_SUBSAMPLING = 41, 3
-STATES, ARCS, PHONES_IN_CHUNK = 3600, 96_000, 40  # of the made-up denominator, and of each numerator
+STATES, ARCS, PHONES_IN_CHUNK = 3600, 96_000, 24  # of the made-up denominator, and of each numerator
 COPIES = 8  # of the minibatch, in the archive whose reading is timed
 
 
@@ -89,7 +89,7 @@ def training(name, device, precision, folder, den_fst=None, chain_egs=None):
             pass
     reading = (time.process_time() - start) / COPIES
     stepper = Stepper(network, StepOptions(precision=precision), 0, egs.objective)
-    return lambda: stepper.step(minibatch), reading
+    return lambda: stepper.submit(minibatch), reading
 
 
 def inference(name, device, precision):

@@ -14,12 +14,13 @@ PROCESSORS, THREADS_EACH, GROUPS_EACH = 132, 2048, 32
 OPERATIONS = 30e12  # a second, without fused multiply-adds
 HOST_LINK = 50e9  # bytes a second, from page-locked memory
 LEAST_KERNEL, GAP = 2e-6, 1e-6  # a kernel that does nothing, and the pause between two
+NUMERATOR_TURNS = 16  # waits for memory in one frame of a numerator
 DRIVER_TIME = {"launch": 20e-6, "graph": 50e-6, "copy": 20e-6, "side copy": 20e-6, "wait": 10e-6}  # on the host
 
 # From timings of single kernels
 MEMORY = 4.0e12  # bytes a second
 BLAS_FLOPS = {"float32": 45e12, "tf32": 200e12, "bf16": 450e12}
-SCATTERED_ARC = 10.74e-3 / (50 * 96_004)  # one work-group's time for an arc, with sequences side by side
+STAGED_ARC, SLICED_ARC = 1.10e-3 / (50 * 96_004), 1.55e-3 / (50 * 96_004)  # with and without shared memory
 
 # Fitted to the profiles of whole steps
 LOOP_TURN = 0.28e-6
@@ -89,9 +90,19 @@ def tiled_product(settings, groups, lanes, given):
 
 
 def arc_sums(settings, groups, lanes, given):
-    arcs = (given["right_at"] - given["left_at"]) / given["graphs"]
-    frames = given["frames"] * given["sequences"] / groups
-    return Work(groups, 0, ceil(groups / 132) * frames * arcs * SCATTERED_ARC, frames * 10 * LOOP_TURN)
+    """Sliced arcs take the time that was measured for each. A numerator's few arcs take only each frame's waits."""
+    form, frames = settings[0], ceil(given["frames"] / given["splits"])
+    moved = 4 * given["frames"] * given["sequences"] * (given["targets"] + given["left_items"] + given["right_items"])
+    if not form.sliced:
+        return Work(groups, moved, 0, frames * ceil(given["targets"] / lanes) * NUMERATOR_TURNS * LOOP_TURN)
+    arcs = (given["tables"].uploaded.size - given["arcs_at"]) / (4 if form.wide else 2)
+    each = frames * arcs * (STAGED_ARC if form.shared_floats else SLICED_ARC)
+    return Work(groups, moved, ceil(groups / PROCESSORS) * each, 0)
+
+
+def pick(settings, groups, lanes, given):
+    """Each number of the wide matrix costs a transfer of 32 bytes."""
+    return Work(groups, (4 + 32) * given["rows"] * given["cols"], 0, 2 * LOOP_TURN)
 
 
 PROGRAMS = {
@@ -102,6 +113,8 @@ PROGRAMS = {
     "product": tiled_product,
     "recur_": arc_sums,
     "sum_": arc_sums,
+    "pick": pick,
+    "put_back": pick,
 }
 
 

@@ -1,4 +1,4 @@
-"""The two uses of a graph's arcs: sums for each frame, and a recursion over the frames. `arcs` has the layout."""
+"""The two uses of a graph's arcs: sums for each frame, and a recursion over the frames. `graphs.py` has the layout."""
 
 from __future__ import annotations
 
@@ -20,15 +20,11 @@ def recur(states: Matrix, scores: Matrix, arcs: Arcs, backward: bool = False) ->
     """
     totals = states.device.empty(scores.rows, states.cols // arcs.targets)
     if backward:
-        _run(ArcSums(_reversed(states[:-1]), _reversed(states[1:]), _reversed(scores), arcs, _reversed(totals)))
+        out, left, right = (matrix.upside_down() for matrix in (states[:-1], states[1:], scores))
+        _run(ArcSums(out, left, right, arcs, totals.upside_down()))
     else:
         _run(ArcSums(states[1:], states[:-1], scores, arcs, totals))
     return totals
-
-
-def _reversed(matrix: Matrix) -> Matrix:
-    last_row = matrix.offset + (matrix.rows - 1) * matrix.stride
-    return Matrix(matrix.buffer, last_row, matrix.rows, matrix.cols, -matrix.stride)
 
 
 def _run(sums: ArcSums) -> None:

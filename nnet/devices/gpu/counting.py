@@ -18,7 +18,7 @@ class CountingDevice(GpuDevice):
     """It gets the launches that `cuda` would, or else `opencl`, each by itself: it has no graphs. It reads as zeros."""
 
     def __init__(self, like_cuda: bool = True) -> None:
-        super().__init__("counting", gpu_geometry(max_threads=1024), (), is_memory_error)
+        super().__init__("counting", gpu_geometry(max_threads=1024, shared_bytes=227 << 10), (), is_memory_error)
         self.launches: Counter[str] = Counter()  # by the name of the program
         if like_cuda:
             self.blas = self._launcher("cublas", None)

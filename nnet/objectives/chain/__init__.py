@@ -1,8 +1,6 @@
 """The chain (LF-MMI) objective. See docs/chain.md."""
 
-from nnet.objectives.chain.denominator import DenominatorGraph
-from nnet.objectives.chain.objective import ChainObjective
-from nnet.objectives.chain.options import ChainOptions
-from nnet.objectives.chain.supervision import ChainSupervision
+import lazy_loader
 
-__all__ = ["ChainObjective", "ChainOptions", "ChainSupervision", "DenominatorGraph"]
+# The public names are listed in __init__.pyi. Each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -21,7 +21,7 @@ Past the end of a short sequence x is 0. Beta is then the same in every state, j
 from __future__ import annotations
 
 import math
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ import numpy as np
 from nnet.devices import (
     PROBABILITIES,
     Arcs,
+    Device,
     Expr,
     Items,
     Matrix,
@@ -55,7 +56,8 @@ from nnet.objectives.chain.layout import side_by_side
 OUTPUT_LIMIT = 30.0  # outputs are clipped to this before exp, which keeps the sums within float32
 _WARM_UP_FRAMES = 100
 _MAX_LEAVING_PROBABILITY = 100.0
-_BLOCK = 1 << 20  # numbers in the frames that are worked on at once, which should stay in the cache
+# Numbers in the frames that are worked on at once. A CPU's should stay in its cache; a GPU's only bound the memory.
+_CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 25
 
 
 class DenominatorGraph:
@@ -101,8 +103,8 @@ def _check(fst: Fst, pdfs: int, model_name: str) -> None:
         raise ConfigError(f"the denominator graph has at least {fst.ilabel.max()} pdfs, but {model_name} has {pdfs}")
 
 
-class DenominatorPass(NamedTuple):
-    """What the forward pass leaves. The matrices have a row for each frame, with the sequences side by side."""
+class DenominatorForward(NamedTuple):
+    """What the forward recursion leaves. The matrices have a row for each frame, in the device's layout."""
 
     log_prob: Matrix  # 1 x 1, summed over the sequences
     likelihoods: Matrix
@@ -125,12 +127,39 @@ def _product(a: Expr, b: Expr) -> Expr:
     return a * b
 
 
-@kernel
 def _normalized(occupancy: Expr, live: Expr) -> tuple[Expr, Expr]:
     """The posteriors, and a number that is above 0 if a frame has none."""
     mass = row_sum(occupancy)
     is_sound = (mass > 0) * (mass < math.inf)
     return where(is_sound, occupancy * (1 / mass), 0), total(live * (1 - is_sound))
+
+
+_posteriors = kernel(_normalized)
+
+
+@kernel
+def _posteriors_of_product(sums: Expr, likelihoods: Expr, live: Expr) -> tuple[Expr, Expr]:
+    return _normalized(sums * likelihoods, live)
+
+
+class _DenominatorArcs(NamedTuple):
+    forward: Arcs
+    backward: Arcs
+    by_pdf: Arcs
+
+
+def _arcs(graph: DenominatorGraph, leak: float, are_side_by_side: bool) -> _DenominatorArcs:
+    """Sequences in turn lie as in the output. To set them side by side takes a copy, which leaves out unused pdfs."""
+    source, destination = Items(graph.source, graph.states), Items(graph.destination, graph.states)
+    pdf = Items(graph.used_pdf_of_arc, len(graph.used_pdfs))
+    if not are_side_by_side:
+        pdf = Items(graph.used_pdfs[pdf.numbers], graph.pdfs)
+    weights, initial = graph.probabilities, graph.initial_probs
+    return _DenominatorArcs(
+        Arcs(PROBABILITIES, destination, source, pdf, weights, leaks=leak * initial),
+        Arcs(PROBABILITIES, source, destination, pdf, weights, shares=initial, leaks=leak),
+        Arcs(PROBABILITIES, pdf, source, destination, weights),
+    )
 
 
 def _selection(used_pdfs: np.ndarray, pdfs: int, sequences: int) -> Selection:
@@ -142,60 +171,70 @@ class Denominator:
 
     def __init__(self, graph: DenominatorGraph, leak: float) -> None:
         self.graph, self._leak = graph, leak
-        source, destination = Items(graph.source, graph.states), Items(graph.destination, graph.states)
-        pdf = Items(graph.used_pdf_of_arc, len(graph.used_pdfs))
-        weights, initial = graph.probabilities, graph.initial_probs
-        self._forward = Arcs(PROBABILITIES, destination, source, pdf, weights, leaks=leak * initial)
-        self._backward = Arcs(PROBABILITIES, source, destination, pdf, weights, shares=initial, leaks=leak)
-        self._by_pdf = Arcs(PROBABILITIES, pdf, source, destination, weights)
+        self._arcs = cache(partial(_arcs, graph, leak))
         self._selection = lru_cache(maxsize=4)(partial(_selection, graph.used_pdfs, graph.pdfs))
 
-    def _blocks(self, frames: int, sequences: int) -> list[slice]:
-        size = max(1, _BLOCK // (sequences * max(self.graph.pdfs, self.graph.states)))
+    def _blocks(self, device: Device, frames: int, sequences: int) -> list[slice]:
+        numbers = _CPU_BLOCK if device.uses_host_cores else _GPU_BLOCK
+        size = max(1, numbers // (sequences * max(self.graph.pdfs, self.graph.states)))
         return [slice(start, min(start + size, frames)) for start in range(0, frames, size)]
 
-    def forward(self, output: Matrix, live: Matrix, sequences: int, room: Matrix | None = None) -> DenominatorPass:
+    def forward(self, output: Matrix, live: Matrix, sequences: int, room: Matrix | None = None) -> DenominatorForward:
         """The likelihoods may lie in `room`, the matrix that `backward` will fill with posteriors.
 
-        That goes from the last frame to the first, so it overwrites only the likelihoods that it has used.
+        `backward` goes from the last frame to the first, so it overwrites only the likelihoods that it has used.
         """
         graph, device, frames = self.graph, output.device, output.rows // sequences
-        width = len(graph.used_pdfs) * sequences
+        arcs = self._arcs(device.sequences_side_by_side).forward
+        width = arcs.right_items * sequences
         likelihoods = (room or device.empty(frames, width)).blocks(1)[: frames * width].blocks(width)
-        for block in self._blocks(frames, sequences):
-            rows = _rows_of(block, sequences)
-            by_sequence = device.empty(*output[rows].shape)
-            _likelihoods(output[rows], live[rows], out=by_sequence)
-            gather_columns(likelihoods[block], by_sequence.blocks(sequences * graph.pdfs), self._selection(sequences))
-
         alpha = device.empty(frames + 1, graph.states * sequences)
-        assign(alpha[:1].blocks(sequences), device.matrix(graph.initial_probs[:, None]), 1 + self._leak)
-        totals, log_prob = recur(alpha, likelihoods, self._forward), device.empty(1, 1)
+        if device.sequences_side_by_side:
+            self._likelihoods_side_by_side(likelihoods, output, live)
+            assign(alpha[:1].blocks(sequences), device.matrix(graph.initial_probs[:, None]), 1 + self._leak)
+        else:
+            _likelihoods(output, live, out=likelihoods.blocks(graph.pdfs))
+            assign(alpha[:1].blocks(graph.states), device.matrix(graph.initial_probs), 1 + self._leak)
+        totals, log_prob = recur(alpha, likelihoods, arcs), device.empty(1, 1)
         _log_prob(totals, live.blocks(sequences), math.log1p(self._leak), out=log_prob)
-        return DenominatorPass(log_prob, likelihoods, alpha, sequences)
+        return DenominatorForward(log_prob, likelihoods, alpha, sequences)
 
-    def backward(self, forward: DenominatorPass, live: Matrix, posteriors: Matrix) -> Matrix:
+    def _likelihoods_side_by_side(self, likelihoods: Matrix, output: Matrix, live: Matrix) -> None:
+        device, sequences = output.device, output.rows // likelihoods.rows
+        for block in self._blocks(device, likelihoods.rows, sequences):
+            rows = _rows_of(block, sequences)
+            in_turn = device.empty(*output[rows].shape)
+            _likelihoods(output[rows], live[rows], out=in_turn)
+            gather_columns(likelihoods[block], in_turn.blocks(sequences * output.cols), self._selection(sequences))
+
+    def backward(self, forward: DenominatorForward, live: Matrix, posteriors: Matrix) -> Matrix:
         """Fill `posteriors`, which is like the output. The 1 x 1 result is above 0 if the sums left float32's range."""
         _, likelihoods, alpha, sequences = forward
-        device, used_pdfs = posteriors.device, len(self.graph.used_pdfs)
+        device = posteriors.device
+        arcs = self._arcs(device.sequences_side_by_side)
         faults, later_beta = device.zeros(1, 1), device.empty(1, alpha.cols)
         fill(later_beta, 1.0)
-        for block in reversed(self._blocks(likelihoods.rows, sequences)):
+        for block in reversed(self._blocks(device, likelihoods.rows, sequences)):
             beta = device.empty(block.stop - block.start + 1, alpha.cols)
             assign(beta[-1:], later_beta)
-            recur(beta, likelihoods[block], self._backward, backward=True)
+            recur(beta, likelihoods[block], arcs.backward, backward=True)
             later_beta = beta[:1]
-
-            occupancy = device.empty(*likelihoods[block].shape)
-            sum_arcs(occupancy, alpha[block], beta[1:], self._by_pdf)
-            narrow = occupancy.blocks(used_pdfs)  # more rows, for the threads to share
-            _product(narrow, likelihoods[block].blocks(used_pdfs), out=narrow)
-
-            rows = _rows_of(block, sequences)
-            by_frame = posteriors[rows].blocks(sequences * posteriors.cols)
-            gather_columns(by_frame, occupancy, self._selection(sequences).T)
-            _normalized(posteriors[rows], live[rows], out=(posteriors[rows], added(faults)))
+            sums, rows = device.empty(*likelihoods[block].shape), _rows_of(block, sequences)
+            sum_arcs(sums, alpha[block], beta[1:], arcs.by_pdf)
+            self._normalize(posteriors[rows], sums, likelihoods[block], live[rows], faults)
         return faults
+
+    def _normalize(self, posteriors: Matrix, sums: Matrix, likelihoods: Matrix, live: Matrix, faults: Matrix) -> None:
+        """Some frames' posteriors, from the sums over each pdf's arcs, which may be overwritten."""
+        sequences = posteriors.rows // sums.rows
+        width = sums.cols // sequences  # rows of this width are more, for the threads to share
+        factors = sums.blocks(width), likelihoods.blocks(width)
+        if posteriors.device.sequences_side_by_side:
+            _product(*factors, out=factors[0])
+            gather_columns(posteriors.blocks(sequences * posteriors.cols), sums, self._selection(sequences).T)
+            _posteriors(posteriors, live, out=(posteriors, added(faults)))
+        else:
+            _posteriors_of_product(*factors, live, out=(posteriors, added(faults)))
 
 
 def _rows_of(frames: slice, sequences: int) -> slice:

@@ -6,12 +6,14 @@ poor model, the paths that reach a final state may be e^-10000 times as likely a
 Each graph gets an extra state, the end, which its final states reach by an extra pdf, "silence after the end". That
 pdf is the only one possible from a sequence's last frame on, and impossible before. So sequences of any lengths run
 together, for one frame more than the longest, and the sum of the frames' log-totals is the log-probability.
+
+A graph uses few of the pdfs, so each sequence numbers its own from 1. Those numbers are its *slots*.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +21,12 @@ import numpy as np
 from nnet.devices import (
     LOG_PROBABILITIES,
     Arcs,
+    Device,
     Expr,
     Items,
     Matrix,
+    Selection,
+    assign,
     column,
     exp,
     fill,
@@ -34,11 +39,14 @@ from nnet.devices import (
     total,
     where,
 )
+from nnet.devices.arcs.packing import ArcRoom
+from nnet.devices.arcs.picking import Pick
 from nnet.errors import ConfigError
 from nnet.formats.fst import Fst
 from nnet.objectives.chain.layout import in_turn, side_by_side
 
 _AFTER_THE_END = -1  # the extra pdf; it sorts first, so it has slot 0
+_FEWEST_ITEMS = 128  # states or slots on a GPU
 
 
 class _AllArcs(NamedTuple):
@@ -56,7 +64,8 @@ def _all_arcs(acceptors: Sequence[Fst], pdfs: int) -> _AllArcs:
     states = np.array([fst.num_states for fst in acceptors])
     owner = sequences.repeat(states)  # of each state
     state = np.arange(states.sum()) - (states.cumsum() - states)[owner]
-    leaving = np.concatenate([fst.first_arc[1:] - fst.first_arc[:-1] for fst in acceptors])
+    steps = np.diff(np.concatenate([fst.first_arc for fst in acceptors]))
+    leaving = np.delete(steps, (states + 1).cumsum()[:-1] - 1)  # without the steps from one graph to the next
     final = np.concatenate([fst.final for fst in acceptors])
     is_final, end = final < math.inf, states.max()
     real = _AllArcs(
@@ -74,10 +83,79 @@ def _all_arcs(acceptors: Sequence[Fst], pdfs: int) -> _AllArcs:
     return _AllArcs(*map(np.concatenate, zip(real, endings, loops)))
 
 
-class NumeratorPass(NamedTuple):
+class NumeratorTables(NamedTuple):
+    """The graphs of a minibatch in one device's layout. `arrays` are to be uploaded, and given to `Numerator`."""
+
+    sequences: int
+    slots: int
+    forward: Arcs
+    backward: Arcs
+    by_slot: Arcs
+    arrays: dict[str, np.ndarray]
+    # For sequences side by side: from a frame of the output to its slots, and from those to the device's layout.
+    selections: tuple[Selection, Selection] | None
+
+    def put_in(self, rooms: Sequence[ArcRoom]) -> tuple[NumeratorTables, Hashable]:
+        """The same graphs, uploaded to three rooms, and all that the commands which read them depend on."""
+        forward, backward, by_slot = map(ArcRoom.put, rooms, (self.forward, self.backward, self.by_slot))
+        key = self.sequences, forward.targets, self.slots, *(room.key for room in rooms)
+        return self._replace(forward=forward, backward=backward, by_slot=by_slot), key
+
+
+class NumeratorGraphs:
+    """One acceptor for each sequence, with the end states and the slots."""
+
+    def __init__(self, acceptors: Sequence[Fst], pdfs: int) -> None:
+        self._starts, self._pdfs = np.array([fst.start for fst in acceptors]), pdfs
+        if self._starts.min() < 0:
+            raise ConfigError(f"the graph of sequence {self._starts.argmin()} is empty")
+        self._arcs = _all_arcs(acceptors, pdfs)
+        self.largest_pdf = int(self._arcs.pdf.max())
+        self._tables: dict[bool, NumeratorTables] = {}
+
+    def tables(self, device: Device) -> NumeratorTables:
+        """They are kept, so a thread that reads ahead may make them early."""
+        are_side_by_side = device.sequences_side_by_side
+        if are_side_by_side not in self._tables:
+            self._tables[are_side_by_side] = self._laid_out(are_side_by_side)
+        return self._tables[are_side_by_side]
+
+    def _laid_out(self, are_side_by_side: bool) -> NumeratorTables:
+        arcs, sequences, labels = self._arcs, len(self._starts), self._pdfs + 1
+        pairs, pair_of_arc = np.unique(arcs.owner * labels + arcs.pdf + 1, return_inverse=True)
+        pair_owner, pair_label = np.divmod(pairs, labels)  # each (sequence, pdf) that occurs gets a slot
+        pair_slot = np.arange(len(pairs)) - pair_owner.searchsorted(np.arange(sequences))[pair_owner]
+        states, slots = int(arcs.destination.max()) + 1, int(pair_slot.max()) + 1
+        if not are_side_by_side:
+            states, slots = _rounded_up(states), _rounded_up(slots)
+        pdf_in_slot = np.full((sequences, slots), -1, np.int32)
+        pdf_in_slot[pair_owner, pair_slot] = pair_label - 1
+        at_start = np.full((sequences, states), -np.inf, np.float32)
+        at_start[np.arange(sequences), self._starts] = 0
+
+        source, destination = Items(arcs.source, states), Items(arcs.destination, states)
+        slot, owners = Items(pair_slot[pair_of_arc], slots), Items(arcs.owner, sequences)
+        roles = (destination, source, slot), (source, destination, slot), (slot, source, destination)
+        forward, backward, by_slot = (Arcs(LOG_PROBABILITIES, *items, -arcs.cost, owners) for items in roles)
+        if not are_side_by_side:
+            arrays = {"start": at_start.reshape(1, -1), "pdfs": pdf_in_slot.astype(np.float32)}
+            return NumeratorTables(sequences, slots, forward, backward, by_slot, arrays, None)
+        for each in (forward, backward, by_slot):
+            each.tables  # noqa: B018 (they are made when first asked for)
+        selections = in_turn(pdf_in_slot, self._pdfs), side_by_side(np.tile(np.arange(slots), (sequences, 1)), slots)
+        arrays = {"start": at_start.T.reshape(1, -1)}
+        return NumeratorTables(sequences, slots, forward, backward, by_slot, arrays, selections)
+
+
+def _rounded_up(items: int) -> int:
+    """To a power of two, so that on a GPU one recording serves most minibatches."""
+    return max(_FEWEST_ITEMS, 1 << (items - 1).bit_length())
+
+
+class NumeratorForward(NamedTuple):
     log_prob: Matrix  # 1 x 1, summed over the sequences
     scores: Matrix  # a row for each frame of each sequence, and a column for each slot
-    scores_by_frame: Matrix  # the same, with the sequences side by side
+    scores_by_frame: Matrix  # the same, in the device's layout
     alpha: Matrix
 
 
@@ -98,71 +176,65 @@ def _posteriors(occupancy: Expr, scores: Expr) -> Expr:
 
 
 class Numerator:
-    """The forward-backward of one acceptor for each sequence.
+    """The forward-backward of a minibatch's graphs. `matrices` are the tables' `arrays`, on the device."""
 
-    A graph uses few of the pdfs, so each sequence numbers its own from 1. Those numbers are its slots.
-    """
-
-    def __init__(self, acceptors: Sequence[Fst], pdfs: int) -> None:
-        self.sequences, self._starts = len(acceptors), np.array([fst.start for fst in acceptors])
-        if self._starts.min() < 0:
-            raise ConfigError(f"the graph of sequence {self._starts.argmin()} is empty")
-        arcs = _all_arcs(acceptors, pdfs)
-        self._states = int(arcs.destination.max()) + 1
-        self.largest_pdf = int(arcs.pdf.max())
-
-        # Each (sequence, pdf) that occurs gets a slot.
-        pairs, pair_of_arc = np.unique(arcs.owner * (pdfs + 1) + arcs.pdf + 1, return_inverse=True)
-        pair_owner, pair_label = np.divmod(pairs, pdfs + 1)
-        pair_slot = np.arange(len(pairs)) - pair_owner.searchsorted(pair_owner)
-        self.slots = int(pair_slot.max()) + 1
-        pdf_in_slot = np.full((self.sequences, self.slots), -1)
-        pdf_in_slot[pair_owner, pair_slot] = pair_label - 1
-        self._from_output = in_turn(pdf_in_slot, pdfs)
-        self._by_frame = side_by_side(np.tile(np.arange(self.slots), (self.sequences, 1)), self.slots)
-
-        source, destination = Items(arcs.source, self._states), Items(arcs.destination, self._states)
-        slot, owners = Items(pair_slot[pair_of_arc], self.slots), Items(arcs.owner, self.sequences)
-        self._forward = Arcs(LOG_PROBABILITIES, destination, source, slot, -arcs.cost, owners)
-        self._backward = Arcs(LOG_PROBABILITIES, source, destination, slot, -arcs.cost, owners)
-        self._by_slot = Arcs(LOG_PROBABILITIES, slot, source, destination, -arcs.cost, owners)
+    def __init__(self, tables: NumeratorTables, matrices: Mapping[str, Matrix]) -> None:
+        self._tables, self._matrices = tables, matrices
 
     def pick(self, picked: Matrix, output: Matrix) -> None:
         """For each row of a contiguous output, its values in the sequence's slots."""
-        gather_columns(self._frames(picked), self._frames(output), self._from_output)
+        if selections := self._tables.selections:
+            gather_columns(self._frames(picked), self._frames(output), selections[0])
+        else:
+            output.device.commands.run(Pick(picked, output, self._matrices["pdfs"]))
 
     def spread(self, output: Matrix, picked: Matrix, scale: float = 1.0, add: bool = False) -> None:
         """The reverse of `pick`."""
-        gather_columns(self._frames(output), self._frames(picked), self._from_output.T, scale, add)
+        if selections := self._tables.selections:
+            gather_columns(self._frames(output), self._frames(picked), selections[0].T, scale, add)
+            return
+        if not add:
+            fill(output, 0.0)
+        output.device.commands.run(Pick(picked, output, self._matrices["pdfs"], scale, put_back=True))
 
     def _frames(self, matrix: Matrix) -> Matrix:
-        return matrix.blocks(self.sequences * matrix.cols)
+        """A view with a row for each frame, and the sequences in turn."""
+        return matrix.blocks(self._tables.sequences * matrix.cols)
 
-    def forward(self, output: Matrix, live: Matrix) -> NumeratorPass:
+    def _to_device_layout(self, by_row: Matrix) -> Matrix:
+        frames = self._frames(by_row)
+        if not self._tables.selections:
+            return frames
+        moved = frames.device.empty(*frames.shape)
+        gather_columns(moved, frames, self._tables.selections[1])
+        return moved
+
+    def _from_device_layout(self, frames: Matrix) -> Matrix:
+        if not self._tables.selections:
+            return frames.blocks(self._tables.slots)
+        moved = frames.device.empty(*frames.shape)
+        gather_columns(moved, frames, self._tables.selections[1].T)
+        return moved.blocks(self._tables.slots)
+
+    def forward(self, output: Matrix, live: Matrix) -> NumeratorForward:
         """`live` has a 1 for each row of the output that is not padding, and then a frame of zeros."""
-        device, frames = output.device, live.rows // self.sequences
-        scores = device.zeros(live.rows, self.slots)
+        device, at_start = output.device, self._matrices["start"]
+        scores = device.zeros(live.rows, self._tables.slots)
         self.pick(scores[: output.rows], output)
         _scores(scores, live, out=scores)
-        scores_by_frame = device.empty(frames, self.slots * self.sequences)
-        gather_columns(scores_by_frame, self._frames(scores), self._by_frame)
+        scores_by_frame = self._to_device_layout(scores)
+        alpha, log_prob = device.empty(scores_by_frame.rows + 1, at_start.cols), device.empty(1, 1)
+        assign(alpha[:1], at_start)
+        _sum(recur(alpha, scores_by_frame, self._tables.forward), out=log_prob)
+        return NumeratorForward(log_prob, scores, scores_by_frame, alpha)
 
-        at_start = np.full((self._states, self.sequences), -np.inf)
-        at_start[self._starts, np.arange(self.sequences)] = 0
-        alpha, log_prob = device.empty(frames + 1, at_start.size), device.empty(1, 1)
-        alpha[:1].set(at_start.ravel())
-        _sum(recur(alpha, scores_by_frame, self._forward), out=log_prob)
-        return NumeratorPass(log_prob, scores, scores_by_frame, alpha)
-
-    def posteriors(self, forward: NumeratorPass) -> Matrix:
+    def posteriors(self, forward: NumeratorForward) -> Matrix:
         """For each row of the output, the posterior of each slot. In padding, slot 0 has it all."""
         _, scores, scores_by_frame, alpha = forward
-        device = alpha.device
-        beta = device.empty(*alpha.shape)
+        beta, occupancy = alpha.device.empty(*alpha.shape), alpha.device.empty(*scores_by_frame.shape)
         fill(beta[-1:], 0.0)
-        recur(beta, scores_by_frame, self._backward, backward=True)
-        occupancy, posteriors = device.empty(*scores_by_frame.shape), device.empty(*scores.shape)
-        sum_arcs(occupancy, alpha[:-1], beta[1:], self._by_slot)
-        gather_columns(self._frames(posteriors), occupancy, self._by_frame.T)
+        recur(beta, scores_by_frame, self._tables.backward, backward=True)
+        sum_arcs(occupancy, alpha[:-1], beta[1:], self._tables.by_slot)
+        posteriors = self._from_device_layout(occupancy)
         _posteriors(posteriors, scores, out=posteriors)
-        return posteriors[: -self.sequences]
+        return posteriors[: -self._tables.sequences]

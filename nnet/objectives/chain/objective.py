@@ -6,16 +6,19 @@ Its derivative by an output is the pdf's posterior in the numerator, less its po
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from nnet.devices import Expr, Matrix, assign, clip, contiguous, kernel, total, where
+from nnet.devices import Device, Expr, Matrix, added, assign, clip, contiguous, kernel, total, where
+from nnet.devices.arcs.packing import ArcRoom
 from nnet.errors import ConfigError
 from nnet.indexes import Keys
-from nnet.objectives.base import FAILURES, ObjectiveResult, Supervision, Term
+from nnet.objectives.base import FAILURES, ObjectiveResult, Staged, Supervision, Term, array_name
 from nnet.objectives.chain.denominator import OUTPUT_LIMIT, Denominator, DenominatorGraph
+from nnet.objectives.chain.numerator import Numerator, NumeratorTables
 from nnet.objectives.chain.options import ChainOptions
 from nnet.objectives.chain.supervision import ChainSupervision
 
@@ -26,12 +29,30 @@ FAILED_VALUE = -10.0  # for each frame of a minibatch whose forward-backward fai
 Lap = Callable[[str, str], None]  # is told which part, and which direction, has just run
 
 
-class _OutputResult(NamedTuple):
+class _Outcome(NamedTuple):
     """1 x 1 matrices, so that a failure is handled without waiting for the device."""
 
     value: Matrix
     failed: Matrix
     l2_scale: Matrix
+
+
+class _Scales(NamedTuple):
+    """A minibatch's numbers, as 1 x 1 matrices, since they differ from one replay to the next."""
+
+    weight: Matrix
+    numerator_weight: Matrix
+    denominator_weight: Matrix  # of its posteriors in the derivative
+    failed_value: Matrix
+
+
+class _OutputWork(NamedTuple):
+    """What the host has made ready for one supervised output."""
+
+    name: str
+    tables: NumeratorTables
+    arrays: dict[str, np.ndarray | Matrix]
+    total_weight: float
 
 
 def _is_finite(x: Expr) -> Expr:
@@ -72,6 +93,11 @@ def _weighted_sum(posteriors: Expr, log_probs: Expr) -> Expr:
     return total(where(posteriors, posteriors * log_probs, 0))
 
 
+@kernel
+def _weighted(posteriors: Expr, scale: Expr, row_weight: Expr) -> Expr:
+    return scale * posteriors * row_weight
+
+
 class ChainObjective:
     """LF-MMI for each supervised output, all with one denominator graph.
 
@@ -84,6 +110,7 @@ class ChainObjective:
         self.graph, self.options = graph, options or ChainOptions()
         self._denominator = Denominator(graph, self.options.leaky_hmm_coefficient)
         self._lap: Lap = lap or (lambda part, direction: None)
+        self._rooms: dict[tuple[Device, str], list[ArcRoom]] = {}  # for the numerators of each staged output
 
     def frames(self, supervision: Mapping[str, Supervision[ChainSupervision]]) -> dict[str, Keys]:
         endings = ("", XENT) if self.options.xent_regularize else ("",)
@@ -95,74 +122,126 @@ class ChainObjective:
         supervision: Mapping[str, Supervision[ChainSupervision]],
         differentiate: bool = True,
     ) -> ObjectiveResult:
-        for name, (_, _, target) in supervision.items():
-            self._check(name, outputs, target)
-        verdict = ObjectiveResult({}, {})
-        for name, (_, _, target) in supervision.items():
-            self._judge(name, outputs, target, differentiate, verdict)
-        return verdict
+        device = outputs[next(iter(supervision))].device
+        shapes = {name: output.shape for name, output in outputs.items()}
+        works = [self._prepare(name, target, shapes, device) for name, (_, _, target) in supervision.items()]
+        matrices = {name: x if isinstance(x, Matrix) else device.matrix(x) for name, x in _arrays(works).items()}
+        return self._run(works, outputs, matrices, differentiate)
 
-    def _check(self, name: str, outputs: Mapping[str, Matrix], target: ChainSupervision) -> None:
-        shape = target.frames * target.sequences, target.pdfs
-        for each in (name, name + XENT) if self.options.xent_regularize else (name,):
-            if outputs[each].shape != shape:
-                raise ConfigError(f"'{each}' has the shape {outputs[each].shape}, but its supervision has {shape}")
+    def stage(
+        self, supervision: Mapping[str, Supervision[ChainSupervision]], dims: Mapping[str, int], device: Device
+    ) -> Staged | None:
+        """See `staged`. Only a GPU gains by a replay, and only its numerators have sizes that repeat."""
+        if device.sequences_side_by_side:
+            return None
+        works: list[_OutputWork] = []
+        weights: dict[str, float] = {}
+        keys: list[Hashable] = [self.options]
+        for name, (frames, sequences, target) in supervision.items():
+            shapes = {output: (len(frames) * sequences, dim) for output, dim in dims.items()}
+            work = self._prepare(name, target, shapes, device)
+            if (device, name) not in self._rooms:
+                self._rooms[device, name] = [ArcRoom(device) for _ in range(3)]
+            tables, key = work.tables.put_in(self._rooms[device, name])
+            works.append(work._replace(tables=tables))
+            keys += name, key, tuple(work.arrays)
+            weights |= self._term_weights(work)
+        return Staged(tuple(keys), _arrays(works), weights, partial(self._run, works))
+
+    # The host's part
+
+    def _prepare(
+        self, name: str, target: ChainSupervision, shapes: Mapping[str, tuple[int, int]], device: Device
+    ) -> _OutputWork:
+        options, rows = self.options, target.frames * target.sequences
+        for each in (name, name + XENT) if options.xent_regularize else (name,):
+            if each not in shapes:
+                raise ConfigError(f"the chain objective needs the output '{each}', but there are only {list(shapes)}")
+            if shapes[each] != (shape := (rows, target.pdfs)):
+                raise ConfigError(f"'{each}' has the shape {shapes[each]}, but its supervision has {shape}")
         if target.pdfs != self.graph.pdfs:
             raise ConfigError(f"'{name}' has {target.pdfs} pdfs, but the denominator graph has {self.graph.pdfs}")
 
-    def _judge(
+        live = target.live_rows()
+        row_weights = live[:rows]  # they multiply the rows' derivatives
+        if options.apply_deriv_weights and target.deriv_weights is not None:
+            row_weights = row_weights * target.deriv_weights
+        denominator_weight = target.weight * (1 + options.lwf_den_scale)
+        scales = target.weight, target.numerator_weight, denominator_weight, FAILED_VALUE * target.total_weight
+        tables = target.numerator.tables(device)
+        arrays: dict[str, np.ndarray | Matrix] = {"scales": np.array([scales]), **tables.arrays}
+        arrays["rows"] = np.concatenate([live, row_weights], dtype=np.float32)
+        if target.old_posteriors is not None and options.lwf_scale + options.lwf_den_scale:
+            arrays["old posteriors"] = target.old_posteriors
+        return _OutputWork(name, tables, arrays, target.total_weight)
+
+    def _term_weights(self, work: _OutputWork) -> dict[str, float]:
+        is_on = {"": True, XENT: self.options.xent_regularize, L2: self.options.l2_regularize}
+        weights = {work.name + ending: work.total_weight for ending in is_on if is_on[ending]}
+        return weights | {work.name + FAILURES: 1.0}
+
+    # The device's part
+
+    def _run(
         self,
-        name: str,
+        works: list[_OutputWork],
         outputs: Mapping[str, Matrix],
-        target: ChainSupervision,
-        differentiate: bool,
-        verdict: ObjectiveResult,
-    ) -> None:
-        """Add one output's terms and derivatives to the verdict."""
-        options, output, numerator = self.options, contiguous(outputs[name]), target.numerator
-        device, total_weight = output.device, target.total_weight
-        live_and_after, row_weights = self._row_weights(target, output)
+        matrices: Mapping[str, Matrix],
+        differentiate: bool = True,
+    ) -> ObjectiveResult:
+        result = ObjectiveResult({}, {})
+        for work in works:
+            own = {part: matrices[array_name(work.name, part)] for part in work.arrays}
+            values = self._run_output(work, outputs, own, result.derivatives if differentiate else None)
+            result.terms.update({name: Term(values[name], weight) for name, weight in self._term_weights(work).items()})
+        return result
+
+    def _run_output(
+        self,
+        work: _OutputWork,
+        outputs: Mapping[str, Matrix],
+        matrices: Mapping[str, Matrix],
+        derivatives: dict[str, Matrix] | None,
+    ) -> dict[str, Matrix]:
+        """The values of one output's terms. Its derivatives are put in `derivatives`, if that is given."""
+        name, options, sequences = work.name, self.options, work.tables.sequences
+        output, numerator = contiguous(outputs[name]), Numerator(work.tables, matrices)
+        device, scales = output.device, _Scales(*matrices["scales"].split(len(_Scales._fields)))
+        live_and_after, row_weights = matrices["rows"][: -output.rows], matrices["rows"][-output.rows :]
         live = live_and_after[: output.rows]
         self._lap("(the rest)", "forward")
 
-        derivative = device.empty(*output.shape) if differentiate else None
-        denominator_log_prob, faults = self._run_denominator(output, live, target.sequences, derivative)
+        derivative = None if derivatives is None else device.empty(*output.shape)
+        denominator_log_prob, faults = self._run_denominator(output, live, sequences, derivative)
         forward = numerator.forward(output, live_and_after)
-        outcome = _OutputResult(*device.empty(1, 3).split(3))
-        sums = forward.log_prob, target.numerator_weight, denominator_log_prob, target.weight
-        _outcome(*sums, faults, FAILED_VALUE * total_weight, options.l2_regularize, out=tuple(outcome))
-        verdict.terms[name] = Term(outcome.value, total_weight)
+        outcome = _Outcome(*device.empty(1, 3).split(3))
+        sums = forward.log_prob, scales.numerator_weight, denominator_log_prob, scales.weight
+        _outcome(*sums, faults, scales.failed_value, options.l2_regularize, out=tuple(outcome))
+        values = {name: outcome.value, name + FAILURES: outcome.failed}
         self._lap("(numerator)", "forward")
 
-        if differentiate or options.xent_regularize:
+        if derivative is not None or options.xent_regularize:
             posteriors = numerator.posteriors(forward)
-            _scaled_unless(posteriors, target.weight, outcome.failed, out=posteriors)
+            _scaled_unless(posteriors, scales.weight, outcome.failed, out=posteriors)
             self._lap("(numerator)", "backward")
         if options.xent_regularize:
-            verdict.terms[name + XENT] = Term(_cross_entropy(outputs[name + XENT], posteriors, target), total_weight)
+            values[name + XENT] = _cross_entropy(outputs[name + XENT], posteriors, numerator)
         if options.l2_regularize:
-            verdict.terms[name + L2] = Term(device.empty(1, 1), total_weight)
-            _l2_term(output, live, outcome.l2_scale, out=verdict.terms[name + L2].value)
-        verdict.terms[name + FAILURES] = Term(outcome.failed, 1.0)
+            values[name + L2] = device.empty(1, 1)
+            _l2_term(output, live, outcome.l2_scale, out=values[name + L2])
 
-        if derivative is not None:
+        if derivatives is not None and derivative is not None:
+            factors = scales.denominator_weight, options.out_of_range_regularize, outcome.l2_scale
+            _derivative(output, derivative, row_weights, outcome.failed, *factors, out=derivative)
+            self._pull_to_old_posteriors(derivative, matrices.get("old posteriors"), row_weights)
             assign(posteriors, posteriors, row_weights)
-            self._finish_derivative(derivative, output, row_weights, target, outcome)
             numerator.spread(derivative, posteriors, add=True)
-            verdict.derivatives[name] = derivative
+            derivatives[name] = derivative
             if options.xent_regularize:
-                verdict.derivatives[name + XENT] = device.empty(*output.shape)
-                numerator.spread(verdict.derivatives[name + XENT], posteriors, options.xent_regularize)
-        self._lap("(chain regularisers)", "backward" if differentiate else "forward")
-
-    def _row_weights(self, target: ChainSupervision, output: Matrix) -> tuple[Matrix, Matrix]:
-        """Two columns: `live_rows`, and what multiplies each row's derivative."""
-        live = target.live_rows()
-        weights = live[: output.rows]
-        if self.options.apply_deriv_weights and target.deriv_weights is not None:
-            weights = weights * target.deriv_weights
-        both = output.device.matrix(np.concatenate([live, weights]))
-        return both[: len(live)], both[len(live) :]
+                derivatives[name + XENT] = device.empty(*output.shape)
+                numerator.spread(derivatives[name + XENT], posteriors, options.xent_regularize)
+        self._lap("(chain regularisers)", "forward" if derivatives is None else "backward")
+        return values
 
     def _run_denominator(
         self, output: Matrix, live: Matrix, sequences: int, posteriors: Matrix | None
@@ -176,21 +255,19 @@ class ChainObjective:
         self._lap("(denominator)", "backward")
         return forward.log_prob, faults
 
-    def _finish_derivative(
-        self, derivative: Matrix, output: Matrix, row_weights: Matrix, target: ChainSupervision, outcome: _OutputResult
-    ) -> None:
-        """From the denominator's posteriors, in place."""
-        options = self.options
-        scales = target.weight * (1 + options.lwf_den_scale), options.out_of_range_regularize, outcome.l2_scale
-        _derivative(output, derivative, row_weights, outcome.failed, *scales, out=derivative)
-        if lwf_scale := options.lwf_scale + options.lwf_den_scale:
-            if target.old_posteriors is None:
+    def _pull_to_old_posteriors(self, derivative: Matrix, old_posteriors: Matrix | None, row_weights: Matrix) -> None:
+        if scale := self.options.lwf_scale + self.options.lwf_den_scale:
+            if old_posteriors is None:
                 raise ConfigError("lwf-scale and lwf-den-scale need egs that have __LWF-posteriors")
-            assign(derivative, output.device.matrix(lwf_scale * target.old_posteriors), row_weights, add=True)
+            _weighted(old_posteriors, scale, row_weights, out=added(derivative))
 
 
-def _cross_entropy(log_probs: Matrix, posteriors: Matrix, target: ChainSupervision) -> Matrix:
+def _arrays(works: list[_OutputWork]) -> dict[str, np.ndarray | Matrix]:
+    return {array_name(work.name, part): array for work in works for part, array in work.arrays.items()}
+
+
+def _cross_entropy(log_probs: Matrix, posteriors: Matrix, numerator: Numerator) -> Matrix:
     picked, value = log_probs.device.empty(*posteriors.shape), log_probs.device.empty(1, 1)
-    target.numerator.pick(picked, contiguous(log_probs))
+    numerator.pick(picked, contiguous(log_probs))
     _weighted_sum(posteriors, picked, out=value)
     return value

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nnet.devices import Matrix
 from nnet.errors import ConfigError
 from nnet.formats.fst import Fst
-from nnet.objectives.chain.numerator import Numerator
+from nnet.objectives.chain.numerator import NumeratorGraphs
 
 
 class ChainSupervision:
@@ -45,8 +46,9 @@ class ChainSupervision:
         if not 1 <= self.lengths.min() <= self.lengths.max() <= frames:
             raise ConfigError(f"each sequence must have from 1 to {frames} frames, not {self.lengths.tolist()}")
         self.deriv_weights = self._by_row(deriv_weights, "derivative weights", 1)
+        self.old_posteriors: np.ndarray | Matrix | None  # a caller may set it to posteriors on the device
         self.old_posteriors = self._by_row(old_posteriors, "earlier model's posteriors", pdfs)
-        self.numerator = Numerator(acceptors, pdfs)
+        self.numerator = NumeratorGraphs(acceptors, pdfs)
 
     def _by_row(self, values: ArrayLike | None, what: str, cols: int) -> np.ndarray | None:
         if values is None:

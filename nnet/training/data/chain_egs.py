@@ -118,6 +118,7 @@ class ChainEgs:
                 f"the egs have {first.label_dim} pdfs and use pdf {target.numerator.largest_pdf}, "
                 f"but {self._den_name} has only {known}; they are not from the same tree"
             )
+        target.numerator.tables(self._network.device)  # here, in the thread that reads ahead
         return Supervision(pack(outputs[0].indexes[:: first.num_sequences, 1]), len(acceptors), target)
 
     def _check_pdfs(self, output: ChainOutput) -> None:
