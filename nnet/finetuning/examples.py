@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnet.corpora.corpus import GivenUtterance
+from nnet.corpora.source import GivenUtterance
 from nnet.words.alignment.aligner import Aligner, Alignment
 from nnet.words.matched_corpus import MatchedCorpus, Transcribed
 

@@ -9,8 +9,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnet.corpora.corpus import Corpus, GivenUtterance
+from nnet.corpora.corpus import Corpus
 from nnet.corpora.problems import Problems
+from nnet.corpora.source import GivenUtterance
 from nnet.devices import Device
 from nnet.errors import ConfigError, import_extra
 from nnet.finetuning.examples import general_chunks

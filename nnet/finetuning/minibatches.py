@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,6 @@ from nnet.indexes import frames
 from nnet.integers import ceil_div, round_up
 from nnet.objectives.base import Supervision
 from nnet.objectives.chain import ChainSupervision
-from nnet.speech.audio.reading import Audio
 from nnet.speech.folders.front_end import Inputs
 from nnet.training.data.minibatch import Minibatch, Rows
 from nnet.words.matched_corpus import MatchedCorpus, Transcribed
@@ -107,8 +107,9 @@ class UtteranceSource:
 
         chain = None
         if graphs:
-            num_pdfs = self._corpus.folder.network.dim("output")
-            chain = ChainSupervision([graph.fst for graph in graphs], padded, num_pdfs, lengths)
+            network = self._corpus.folder.network
+            chain = ChainSupervision([graph.fst for graph in graphs], padded, network.dim("output"), lengths)
+            chain.numerator.tables(network.device)  # made now, in the thread that reads ahead
         target = FinetuneTarget(chain, lengths, inputs)
         return Minibatch(
             inputs | {"input": self._side_by_side(masked, shifts, padded)},
@@ -138,7 +139,7 @@ class UtteranceSource:
             samples = at_speed(audio, speed)
             samples = with_pauses(samples, audio.rate, max(pauses, shortest - len(samples) / audio.rate), rng)
             gain = 10 ** (options.volume_perturbation * rng.uniform(-1, 1) / 20)
-            inputs.append(folder.inputs(Audio(gain * samples, audio.rate, f"dither {rng.integers(1 << 32)}")))
+            inputs.append(folder.inputs(replace(audio, samples=gain * samples, key=f"dither {rng.integers(1 << 32)}")))
         return inputs
 
 

@@ -15,6 +15,7 @@ which is 0 for the original itself, and has the derivative `original - denominat
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -116,10 +117,12 @@ class FinetuneObjective:
         keys, sequences, target = supervision["output"]
         if target.chain is None:
             return self._rehearse(contiguous(outputs["output"]), keys, target, differentiate)
+        chain = target.chain
         if differentiate and self._penalty:
             original = _posteriors(self._denominator, self._original_outputs(keys, target), target.lengths)
-            target.chain.old_posteriors = original.of_pdfs.numpy()
-        return self._chain(outputs, {"output": Supervision(keys, sequences, target.chain)}, differentiate)
+            chain = copy.copy(chain)  # so that the minibatch holds no memory of the device
+            chain.old_posteriors = original.of_pdfs
+        return self._chain(outputs, {"output": Supervision(keys, sequences, chain)}, differentiate)
 
     def _rehearse(self, outputs: Matrix, keys: Keys, target: FinetuneTarget, differentiate: bool) -> ObjectiveResult:
         original_outputs = self._original_outputs(keys, target)

@@ -10,7 +10,7 @@ from nnet.finetuning import upgrade
 from nnet.finetuning.examples import Dropped, Piece, choose_held_back, select_examples
 from nnet.finetuning.inputs import RunInputs
 from nnet.finetuning.records import RunRecord, RunRecords
-from nnet.training.run.folder import differences
+from nnet.training.run.identity import differences
 
 log = logging.getLogger("nnet")
 

@@ -15,9 +15,8 @@ import logging
 
 from nnet.cli.parsing.conf import read_conf
 from nnet.cli.parsing.corpus_flags import DATA_HELP, MODEL_HELP
-from nnet.cli.parsing.device_flags import add_device_options
+from nnet.cli.parsing.device_flags import add_device_options, device_of_rank
 from nnet.cli.parsing.flags import Arguments, Flags, keywords, split, to_path
-from nnet.cli.programs.train_conf import device_of_rank
 from nnet.errors import ConfigError, NnetError
 from nnet.finetuning.options import FinetuneOptions
 from nnet.finetuning.run import finetune
