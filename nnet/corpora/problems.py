@@ -23,6 +23,9 @@ class Problems:
     def __init__(self) -> None:
         self._by_kind: dict[str, list[str]] = {}
 
+    def count(self) -> int:
+        return sum(map(len, self._by_kind.values()))
+
     def add(self, message: str, kind: str = "") -> None:
         """Only the first few of a kind are shown, so that they do not bury the other kinds."""
         self._by_kind.setdefault(kind or message, []).append(message)
@@ -36,7 +39,7 @@ class Problems:
             self.add(str(error), kind)
 
     def raise_if_any(self) -> None:
-        count = sum(map(len, self._by_kind.values()))
+        count = self.count()
         lines = "\n  ".join(listed(messages, "\n  ") for messages in self._by_kind.values())
         if count:
             raise ConfigError(lines if count == 1 else f"{count} things are wrong:\n  {lines}")

@@ -9,7 +9,7 @@ from typing import TypedDict
 from nnet.cli.parsing.flags import Flags, at_least, to_path
 
 MODEL_HELP = "a model folder, with HCLG.fst, or HCLr.fst and Gr.fst"
-DATA_HELP = "a Kaldi data folder, a CSV or TSV manifest, or a folder of audio with a .txt beside each file"
+DATA_HELP = "recordings with transcripts: a folder, a manifest such as a CSV file, or one recording"
 GRAMMAR_HELP = "the only phrases that Vosk is to listen for, one on each line"
 
 

@@ -1,0 +1,76 @@
+"""The text of subtitles and of Praat's TextGrids."""
+
+from __future__ import annotations
+
+import html
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from nnet.errors import FormatError
+from nnet.formats.io.files import read_text, reporting
+from nnet.formats.io.jobs import note_input
+
+SUBTITLES = (".srt", ".vtt", ".ass", ".ssa")
+
+
+class Interval(NamedTuple):
+    start: float
+    end: float | None
+    text: str
+    tier: str
+
+
+def subtitle_text(path: Path) -> str:
+    """All the cues, one on each line. Their times are made for reading, and too loose to cut speech by."""
+    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    cues = _webvtt_cues(text, path) if path.suffix.lower() == ".vtt" else _other_cues(text, path)
+    if text.strip() and not cues:
+        raise FormatError(f"{path}: expected subtitles, but found no cue with its times")
+    lines = (" ".join(html.unescape(cue).replace(">>", " ").split()) for cue in cues)  # >> marks a new speaker
+    return "\n".join(filter(None, lines))
+
+
+def _webvtt_cues(text: str, path: Path) -> list[str]:
+    import webvtt
+
+    try:
+        captions = sorted(webvtt.from_string(text.lstrip()), key=lambda caption: caption.start_in_seconds)
+    except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as cause:
+        raise FormatError(f"{path}: this is not WebVTT: {cause}") from None
+    if not re.search(r"<[\d:.]+><c>", text):
+        return [caption.text for caption in captions]
+    # YouTube's automatic captions roll up: each cue begins with the line that ended the cue before it.
+    lines = [line.strip() for caption in captions for line in caption.text.split("\n") if line.strip()]
+    return [line for before, line in zip(["", *lines], lines) if line != before]
+
+
+def _other_cues(text: str, path: Path) -> list[str]:
+    import pysubs2
+
+    try:
+        events = pysubs2.SSAFile.from_string(text, format_=path.suffix.lower()[1:])
+    except (pysubs2.exceptions.Pysubs2Error, ValueError, LookupError) as cause:
+        raise FormatError(f"{path}: these subtitles cannot be read: {cause}") from None
+    return [event.plaintext for event in sorted(events, key=lambda event: event.start) if event.is_text]
+
+
+def textgrid_intervals(path: Path) -> list[Interval]:
+    """As for the Montreal Forced Aligner, each tier is a speaker, and each interval with text is an utterance.
+
+    A grid that an aligner wrote has tiers of `words`. They make one utterance, which is the whole recording.
+    """
+    from praatio import textgrid
+    from praatio.utilities.errors import PraatioException
+
+    note_input(path)
+    try:
+        with reporting(str(path), "read"):
+            grid = textgrid.openTextgrid(str(path), False, reportingMode="silence", duplicateNamesMode="rename")
+    except (PraatioException, ValueError, LookupError, AttributeError, TypeError) as cause:
+        raise FormatError(f"{path}: this is not a TextGrid in Praat's text format: {cause}") from None
+    tiers = [tier for tier in grid.tiers if isinstance(tier, textgrid.IntervalTier)]
+    intervals = sorted(Interval(*entry, tier.name) for tier in tiers for entry in tier.entries)
+    if words := [each.text for each in intervals if re.search(r"(?i)\bwords?$", each.tier)]:
+        return [Interval(0.0, None, " ".join(words), "words")]
+    return [each for each in intervals if not re.search(r"(?i)\bphones?$", each.tier)]
