@@ -152,36 +152,36 @@ def schedule_of(nodes, supplied, asked):
 def test_a_long_recurrence_is_a_prologue_a_loop_and_an_epilogue():
     schedule = schedule_of(RECURRENCE.format(delay=-1), supplied=range(1000), asked=range(1000))
     assert written(schedule.prologue()) == [("a", [0], [0])]  # unlike the others, it reads no h
-    assert schedule.period.turns == 999
-    assert written(schedule.turn(0)) == [("h", [0], [0]), ("a", [1], [1])]
-    assert written(schedule.turn(998)) == [("h", [998], [998]), ("a", [999], [999])]
+    assert schedule.loop.iterations == 999
+    assert written(schedule.iteration(0)) == [("h", [0], [0]), ("a", [1], [1])]
+    assert written(schedule.iteration(998)) == [("h", [998], [998]), ("a", [999], [999])]
     assert written(schedule.epilogue()) == [("h", [999], [999])]
 
 
 def test_a_loop_may_run_backwards_and_take_several_frames_in_a_step():
     schedule = schedule_of(RECURRENCE.format(delay=3), supplied=range(100), asked=range(100))
     assert written(schedule.prologue()) == [("a", [97, 98, 99], [97, 98, 99])]
-    assert written(schedule.turn(0)) == [("h", [97, 98, 99], [97, 98, 99]), ("a", [94, 95, 96], [94, 95, 96])]
+    assert written(schedule.iteration(0)) == [("h", [97, 98, 99], [97, 98, 99]), ("a", [94, 95, 96], [94, 95, 96])]
     assert written(schedule.epilogue()) == [("h", [1, 2, 3], [1, 2, 3]), ("a", [0], [0]), ("h", [0], [0])]
 
 
 def test_a_loop_skips_the_frames_that_subsampling_leaves_unread():
     schedule = schedule_of(RECURRENCE.format(delay=-3), supplied=range(100), asked=range(0, 100, 3))
-    assert written(schedule.turn(0)) == [("h", [0], [0]), ("a", [3], [3])]
-    assert written(schedule.turn(1)) == [("h", [3], [3]), ("a", [6], [6])]
+    assert written(schedule.iteration(0)) == [("h", [0], [0]), ("a", [3], [3])]
+    assert written(schedule.iteration(1)) == [("h", [3], [3]), ("a", [6], [6])]
 
 
 def test_a_turn_is_as_long_as_it_takes_for_every_read_to_move_evenly():
     nodes = "component-node name=h component=f input=Sum(Round(input, 3), IfDefined(Offset(h, -1)))\n"
     schedule = schedule_of(nodes + "output-node name=output input=h", supplied=range(100), asked=range(100))
-    assert written(schedule.turn(0)) == [("h", [1], [1]), ("h", [2], [2]), ("h", [3], [3])]  # input at 0, 0 and 3
-    assert written(schedule.turn(1)) == [("h", [4], [4]), ("h", [5], [5]), ("h", [6], [6])]  # and at 3, 3 and 6
+    assert written(schedule.iteration(0)) == [("h", [1], [1]), ("h", [2], [2]), ("h", [3], [3])]  # input at 0, 0 and 3
+    assert written(schedule.iteration(1)) == [("h", [4], [4]), ("h", [5], [5]), ("h", [6], [6])]  # and at 3, 3 and 6
 
 
 def test_a_recurrence_with_no_steady_middle_stays_unrolled():
     gaps = [number * number for number in range(20)]  # the runs between these go side by side, and end one by one
     supplied = [frame for frame in range(400) if frame not in gaps]
-    assert schedule_of(RECURRENCE.format(delay=-1), supplied, asked=supplied).period is None
+    assert schedule_of(RECURRENCE.format(delay=-1), supplied, asked=supplied).loop is None
 
 
 def test_a_recurrence_that_needs_no_input_is_refused():

@@ -1,4 +1,4 @@
-"""The commands of the `cpu` device. Each becomes a task, which `tasks` runs now or `job_list` keeps for later."""
+"""The commands of the `cpu` device. Each becomes a task, which a `TaskQueue` runs or a `JobList` keeps."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ import numpy as np
 from nnet import system
 from nnet.devices.cpu import products
 from nnet.devices.cpu.codegen import arc_code, gather_code
+from nnet.devices.cpu.codegen.arguments import GatherArguments, pack
 from nnet.devices.cpu.codegen.kernel_code import kernel_source
 from nnet.devices.cpu.host import Host
 from nnet.devices.cpu.memory import HostPool
 from nnet.devices.cpu.scheduling.fusion import Access
 from nnet.devices.cpu.scheduling.job_list import JobList
-from nnet.devices.cpu.scheduling.tasks import SHARED_WORK, Scratch, TaskQueue, address
+from nnet.devices.cpu.scheduling.tasks import SHARED_WORK, Scratch, TaskQueue, address, strided
 from nnet.devices.cpu.scheduling.team import Team, default_threads, task
 from nnet.devices.device import ArcSums, Command, Device, Matrix, Product
 from nnet.devices.kernels.trace import SCALAR, Trace
@@ -57,7 +58,7 @@ def describe() -> list[str]:
 
 
 class CpuDevice(Device):
-    """`threads` may be changed at any time."""
+    """The attribute `threads` may be changed at any time."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -173,8 +174,7 @@ class CpuDevice(Device):
 
     def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
         tables = selection.starts.ctypes.data, selection.indices.ctypes.data, selection.owners.ctypes.data
-        matrices = address(out), out.stride, address(source), source.stride
-        arguments = struct.pack(gather_code.ARGUMENTS, out.cols, add, *tables, *matrices, scale)
+        arguments = pack(GatherArguments(out.cols, add, *tables, strided(out), strided(source), scale))
         accesses = [(out, True, True), (source, False, axis == 1)]
         with self.guard:
             call = task(self.function(gather_code.gather_source, axis), out.rows, arguments)

@@ -5,21 +5,25 @@
 
 from __future__ import annotations
 
-import struct
 from functools import partial
 from typing import NamedTuple
 
 from nnet.devices.cpu.codegen import filter_code, product_code, transposed_code
+from nnet.devices.cpu.codegen.arguments import pack
 from nnet.devices.cpu.codegen.filter_algorithms import ALGORITHMS, count_pairs
-from nnet.devices.cpu.codegen.filter_code import ADD_NOTHING, ADD_RESULT, Blocking
-from nnet.devices.cpu.codegen.product_code import PRODUCTS_PER_ELEMENT
-from nnet.devices.cpu.scheduling.tasks import MIN_BLOCK, SHARED_WORK, Machine, Packed, TaskQueue, address
-from nnet.devices.cpu.scheduling.team import job, task
+from nnet.devices.cpu.codegen.filter_code import ADD_NOTHING, ADD_RESULT, Blocking, FilterArguments, GradientArguments
+from nnet.devices.cpu.codegen.filter_tiles import RowRange
+from nnet.devices.cpu.codegen.product_code import PRODUCTS_PER_ELEMENT, PackArguments
+from nnet.devices.cpu.codegen.tiles import choose_tile
+from nnet.devices.cpu.host import CACHE_LINE
+from nnet.devices.cpu.product_tasks import packing, repeated
+from nnet.devices.cpu.scheduling.tasks import MIN_BLOCK, SHARED_WORK, Machine, Packed, TaskQueue, address, strided
+from nnet.devices.cpu.scheduling.team import task
 from nnet.devices.device import Matrix, Product
 from nnet.integers import ceil_div, round_up
 
 MIN_ROWS = 96  # with fewer, reading the weights takes the time, and the fast form has more of them
-MIN_WIDTH = 16  # of x and of y; with fewer columns, the sums of rows cost more than they save
+MIN_WIDTH = 16  # of x and of y; with fewer columns, combining rows costs more than it saves
 MAX_SHARE = 0.85  # of the plain form's multiplications; lone rows, which have no pair, raise it
 FILTER_BLOCKING = Blocking(pairs=48, cols=256)
 GRADIENT_BLOCKING = Blocking(pairs=128, cols=96)
@@ -51,7 +55,7 @@ class _Filter(NamedTuple):
 
 
 def multiply(queue: TaskQueue, product: Product) -> bool:
-    """Make the product's tasks if it is a filter that gains by it. Returns whether it is."""
+    """Submit the product, if it is a filter that is faster in this form. Returns whether it was submitted."""
     form = _as_filter(product)
     if form is None or not form.pays():
         return False
@@ -64,20 +68,18 @@ def multiply(queue: TaskQueue, product: Product) -> bool:
 
 def _as_filter(product: Product) -> _Filter | None:
     repeat, addend = product.repeat, product.addend
-    if repeat.turns not in ALGORITHMS or (addend is not None and product.beta != 1):
+    if repeat.times not in ALGORITHMS or (addend is not None and product.beta != 1):
         return None
-    taps, last = repeat.turns, repeat.turns - 1
+    taps, last = repeat.times, repeat.times - 1
     if product.transpose_a:
         is_gradient = not product.transpose_b and repeat.a == 0 and repeat.c != 0 and not product.results_overlap
         if is_gradient and (found := _taps_of(product.b, taps, repeat.b)):
-            return _Filter(
-                product.a, found.whole, *_ordered(product.c, taps, repeat.c, found.rise), taps, found.distance
-            )
+            gradient = _ordered(product.c, taps, repeat.c, found.rise)
+            return _Filter(product.a, found.whole, *gradient, taps, found.distance)
     elif repeat.c == 0:
         if found := _taps_of(product.a, taps, repeat.a):
-            return _Filter(
-                product.c, found.whole, *_ordered(product.b, taps, repeat.b, found.rise), taps, found.distance
-            )
+            weights = _ordered(product.b, taps, repeat.b, found.rise)
+            return _Filter(product.c, found.whole, *weights, taps, found.distance)
     elif repeat.a == 0 and addend is product.c and (found := _taps_of(product.c, taps, repeat.c)):
         # dx[t + k d] += dy[t] W_k is a filter over dy, with the taps in reverse.
         weights = _ordered(product.b, taps, repeat.b, not found.rise)
@@ -102,13 +104,12 @@ def _taps_of(first: Matrix, taps: int, step: int) -> _SpacedViews | None:
 
 
 def _ordered(first: Matrix, taps: int, step: int, forwards: bool) -> tuple[Matrix, int]:
-    """The first matrix and the step of a series, which is turned round unless it is to go `forwards`."""
+    """The first matrix and the step of a series, which is reversed unless it is to go `forwards`."""
     return (first, step) if forwards else (first.moved((taps - 1) * step), -step)
 
 
-def _rows(matrix: Matrix, first: int = 0) -> tuple[int, int, int, int]:
-    """The arguments for `filter_tiles.RowRegisters`."""
-    return address(matrix), matrix.stride, first, first + matrix.rows
+def _rows(matrix: Matrix, first: int = 0) -> RowRange:
+    return RowRange(address(matrix), matrix.stride, first, first + matrix.rows)
 
 
 def _addend(product: Product) -> int:
@@ -118,7 +119,7 @@ def _addend(product: Product) -> int:
 
 
 def _packing(machine: Machine, form: _Filter, transpose: bool, width: int, slice_depth: int) -> Packed:
-    """The sums of the taps' weights, in the order that `filter_source` gives."""
+    """The combinations of the taps' weights, in the order that `filter_source` gives."""
     algorithm, b, depth, cols = ALGORITHMS[form.taps], form.weights, form.x.cols, form.y.cols
     count = ceil_div(cols, width)
     panels = machine.empty(depth, count * algorithm.products * width)
@@ -127,26 +128,34 @@ def _packing(machine: Machine, form: _Filter, transpose: bool, width: int, slice
         terms = min(slice_depth, depth - start)
         source = b.columns(start, terms) if transpose else b.row_range(start, terms)
         target = panels.row_range(start, terms).blocks(terms * algorithm.products * width)
-        layouts = address(source), source.stride, form.weights_step, address(target), target.stride
-        calls.append(task(function, count, struct.pack(product_code.PACK_ARGUMENTS, cols, terms, *layouts)))
-    threads = machine.threads if panels.size >= SHARED_WORK else 1
-    return Packed(panels, job(calls, count, ceil_div(count, threads), threads))
+        arguments = PackArguments(cols, terms, repeated(source, form.weights_step), strided(target))
+        calls.append(task(function, count, pack(arguments)))
+    return packing(machine, panels, calls, count, work=panels.size)
 
 
 def _output(queue: TaskQueue, form: _Filter, product: Product) -> None:
-    """It can be fused if no pair straddles two blocks of rows."""
+    """The task can be fused if no pair straddles two blocks of rows."""
     machine, x, y = queue.machine, form.x, form.y
-    tile = product_code.choose_tile(y.cols, machine.host)
+    tile = choose_tile(y.cols, machine.host)
     slices = ceil_div(x.cols, FILTER_BLOCKING.cols)
-    slice_depth = round_up(ceil_div(x.cols, slices), product_code.CACHE_LINE)
+    slice_depth = round_up(ceil_div(x.cols, slices), CACHE_LINE)
     layout = product.transpose_b, tile.vectors * machine.host.lanes, slice_depth
     key = "filter", form.taps, form.weights_step, *layout
     packed = queue.packed(form.weights, key, partial(_packing, machine, form, *layout))
-    sizes = form.pairs, form.distance, y.cols, x.cols, slice_depth
-    matrices = address(packed.panels), *_rows(x, form.padding), *_rows(y), _addend(product)
-    arguments = struct.pack(filter_code.FILTER_ARGUMENTS, *sizes, *matrices, product.alpha)
+    arguments = FilterArguments(
+        pairs=form.pairs,
+        distance=form.distance,
+        cols=y.cols,
+        depth=x.cols,
+        slice_depth=slice_depth,
+        panels=address(packed.panels),
+        x=_rows(x, form.padding),
+        y=_rows(y),
+        addend=_addend(product),
+        alpha=product.alpha,
+    )
     function = machine.function(filter_code.filter_source, ALGORITHMS[form.taps], tile, FILTER_BLOCKING)
-    call, work = task(function, y.rows, arguments), form.multiplications // PRODUCTS_PER_ELEMENT
+    call, work = task(function, y.rows, pack(arguments)), form.multiplications // PRODUCTS_PER_ELEMENT
     if MIN_BLOCK % (2 * form.distance) == 0:
         accesses = [(y, True, True), (x, False, False)]
         if product.addend is not None and product.addend is not product.c:
@@ -164,9 +173,19 @@ def _weight_gradient(queue: TaskQueue, form: _Filter, product: Product) -> None:
     height, width = transposed_code.block_shape(
         *gradient.shape, tile, machine.host.lanes, threads, GRADIENT_BLOCKING.cols
     )
-    sizes = form.pairs, form.distance, *gradient.shape, height, width
-    matrices = *_rows(form.y), *_rows(form.x), address(gradient), gradient.stride, form.weights_step, _addend(product)
-    arguments = struct.pack(filter_code.GRADIENT_ARGUMENTS, *sizes, *matrices, product.alpha)
+    arguments = GradientArguments(
+        pairs=form.pairs,
+        distance=form.distance,
+        rows=gradient.rows,
+        cols=gradient.cols,
+        block_rows=height,
+        block_cols=width,
+        dy=_rows(form.y),
+        x=_rows(form.x),
+        gradient=repeated(gradient, form.weights_step),
+        addend=_addend(product),
+        alpha=product.alpha,
+    )
     function = machine.function(filter_code.gradient_source, ALGORITHMS[form.taps], tile, GRADIENT_BLOCKING)
     blocks = ceil_div(gradient.rows, height) * ceil_div(gradient.cols, width)
-    queue.run_alone(task(function, blocks, arguments), blocks, gradient, block=1 if threads > 1 else blocks)
+    queue.run_alone(task(function, blocks, pack(arguments)), blocks, gradient, block=1 if threads > 1 else blocks)

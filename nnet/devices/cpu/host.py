@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+CACHE_LINE = 16  # floats
+
 
 class Host(NamedTuple):
     """The processor to compile for, in LLVM's terms."""
@@ -28,5 +30,5 @@ class Host(NamedTuple):
 
     @property
     def registers(self) -> int:
-        """Vector registers: x86 has 16 before AVX-512."""
+        """The number of vector registers: x86 has 16 before AVX-512."""
         return 16 if self.is_x86 and self.lanes < 16 else 32

@@ -19,17 +19,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnet.devices.cpu.host import CACHE_LINE
 from nnet.devices.errors import OutOfMemoryError
 from nnet.devices.resources.pool import Pool
 from nnet.integers import round_up
 from nnet.system import private_pages
 
 _FLOAT_BYTES = 4
-_CACHE_LINE = 16
 _PAGE = 1024
-_LARGE_BLOCK = 1 << 16  # the smallest that is cut from a region
+_LARGE_BLOCK = 1 << 16  # the smallest block that is cut from a region
 _SMALLEST_REGION = 1 << 23  # pages cost nothing until they are touched
-_LARGEST_USUAL_REGION = 1 << 28  # only a block that is larger still gets a larger one
+_LARGEST_USUAL_REGION = 1 << 28  # a larger region is made only for a larger block
 
 
 class Storage(NamedTuple):
@@ -66,14 +66,14 @@ def _reporting_shortage(size: int) -> Iterator[None]:
 
 def _new_small_block(size: int) -> Storage:
     with _reporting_shortage(size):
-        array = np.empty(size + _CACHE_LINE, np.float32)
+        array = np.empty(size + CACHE_LINE, np.float32)
     position = array.ctypes.data // _FLOAT_BYTES
-    aligned = array[round_up(position, _CACHE_LINE) - position :]
+    aligned = array[round_up(position, CACHE_LINE) - position :]
     return Storage(aligned, aligned.ctypes.data)
 
 
 def _new_region(size: int) -> Storage:
-    """Its pages go back to the system when it is freed, where malloc's would leave a hole."""
+    """A region's pages go back to the system when it is freed, where malloc's would leave a hole."""
     array = np.frombuffer(private_pages(_FLOAT_BYTES * size), np.float32)
     return Storage(array, array.ctypes.data)
 
@@ -126,7 +126,7 @@ class HostPool(Pool):
         return len(self._gaps) - 1
 
     def _add_region(self, needed: int) -> None:
-        """It is as large as all the others together, so that there are only ever a few."""
+        """The new region is as large as all the others together, so that there are only ever a few."""
         held = sum(len(region.array) for region in self._regions.values())
         wanted = max(needed, _SMALLEST_REGION, min(held, _LARGEST_USUAL_REGION))
         self._free_empty_regions()  # they were too small

@@ -1,8 +1,10 @@
 """The order of a stage's steps, and the loop that most of a recurrence is.
 
 With a(t) = f(x(t), h(t - 1)) and h(t) = g(a(t)) on frames 0 to 99, the first step reads no h, so it is the *prologue*.
-Then come 99 *turns* of the steps [h(t), a(t + 1)], and h(99) is the *epilogue*. Every turn reads and writes the same
-pattern of rows, and each pattern moves the same distance from one turn to the next.
+Then come 99 *iterations* of the steps [h(t), a(t + 1)], and h(99) is the *epilogue*. Every iteration reads and writes
+the same pattern of rows, and each pattern moves the same distance from one iteration to the next.
+
+The loop is found here alone. The executor and the devices are handed it, and only measure how far their matrices move.
 """
 
 from __future__ import annotations
@@ -17,16 +19,20 @@ from numpy.typing import NDArray
 from nnet.indexes import Mask
 from nnet.runtime.planning.steps import NodePlan, PlanStep
 
-_MIN_TURNS = 10  # with fewer, a loop costs as much to set up as it saves
-_MAX_TRIALS = 64  # of the length of a turn
+_MIN_ITERATIONS = 10  # with fewer, a loop costs as much to set up as it saves
+_MAX_TRIALS = 64  # of the length of an iteration
 
 
-class Period(NamedTuple):
-    """From step number `start` on, there are `turns` turns of `length` steps."""
+class LoopBounds(NamedTuple):
+    """From step number `start` on, there are `iterations` iterations of `length` steps."""
 
     start: int
     length: int
-    turns: int
+    iterations: int
+
+    @property
+    def turns(self) -> int:
+        return self.iterations
 
 
 class Schedule:
@@ -43,43 +49,49 @@ class Schedule:
         return self._steps(0, len(self._step_numbers))
 
     def prologue(self) -> Iterator[PlanStep]:
-        assert self.period
-        return self._steps(0, self.period.start)
+        assert self.loop
+        return self._steps(0, self.loop.start)
 
-    def turn(self, number: int) -> Iterator[PlanStep]:
-        assert self.period
-        start, length, _ = self.period
+    def iteration(self, number: int) -> Iterator[PlanStep]:
+        assert self.loop
+        start, length, _ = self.loop
         return self._steps(start + number * length, start + (number + 1) * length)
 
+    turn = iteration
+
+    @property
+    def period(self) -> LoopBounds | None:
+        return self.loop
+
     def epilogue(self) -> Iterator[PlanStep]:
-        assert self.period
-        start, length, turns = self.period
-        return self._steps(start + turns * length, len(self._step_numbers))
+        assert self.loop
+        start, length, iterations = self.loop
+        return self._steps(start + iterations * length, len(self._step_numbers))
 
     def _steps(self, start: int, stop: int) -> Iterator[PlanStep]:
         for node, step in zip(self._node_numbers[start:stop].tolist(), self._step_numbers[start:stop].tolist()):
             yield self._nodes[node].step(step)
 
     @cached_property
-    def period(self) -> Period | None:
-        """The shortest that holds for at least the middle half of the rows, if there is one.
+    def loop(self) -> LoopBounds | None:
+        """The loop with the shortest iteration that covers at least the middle half of the rows, if there is one.
 
         A component that works across frames has a layout of its own for each step, so its recurrence has none.
         """
-        is_short = max(node.step_count for node in self._nodes) < _MIN_TURNS
+        is_short = max(node.step_count for node in self._nodes) < _MIN_ITERATIONS
         if is_short or any(node.is_across_frames for node in self._nodes):
             return None
         rows = _RowsInOrder(self._nodes)
         starts = rows.step_starts
         middle = len(starts) // 2
-        later_starts = starts[middle + 1 : middle + 1 + len(starts) // _MIN_TURNS]
-        could_start_a_turn = (rows.patterns[:, later_starts] == rows.patterns[:, starts[middle], None]).all(axis=0)
-        for length in (np.flatnonzero(could_start_a_turn)[:_MAX_TRIALS] + 1).tolist():
-            rows_per_turn = int(starts[middle + length] - starts[middle])
-            steady = rows.steady_range(rows_per_turn, around=int(starts[middle]))
+        later_starts = starts[middle + 1 : middle + 1 + len(starts) // _MIN_ITERATIONS]
+        could_start_iteration = (rows.patterns[:, later_starts] == rows.patterns[:, starts[middle], None]).all(axis=0)
+        for length in (np.flatnonzero(could_start_iteration)[:_MAX_TRIALS] + 1).tolist():
+            rows_per_iteration = int(starts[middle + length] - starts[middle])
+            steady = rows.steady_range(rows_per_iteration, around=int(starts[middle]))
             if steady.start <= rows.count // 4 and steady.stop >= rows.count * 3 // 4:
                 first = int(starts.searchsorted(steady.start))
-                return Period(first, length, (steady.stop - int(starts[first])) // rows_per_turn)
+                return LoopBounds(first, length, (steady.stop - int(starts[first])) // rows_per_iteration)
         return None
 
 

@@ -227,9 +227,9 @@ def _deliver(plan: Plan, outputs: Mapping[str, Matrix], batch: list[_PendingStep
     count, frames_fed = len(plan.outputs["output"]), len(plan.inputs.get("input", ()))
     for number, (advance, state) in enumerate(zip(batch, np.concatenate(states, axis=1))):
         start = len(advance.rows) - advance.remaining
-        stream, rows = advance.stream, outputs["output"][number::sequences]
-        stream._scaling.apply(rows)  # after the states are read, as one of them may be a view of these rows
-        rows.numpy(out=advance.rows[start : start + count])
+        stream, y = advance.stream, outputs["output"][number::sequences]
+        stream._scaling.apply(y)  # after the states are read, as one of them may be a view of these rows
+        y.numpy(out=advance.rows[start : start + count])
         advance.remaining -= count
         stream._outputs_given += count
         stream._state = state.copy()  # a view would keep the whole batch's alive

@@ -70,7 +70,12 @@ def test_sum_over_taps_writes_only_its_result(name, precision, rows, depth, cols
         matmul(c, device.matrix(x)[:rows, :depth], b, -0.5, plus, repeat=Repeat(taps, a=2 * (depth + 3), b=b_step))
     after, device.threads = whole.numpy(), usual_threads
     exact = -0.5 * sum(x[2 * tap : 2 * tap + rows, :depth] @ weights[tap] for tap in range(taps))
-    assert_rounded(after[:rows, 1:-1] - added, exact, precision)
+    left, right = np.hstack([x[2 * tap : 2 * tap + rows, :depth] for tap in range(taps)]), np.vstack(weights)
+    if precision == "bf16":  # its rounding is defined to the bit
+        rounded = np.matmul(*rounded_factors(left.astype(np.float32), right.astype(np.float32), "bf16"), dtype=float)
+        np.testing.assert_allclose(after[:rows, 1:-1], added - 0.5 * rounded, atol=1e-4)
+    else:
+        assert_rounded(after[:rows, 1:-1] - added, exact, precision)
     after[:rows, 1:-1] = before[:rows, 1:-1]
     np.testing.assert_array_equal(after, before.astype(np.float32))
 

@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 import pytest
 
 from nnet.devices.cpu import filters
-from nnet.devices.cpu.codegen import filter_code, product_code, transposed_code
+from nnet.devices.cpu.codegen import filter_code, product_code, tiles, transposed_code
 from nnet.devices.cpu.codegen.compiler import Host
 from nnet.devices.cpu.scheduling import team
 
@@ -33,7 +33,7 @@ def assembly(source, host):
 
 def inner_loops(product, host, multiply_add):
     """The bodies of those that multiply, for a layer of 768 inputs and 96 outputs."""
-    tile, gradient_tile = product_code.choose_tile(96, host), transposed_code.choose_tile(768, 96, host)
+    tile, gradient_tile = tiles.choose_tile(96, host), transposed_code.choose_tile(768, 96, host)
     if product == "plain":
         source = product_code.product_source(tile, host)
     elif product == "transposed":

@@ -1,7 +1,7 @@
 """A small writer of LLVM IR text, with loops, variables and vectors of floats.
 
-Its users call it `e`. Their Python runs once, to write the code: a value is the name of a register, such as "%v7",
-`with e.loop(...)` writes a loop, and a Python `for` writes its body out again and again.
+In the code generators, `e` is the `Emitter`. Their Python runs once, to write the code: a value is the name of a
+register, such as "%v7", `with e.loop(...)` writes a loop, and a Python `for` writes its body out again and again.
 """
 
 from __future__ import annotations
@@ -35,8 +35,8 @@ class Emitter:
         self._declarations: dict[str, None] = {}
         self._variables: list[str] = []
         self._lines: list[str] = []
-        self._names = 0  # how many have been given out
-        self._arguments = 0  # and how many read
+        self._names = 0  # how many names have been given out
+        self._arguments = 0  # how many of the task's arguments have been read
 
     def source(self) -> str:
         width = f'"min-legal-vector-width"="{32 * self.lanes}" "prefer-vector-width"="{32 * self.lanes}"'
@@ -74,7 +74,7 @@ class Emitter:
         return variable
 
     def scratch(self, floats: int) -> str:
-        """Room on the stack, from the start of a cache line."""
+        """The address of room on the stack, from the start of a cache line."""
         name = f"%{self._name()}"
         self._variables.append(f"{name} = alloca [{floats} x float], align 64")
         return name
@@ -102,7 +102,7 @@ class Emitter:
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[str]:
-        """The test is at the bottom, so that an iteration costs one branch."""
+        """A loop over a range. The test is at the bottom, so that an iteration costs one branch."""
         counter = self.variable("i64", start)
         head, after = self._name(), self._name()
         self.do(f"br i1 {self.less(start, stop)}, label %{head}, label %{after}\n{head}:")
@@ -113,7 +113,7 @@ class Emitter:
         self.do(f"br i1 {self.less(following, stop)}, label %{head}, label %{after}\n{after}:")
 
     def sweep(self, cols: str, body: Callable[[str, str | None], None]) -> None:
-        """body(column, mask) for each vector of a row; the mask is None where all lanes are in the row."""
+        """Write body(column, mask) for each vector of a row; the mask is None where all lanes are in the row."""
         whole = self.let(f"and i64 {cols}, {-self.lanes}")  # rounded down to whole vectors
         with self.loop(0, whole, self.lanes) as column:
             body(column, None)
@@ -121,7 +121,7 @@ class Emitter:
             body(whole, self.mask(self.subtract(cols, whole)))
 
     def vectors(self, count: int, cols: str, body: Callable[[list[str | None]], None]) -> None:
-        """body(masks) for `count` vectors in a row, of which the first `cols` lanes are wanted.
+        """Write body(masks) for `count` vectors in a row, of which the first `cols` lanes are wanted.
 
         Without AVX-512 a masked store is slow, so whole vectors get code of their own, with no masks.
         """
@@ -157,6 +157,9 @@ class Emitter:
     def quotient(self, a: Operand, b: Operand) -> str:
         return self.let(f"udiv i64 {a}, {b}")
 
+    def quotient_up(self, a: Operand, b: Operand) -> str:
+        return self.quotient(self.add(a, self.subtract(b, 1)), b)
+
     def remainder(self, a: Operand, b: Operand) -> str:
         return self.let(f"urem i64 {a}, {b}")
 
@@ -173,6 +176,7 @@ class Emitter:
         return self.let(f"getelementptr {kind}, ptr {pointer}, i64 {index}")
 
     def row(self, pointer: str, index: Operand, stride: Operand) -> str:
+        """The address `index` strides after `pointer`."""
         return self.at(pointer, self.times(index, stride))
 
     def lookup(self, table: str, index: Operand) -> str:
@@ -181,7 +185,7 @@ class Emitter:
         return self.let(f"sext i32 {entry} to i64")
 
     def prefetch(self, pointer: str, locality: int = 3) -> None:
-        """Into the first-level cache, or with locality 2 into the second."""
+        """Fetch a line into the first-level cache, or with locality 2 into the second."""
         self.call("void", "prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", locality), ("i32", 1))
 
     # Vectors
@@ -205,14 +209,14 @@ class Emitter:
         return f"<{', '.join(f'i32 {lane}' for lane in range(self.lanes))}>"
 
     def mask(self, count: Operand) -> str:
-        """The first `count` lanes."""
+        """A mask of the first `count` lanes."""
         return self.let(f"icmp slt {self.ints} {self.lane_numbers}, {self.splat_index(count)}")
 
     def choose(self, mask: str, a: str, b: str) -> str:
         return self.let(f"select {self.bits} {mask}, {self.floats} {a}, {self.floats} {b}")
 
     def arithmetic(self, op: str, a: str, b: str) -> str:
-        """It is rounded by itself, so its result does not depend on the code around it."""
+        """The operation is never fused with another, so its result does not depend on the code around it."""
         return self.let(f"{op} {self.floats} {a}, {b}")
 
     def multiply_add(self, a: str, b: str, c: str) -> str:

@@ -17,25 +17,25 @@ and three taps take four, not six:
 The gradient of the weights is the transpose. The derivative of each m is a sum of those of y0 and y1; its outer product
 with that m's sum of rows is the gradient of that m's sum of weights, which goes to each W in the sum.
 
-In both, an output is made only of rows that it reads in the plain sum, so a NaN or a huge value spreads no further.
-That is not so of the algorithms that save more, by making three or more outputs at a time, nor of Strassen's.
+In the filter and in its gradient, an output is made only of rows that it reads in the plain sum, so a NaN or a huge
+value spreads no further. That is not so of Strassen's algorithm, nor of those that make more outputs at a time.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-Mixes = tuple[tuple[float, ...], ...]  # each holds the coefficients of one sum
+Combinations = tuple[tuple[float, ...], ...]  # the coefficients of each of several linear combinations
 
 
 class Algorithm(NamedTuple):
-    inputs: Mixes  # for each product, of x0, x1, ...
-    weights: Mixes  # for each product, of W0, W1, ...
-    outputs: Mixes  # for y0 and y1, of the products
+    inputs: Combinations  # for each product, of x0, x1, ...
+    weights: Combinations  # for each product, of W0, W1, ...
+    outputs: Combinations  # for y0 and y1, of the products
 
     @property
     def products(self) -> int:
-        """It is also the number of rows that a pair reads."""
+        """The number of products for a pair, which is also the number of rows that the pair reads."""
         return len(self.inputs)
 
 
@@ -53,8 +53,8 @@ ALGORITHMS = {  # by the number of taps
 }
 
 
-def transpose(mixes: Mixes) -> Mixes:
-    return tuple(zip(*mixes))
+def transpose(combinations: Combinations) -> Combinations:
+    return tuple(zip(*combinations))
 
 
 def count_pairs(rows: int, distance: int) -> int:

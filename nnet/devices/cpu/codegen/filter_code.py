@@ -5,33 +5,46 @@ from __future__ import annotations
 from functools import partial
 from typing import NamedTuple
 
+from nnet.devices.cpu.codegen.arguments import Address, Integer, Real, RepeatedMatrix, read_arguments
 from nnet.devices.cpu.codegen.emitter import Emitter
 from nnet.devices.cpu.codegen.filter_algorithms import Algorithm, transpose
-from nnet.devices.cpu.codegen.filter_tiles import (
-    Factor,
-    Prefetcher,
-    ResultStrip,
-    RowRegisters,
-    RowTable,
-    TileWriter,
-    quotient_up,
-)
-from nnet.devices.cpu.codegen.product_code import CACHE_LINE, Tile
-from nnet.devices.cpu.host import Host
+from nnet.devices.cpu.codegen.filter_tiles import Factor, Prefetcher, ResultStrip, RowRange, RowTable, TileWriter
+from nnet.devices.cpu.codegen.tiles import Tile
+from nnet.devices.cpu.host import CACHE_LINE, Host
 from nnet.integers import round_up
 
-# pairs, the distance between taps, cols, depth, the depth of a slice; the packed weights; x and y, as `RowRegisters`;
-# the addend (its address, or one of the two below); alpha
-FILTER_ARGUMENTS = "15qd"
-ADD_RESULT, ADD_NOTHING = 0, 1
-# pairs, the distance between taps; rows and cols of a tap's gradient, and of a block of it;
-# dy and x, as `RowRegisters`; the address, stride and step per tap of the gradient;
-# the addend (one of the two above); alpha
-GRADIENT_ARGUMENTS = "18qd"
+ADD_RESULT, ADD_NOTHING = 0, 1  # in place of an addend's address
+
+
+class FilterArguments(NamedTuple):
+    pairs: Integer
+    distance: Integer  # rows from one tap to the next
+    cols: Integer
+    depth: Integer
+    slice_depth: Integer
+    panels: Address
+    x: RowRange
+    y: RowRange
+    addend: Integer  # a bias's address, ADD_RESULT or ADD_NOTHING
+    alpha: Real
+
+
+class GradientArguments(NamedTuple):
+    pairs: Integer
+    distance: Integer
+    rows: Integer  # of one tap's gradient
+    cols: Integer
+    block_rows: Integer  # a task's units are blocks of the gradient
+    block_cols: Integer
+    dy: RowRange
+    x: RowRange
+    gradient: RepeatedMatrix  # with a repeat for each tap
+    addend: Integer  # ADD_RESULT or ADD_NOTHING
+    alpha: Real
 
 
 class Blocking(NamedTuple):
-    """The most that a thread takes at a time. Its sums of rows must fit well within the second-level cache."""
+    """The most that a thread takes at a time. The combined rows must fit well within the second-level cache."""
 
     pairs: int
     cols: int  # of x for the filter, and of dy for the gradient
@@ -44,44 +57,43 @@ def filter_source(algorithm: Algorithm, tile: Tile, blocking: Blocking, host: Ho
     slice, then by panel, then by product.
     """
     e = Emitter(host)
-    pairs, distance, cols, depth, slice_depth = (e.argument() for _ in range(5))
-    packed, x, y = e.argument("ptr"), RowRegisters.from_arguments(e), RowRegisters.from_arguments(e)
-    addend, alpha = e.argument(), e.argument("double")
+    args = read_arguments(e, FilterArguments)
     products, width = algorithm.products, tile.vectors * e.lanes
-    tiles = TileWriter(e, tile, algorithm.outputs, alpha, blocking.pairs, blocking.cols)
+    tiles = TileWriter(e, tile, algorithm.outputs, args.alpha, blocking.pairs, blocking.cols)
     stride = _stride(blocking.cols)
     size = round_up(blocking.pairs, tile.rows) * stride
     left = Factor(e.scratch(products * size), size, term_step=1, row_step=stride)
-    inputs, outputs = (
-        _RowsAhead(e, x, distance, pairs, blocking.pairs, products),
-        RowTable.on_stack(e, blocking.pairs, 2),
-    )
+    inputs = _RowsAhead(e, args.x, args.distance, args.pairs, blocking.pairs, products)
+    outputs = RowTable.on_stack(e, blocking.pairs, 2)
 
     first_pair = e.quotient("%begin", 2)
-    end_pair = e.select(e.less("%end", y.end), e.quotient("%end", 2), pairs)  # the last unit takes the lone rows too
+    end_pair = e.select(
+        e.less("%end", args.y.end), e.quotient("%end", 2), args.pairs
+    )  # the last unit takes the lone rows too
     inputs.start(first_pair)
     with e.loop(first_pair, end_pair, blocking.pairs) as first:
         count = e.least(blocking.pairs, e.subtract(end_pair, first))
-        outputs.list_pairs(y, distance, first, count)
+        outputs.list_pairs(args.y, args.distance, first, count)
         present, coming, coming_count = inputs.advance(e.add(first, count))
-        steps = e.times(tiles.steps(count), quotient_up(e, cols, width))
-        panel = e.variable("ptr", packed)
-        with e.loop(0, depth, slice_depth) as start:
-            terms = e.least(slice_depth, e.subtract(depth, start))
+        steps = e.times(tiles.steps(count), e.quotient_up(args.cols, width))
+        panel = e.variable("ptr", args.panels)
+        with e.loop(0, args.depth, args.slice_depth) as start:
+            terms = e.least(args.slice_depth, e.subtract(args.depth, start))
             with e.loop(0, count) as pair:
                 sources = tiles.sources(present.from_line(pair), start)
-                e.sweep(terms, tiles.mixer(algorithm.inputs, sources, e.row(left.address, pair, stride), size))
+                e.sweep(terms, tiles.combiner(algorithm.inputs, sources, e.row(left.address, pair, stride), size))
 
-            has_more = e.less(e.add(start, terms), depth)  # if not, the next slice is the first of the next block
+            has_more = e.less(e.add(start, terms), args.depth)  # if not, the next slice is the first of the next block
             table = present._replace(start=e.select(has_more, present.start, coming.start, "ptr"))
-            lines, next_col = e.select(has_more, count, coming_count), e.select(has_more, e.add(start, terms), 0)
-            next_slice = Prefetcher(table, lines, next_col, slice_depth, steps)
+            lines = e.select(has_more, count, coming_count)
+            next_col = e.select(has_more, e.add(start, terms), 0)
+            next_slice = Prefetcher(table, lines, next_col, args.slice_depth, steps)
 
-            with e.loop(0, cols, width) as col:
+            with e.loop(0, args.cols, width) as col:
                 right = Factor(e.get(panel), e.times(terms, width), term_step=width)
                 e.set(panel, e.row(right.address, products, right.product_step))
-                strip_addend = _addend(tiles, e.select(e.less(0, start), ADD_RESULT, addend), col)
-                strip = ResultStrip(outputs, count, col, e.subtract(cols, col), strip_addend)
+                strip_addend = _addend(tiles, e.select(e.less(0, start), ADD_RESULT, args.addend), col)
+                strip = ResultStrip(outputs, count, col, e.subtract(args.cols, col), strip_addend)
                 tiles.multiply(strip, left, right, terms, [next_slice], next_panel=e.variable("ptr", e.get(panel)))
     return e.source()
 
@@ -92,70 +104,68 @@ def gradient_source(algorithm: Algorithm, tile: Tile, blocking: Blocking, host: 
     A block goes down the pairs a slice at a time, and across x a panel at a time.
     """
     e = Emitter(host)
-    pairs, distance, rows, cols, block_rows, block_cols = (e.argument() for _ in range(6))
-    dy, x = RowRegisters.from_arguments(e), RowRegisters.from_arguments(e)
-    gradient, gradient_stride, tap_step = e.argument("ptr"), e.argument(), e.argument()
-    addend, alpha = e.argument(), e.argument("double")
+    args = read_arguments(e, GradientArguments)
     products, width, max_rows = algorithm.products, tile.vectors * e.lanes, round_up(blocking.cols, tile.rows)
-    tiles = TileWriter(e, tile, transpose(algorithm.weights), alpha, max_rows, max_rows)
+    tiles = TileWriter(e, tile, transpose(algorithm.weights), args.alpha, max_rows, max_rows)
     stride = _stride(max_rows)
     left_size, right_size = blocking.pairs * stride, blocking.pairs * width
     left = Factor(e.scratch(products * left_size), left_size, term_step=stride, row_step=1)
     right = Factor(e.scratch(products * right_size), right_size, term_step=width)
-    derivatives = _RowsAhead(e, dy, distance, pairs, blocking.pairs, 2)
-    inputs = _RowsAhead(e, x, distance, pairs, blocking.pairs, products)
+    derivatives = _RowsAhead(e, args.dy, args.distance, args.pairs, blocking.pairs, 2)
+    inputs = _RowsAhead(e, args.x, args.distance, args.pairs, blocking.pairs, products)
     results = RowTable.on_stack(e, max_rows, products - 1)
 
-    def mix_panel(table: RowTable, count: str, col: str, masks: list[str | None]) -> None:
+    def combine_panel(table: RowTable, count: str, col: str, masks: list[str | None]) -> None:
         with e.loop(0, count) as pair:
             sources = tiles.sources(table.from_line(pair), col)
-            write = tiles.mixer(algorithm.inputs, sources, e.row(right.address, pair, width), right_size)
+            write = tiles.combiner(algorithm.inputs, sources, e.row(right.address, pair, width), right_size)
             for offset, mask in zip(tiles.offsets, masks):
                 write(offset, mask)
 
-    across = quotient_up(e, cols, block_cols)
+    across = e.quotient_up(args.cols, args.block_cols)
     with e.loop("%begin", "%end") as block:
-        top, first_col = e.times(e.quotient(block, across), block_rows), e.times(e.remainder(block, across), block_cols)
-        height, end_col = e.least(block_rows, e.subtract(rows, top)), e.least(e.add(first_col, block_cols), cols)
+        top = e.times(e.quotient(block, across), args.block_rows)
+        first_col = e.times(e.remainder(block, across), args.block_cols)
+        height = e.least(args.block_rows, e.subtract(args.rows, top))
+        end_col = e.least(e.add(first_col, args.block_cols), args.cols)
         with e.loop(0, height) as row:
             for tap in range(results.width):
-                results.from_line(row).set(tap, e.row(e.row(gradient, tap, tap_step), e.add(top, row), gradient_stride))
+                line, corner = results.from_line(row), e.row(args.gradient.address, tap, args.gradient.step)
+                line.set(tap, e.row(corner, e.add(top, row), args.gradient.stride))
         steps = tiles.steps(height)
         derivatives.start("0")
         inputs.start("0")
-        with e.loop(0, pairs, blocking.pairs) as first:
-            count = e.least(blocking.pairs, e.subtract(pairs, first))
+        with e.loop(0, args.pairs, blocking.pairs) as first:
+            count = e.least(blocking.pairs, e.subtract(args.pairs, first))
             present_dy, coming_dy, coming_count = derivatives.advance(e.add(first, count))
             present_x, coming_x, _ = inputs.advance(e.add(first, count))
             with e.loop(0, count) as pair:
                 sources, target = tiles.sources(present_dy.from_line(pair), top), e.row(left.address, pair, stride)
-                e.sweep(height, tiles.mixer(transpose(algorithm.outputs), sources, target, left_size))
-            panels = quotient_up(e, e.subtract(end_col, first_col), width)
+                e.sweep(height, tiles.combiner(transpose(algorithm.outputs), sources, target, left_size))
+            panels = e.quotient_up(e.subtract(end_col, first_col), width)
             next_slice = Prefetcher(coming_dy, coming_count, top, height, e.times(steps, panels))
 
             with e.loop(first_col, end_col, width) as col:
-                e.vectors(tile.vectors, e.subtract(cols, col), partial(mix_panel, present_x, count, col))
+                e.vectors(tile.vectors, e.subtract(args.cols, col), partial(combine_panel, present_x, count, col))
                 has_more = e.less(e.add(col, width), end_col)  # if not, the next panel is the first of the next slice
                 table = present_x._replace(start=e.select(has_more, present_x.start, coming_x.start, "ptr"))
-                lines, next_col = (
-                    e.select(has_more, count, coming_count),
-                    e.select(has_more, e.add(col, width), first_col),
-                )
+                lines = e.select(has_more, count, coming_count)
+                next_col = e.select(has_more, e.add(col, width), first_col)
                 next_panel = Prefetcher(table, lines, next_col, width, steps)
 
-                strip_addend = _addend(tiles, e.select(e.less(0, first), ADD_RESULT, addend), col)
-                strip = ResultStrip(results, height, col, e.subtract(cols, col), strip_addend)
+                strip_addend = _addend(tiles, e.select(e.less(0, first), ADD_RESULT, args.addend), col)
+                strip = ResultStrip(results, height, col, e.subtract(args.cols, col), strip_addend)
                 tiles.multiply(strip, left, right, count, [next_panel, next_slice])
     return e.source()
 
 
 def _stride(cols: int) -> int:
-    """An odd number of cache lines, so that a column spreads over all the cache's sets."""
+    """At least `cols`, and an odd number of cache lines, so that a column spreads over all the cache's sets."""
     return round_up(cols - CACHE_LINE, 2 * CACHE_LINE) + CACHE_LINE
 
 
 def _addend(tiles: TileWriter, addend: str, col: str) -> str:
-    """The argument, as a `ResultStrip` wants it."""
+    """The argument `addend`, as a `ResultStrip` wants it."""
     e = tiles.e
     row = e.select(e.less(ADD_NOTHING, addend), e.at(e.let(f"inttoptr i64 {addend} to ptr"), col), tiles.zeros, "ptr")
     return e.select(e.less(ADD_RESULT, addend), row, "null", "ptr")
@@ -164,7 +174,7 @@ def _addend(tiles: TileWriter, addend: str, col: str) -> str:
 class _RowsAhead:
     """Two tables of a matrix's rows: for the present pairs, and for those that come next, which are prefetched."""
 
-    def __init__(self, e: Emitter, rows: RowRegisters, distance: str, pairs: str, lines: int, width: int) -> None:
+    def __init__(self, e: Emitter, rows: RowRange, distance: str, pairs: str, lines: int, width: int) -> None:
         self.e, self.rows, self.distance, self.pairs, self.lines = e, rows, distance, pairs, lines
         self.tables = RowTable.on_stack(e, 2 * lines, width)
         self.listed_at = e.variable("i64", 0)  # the first line of the table that was written last
@@ -178,7 +188,7 @@ class _RowsAhead:
         return count
 
     def advance(self, next_pair: str) -> tuple[RowTable, RowTable, str]:
-        """The table that was listed last; one of the pairs from `next_pair` on; and how many those are."""
+        """The table that was listed last, a new table of the pairs from `next_pair` on, and its length."""
         present, count = self._listed(), self.start(next_pair)
         return present, self._listed(), count
 

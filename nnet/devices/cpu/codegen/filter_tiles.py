@@ -1,7 +1,7 @@
 """What the code for a fast filter shares with that for its weight gradient, as LLVM IR.
 
-Both put sums of rows on the stack, multiply them a tile at a time, and write out sums of the products. They find their
-rows through tables of addresses, so that only `RowTable.list_pairs` knows which rows make a pair.
+Both put combinations of rows on the stack, multiply them a tile at a time, and write out combinations of the products.
+They find their rows through tables of addresses, so only `RowTable.list_pairs` knows which rows make a pair.
 """
 
 from __future__ import annotations
@@ -10,22 +10,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from nnet.devices.cpu.codegen.arguments import Address, Integer
 from nnet.devices.cpu.codegen.emitter import Emitter, Operand, Variable
-from nnet.devices.cpu.codegen.filter_algorithms import Mixes
-from nnet.devices.cpu.codegen.product_code import CACHE_LINE, Tile, loop_over_terms, mix
+from nnet.devices.cpu.codegen.filter_algorithms import Combinations
+from nnet.devices.cpu.codegen.product_code import linear_combination
+from nnet.devices.cpu.codegen.tiles import Tile, TileSums, loop_over_terms
+from nnet.devices.cpu.host import CACHE_LINE
 
 
-class RowRegisters(NamedTuple):
-    """The registers that describe a matrix. Rows before `first` and from `end` on are missing."""
+class RowRange(NamedTuple):
+    """A matrix whose rows are numbered from `first` to `end`. Any other row is missing."""
 
-    address: str
-    stride: str
-    first: str
-    end: str
-
-    @classmethod
-    def from_arguments(cls, e: Emitter) -> RowRegisters:
-        return cls(e.argument("ptr"), e.argument(), e.argument(), e.argument())
+    address: Address
+    stride: Integer
+    first: Integer
+    end: Integer
 
 
 class RowTable(NamedTuple):
@@ -48,7 +47,7 @@ class RowTable(NamedTuple):
     def set(self, place: int, address: str) -> None:
         self.e.do(f"store ptr {address}, ptr {self.e.at(self.start, place, 'ptr')}")
 
-    def list_pairs(self, rows: RowRegisters, distance: str, first_pair: str, count: str) -> None:
+    def list_pairs(self, rows: RowRange, distance: str, first_pair: str, count: str) -> None:
         """A line for each pair: its first row t, and then t + d, t + 2 d, ..."""
         e = self.e
         with e.loop(0, count) as number:
@@ -62,14 +61,14 @@ class RowTable(NamedTuple):
 
 
 class Prefetcher:
-    """It fetches some columns of a table's rows into the cache, a share at each of `steps` steps."""
+    """Fetches some columns of a table's rows into the cache, a share at each of `steps` steps."""
 
     def __init__(self, table: RowTable, lines: str, col: Operand, cols: Operand, steps: Operand) -> None:
         e = self.e = table.e
         self.table, self.count = table, e.times(lines, table.width)
-        self.first_col = e.add(col, CACHE_LINE - 1)  # the ends of lines, as a row may not start on one
+        self.first_col = e.add(col, CACHE_LINE - 1)  # the ends of cache lines, as a row may not start on one
         self.end_col = e.add(self.first_col, cols)
-        self.share = quotient_up(e, self.count, steps)
+        self.share = e.quotient_up(self.count, steps)
         self.done = e.variable("i64", 0)
 
     def step(self) -> None:
@@ -80,10 +79,6 @@ class Prefetcher:
             row = self.table.get(place)
             with e.loop(self.first_col, self.end_col, CACHE_LINE) as col:
                 e.prefetch(e.at(row, col), locality=2)
-
-
-def quotient_up(e: Emitter, a: Operand, b: Operand) -> str:
-    return e.quotient(e.add(a, e.subtract(b, 1)), b)
 
 
 class Factor(NamedTuple):
@@ -106,22 +101,24 @@ class ResultStrip(NamedTuple):
 
 
 class TileWriter:
-    """`result_mixes` makes each result out of the products. A strip has up to `max_rows` rows."""
+    """Multiplies strips of up to `max_rows` rows. Each result is one of the `result_combinations` of the products."""
 
-    def __init__(self, e: Emitter, tile: Tile, result_mixes: Mixes, alpha: str, max_rows: int, max_cols: int) -> None:
-        self.e, self.tile, self.result_mixes, self.alpha = e, tile, result_mixes, alpha
+    def __init__(
+        self, e: Emitter, tile: Tile, result_combinations: Combinations, alpha: str, max_rows: int, max_cols: int
+    ) -> None:
+        self.e, self.tile, self.result_combinations, self.alpha = e, tile, result_combinations, alpha
         self.width = tile.vectors * e.lanes
         self.offsets = range(0, self.width, e.lanes)  # of each vector in a tile's row
-        self.products = len(result_mixes[0])
+        self.products = len(result_combinations[0])
         self.product_size = (max_rows + tile.rows) * self.width
         self.sums = e.scratch(self.products * self.product_size)
-        self.zeros = e.scratch(max_cols + self.width)  # which stand for a missing row
+        self.zeros = e.scratch(max_cols + self.width)  # read in place of a missing row
         with e.loop(0, max(max_cols, self.width), e.lanes) as col:
             e.store(e.at(self.zeros, col), "zeroinitializer")
 
     def steps(self, rows: str) -> str:
         """How many times a strip calls its prefetchers."""
-        return self.e.times(quotient_up(self.e, rows, self.tile.rows), self.products)
+        return self.e.times(self.e.quotient_up(rows, self.tile.rows), self.products)
 
     def sources(self, line: RowTable, col: Operand) -> list[str]:
         """The address of this column in each of a line's rows."""
@@ -132,14 +129,16 @@ class TileWriter:
     def is_null(self, address: str) -> str:
         return self.e.let(f"icmp eq ptr {address}, null")
 
-    def mixer(self, mixes: Mixes, sources: list[str], target: str, step: Operand) -> Callable[..., None]:
-        """A function that writes a vector of each sum of the sources. The sums start at `target`, `step` apart."""
+    def combiner(
+        self, combinations: Combinations, sources: list[str], target: str, step: Operand
+    ) -> Callable[..., None]:
+        """A function that writes a vector of each combination of the sources, from `target` on, `step` apart."""
         e = self.e
 
         def write(col: Operand, mask: str | None) -> None:
             vectors = [e.load(e.at(source, col), mask) for source in sources]
-            for number, coefficients in enumerate(mixes):
-                e.store(e.at(e.row(target, number, step), col), mix(e, coefficients, vectors))
+            for number, coefficients in enumerate(combinations):
+                e.store(e.at(e.row(target, number, step), col), linear_combination(e, coefficients, vectors))
 
         return write
 
@@ -186,19 +185,20 @@ class TileWriter:
     def _tile(self, left: Factor, right: Factor, depth: str, next_panel: Variable | None) -> list[list[Variable]]:
         """Past the end of the strip, the sums are of whatever the stack held, and are dropped."""
         e = self.e
-        sums = [[e.variable(e.floats, "zeroinitializer") for _ in self.offsets] for _ in range(self.tile.rows)]
+        sums = TileSums(e, self.tile)
+
+        def add_term(values: str, line: str, k: int) -> None:
+            vectors = [e.load(e.at(line, k * right.term_step + offset)) for offset in self.offsets]
+            first = k * left.term_step
+            sums.add_outer_product(lambda row: e.broadcast(e.at(values, first + row * left.row_step)), vectors)
 
         def add_terms(first: str, count: int) -> None:
             values, line = e.row(left.address, first, left.term_step), e.row(right.address, first, right.term_step)
             for k in range(count):
-                vectors = [e.load(e.at(line, k * right.term_step + offset)) for offset in self.offsets]
-                for row, row_sums in enumerate(sums):
-                    value = e.broadcast(e.at(values, k * left.term_step + row * left.row_step))
-                    for vector, total in zip(vectors, row_sums):
-                        e.set(total, e.multiply_add(value, vector, e.get(total)))
+                add_term(values, line, k)
 
         loop_over_terms(e, depth, self.width, next_panel, add_terms)
-        return sums
+        return sums.rows
 
     def _finish(self, strip: ResultStrip, first_row: str, end_row: str, masks: list[str | None]) -> None:
         """result = alpha * its sum of the products + the addend."""
@@ -208,11 +208,13 @@ class TileWriter:
             line = strip.results.from_line(row)
             places = [self._sums_of(product, row) for product in range(self.products)]
             sums = [[e.load(e.at(place, offset)) for place in places] for offset in self.offsets]
-            for number, coefficients in enumerate(self.result_mixes):
+            for number, coefficients in enumerate(self.result_combinations):
                 result = line.get(number)
                 with e.when(e.let(f"icmp ne ptr {result}, null")):
                     target = e.at(result, strip.col)
                     addend = e.select(adds_to_itself, target, strip.addend, "ptr")
                     for offset, mask, vectors in zip(self.offsets, masks, sums):
-                        total = e.multiply_add(mix(e, coefficients, vectors), alpha, e.load(e.at(addend, offset), mask))
+                        total = e.multiply_add(
+                            linear_combination(e, coefficients, vectors), alpha, e.load(e.at(addend, offset), mask)
+                        )
                         e.store(e.at(target, offset), total, mask)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from nnet.devices.cpu.codegen.arguments import Address, Integer
 from nnet.devices.cpu.codegen.emitter import Emitter, Operand
 from nnet.devices.cpu.low_precision.schemes import Scheme
 
@@ -16,20 +17,20 @@ PANEL_FOOTER = 2  # lines after a panel's words, for the scales of its columns
 class Row(NamedTuple):
     """A row of the left factor: `taps` pieces of `span` floats. Each is rounded into `tap_words` words."""
 
-    start: str
-    taps: str
-    tap_step: str  # in floats
-    span: str
-    tap_words: str
+    start: Address
+    taps: Integer
+    tap_step: Integer  # in floats
+    span: Integer
+    tap_words: Integer
 
 
-# It writes a loop over the steps of a sum, for one vector of the right factor's columns. It gives the body a vector
-# of floats for each term of the step, and the address for each vector of words that they make.
+# A StepLoop writes a loop over the steps of a sum, for one vector of the right factor's columns. It gives the body
+# a vector of floats for each term of the step, and the address for each vector of words that they make.
 StepLoop = Callable[[Callable[[list[str], list[str]], None]], None]
 
 
 class Arithmetic:
-    """Its methods write code. A vector of words has the type `e.ints`, whatever it holds."""
+    """The methods write one precision's code. A vector of words has the type `e.ints`, whatever it holds."""
 
     sum_type: str
 
@@ -45,8 +46,8 @@ class Arithmetic:
         """Write the words of one vector of columns, and their part of the footer."""
         raise NotImplementedError
 
-    def dot(self, total: str, row_words: list[str], column_words: list[str]) -> str:
-        """The total after one more step."""
+    def dot(self, row_words: list[str], column_words: list[str], total: str) -> str:
+        """The total, plus the dot products of one step's words."""
         raise NotImplementedError
 
     def result(self, total: str, alpha: str, header: str, footer: list[str]) -> tuple[str, str]:
@@ -54,7 +55,7 @@ class Arithmetic:
         raise NotImplementedError
 
     def for_each_group(self, row: Row, body: Callable[[list[str], str], None]) -> None:
-        """body(vectors, index of their first word) for each GROUP of vectors. A tap's last is padded with zeros."""
+        """Write body(vectors, index of their first word) for each GROUP of vectors. Zeros pad a tap's last group."""
         e, size = self.e, GROUP * self.e.lanes
         whole = e.let(f"and i64 {row.span}, {-size}")
         with e.loop(0, row.taps) as tap:

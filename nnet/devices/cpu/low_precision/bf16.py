@@ -1,4 +1,4 @@
-"""Products in bf16, which is the upper half of a float32: the same range, with 8 bits of precision for 24."""
+"""Products in bf16, which is the upper half of a float32: the same range, with 8 bits of precision in place of 24."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from nnet.devices.cpu.low_precision.schemes import Scheme
 
 
 class Bf16(Arithmetic):
-    """It needs no scales, so headers and footers are unused."""
+    """bf16 needs no scales, so headers and footers are unused."""
 
     def __init__(self, e: Emitter, scheme: Scheme) -> None:
         super().__init__(e, scheme)
@@ -41,7 +41,7 @@ class Bf16(Arithmetic):
         e = self.e
         return e.call(self._halves, "x86.avx512bf16.cvtne2ps2bf16.512", (e.floats, second), (e.floats, first))
 
-    def dot(self, total: str, row_words: list[str], column_words: list[str]) -> str:
+    def dot(self, row_words: list[str], column_words: list[str], total: str) -> str:
         e = self.e
         factors = [(self._halves, self.cast(words, e.ints, self._halves)) for words in (*column_words, *row_words)]
         return e.call(e.floats, "x86.avx512bf16.dpbf16ps.512", (e.floats, total), *factors)

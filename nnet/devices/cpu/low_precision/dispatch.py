@@ -1,23 +1,31 @@
-"""Products in a lower precision as tasks: which of them it serves, and how threads share the work."""
+"""Which products are done in a lower precision, and the arguments of their code."""
 
 from __future__ import annotations
 
 import logging
-import struct
 from collections.abc import Callable
 from functools import partial
 
 from nnet.devices.cpu.codegen import transposed_code
-from nnet.devices.cpu.codegen.product_code import CACHE_LINE, Tile
+from nnet.devices.cpu.codegen.arguments import pack
+from nnet.devices.cpu.codegen.tiles import Tile, choose_tile
+from nnet.devices.cpu.host import CACHE_LINE
 from nnet.devices.cpu.low_precision import product_code
-from nnet.devices.cpu.low_precision.arithmetic import GROUP, PANEL_FOOTER, ROW_HEADER
+from nnet.devices.cpu.low_precision.arithmetic import GROUP, PANEL_FOOTER, ROW_HEADER, Row
 from nnet.devices.cpu.low_precision.gradient_code import gradient_source
-from nnet.devices.cpu.low_precision.schemes import Scheme, choose_tile, scheme_for
+from nnet.devices.cpu.low_precision.schemes import Scheme, scheme_for
 from nnet.devices.cpu.low_precision.trial import gives_right_result
-from nnet.devices.cpu.scheduling.tasks import MIN_BLOCK, SHARED_WORK, Machine, Packed, TaskQueue, address
-from nnet.devices.cpu.scheduling.team import job, task
+from nnet.devices.cpu.product_tasks import (
+    addend_of,
+    packing,
+    repeated,
+    slides_along_rows,
+    submit_packed,
+    submit_transposed,
+)
+from nnet.devices.cpu.scheduling.tasks import MIN_BLOCK, Machine, Packed, TaskQueue, address
+from nnet.devices.cpu.scheduling.team import task
 from nnet.devices.device import Product
-from nnet.devices.operations import assign
 from nnet.devices.precision import is_worth_rounding
 from nnet.integers import ceil_div, round_up
 
@@ -25,7 +33,7 @@ _PRODUCTS_PER_ELEMENT = 32  # multiply-adds that take as long as one element of 
 
 _Issuer = Callable[[TaskQueue, Product, Scheme, Tile], None]
 
-_is_sound: dict[tuple[object, ...], bool] = {}  # of each piece of code that has been tried
+_passed_trial: dict[tuple[object, ...], bool] = {}  # for each piece of code that has been tried
 
 
 def multiply(queue: TaskQueue, product: Product) -> bool:
@@ -41,15 +49,15 @@ def multiply(queue: TaskQueue, product: Product) -> bool:
             return False
         is_one_task = product.repeat.c == 0
     else:
-        issue, tile = _multiply_packed, choose_tile(scheme, product.c.cols, host.lanes)
+        issue, tile = _multiply_packed, choose_tile(product.c.cols, host, scheme.tiles)
         is_one_task = product.repeat.c == 0 or _slides(product, scheme)
         scales_addend = product.addend is not None and product.beta != 1
         if scales_addend or _StackLayout(product, scheme, host.lanes).batch_rows < tile.rows:
             return False
     code = queue.machine, scheme, tile, product.transpose_a, product.transpose_b
-    if code not in _is_sound:
-        _is_sound[code] = _passes_trial(queue.machine, issue, scheme, tile, product)
-    if not _is_sound[code]:
+    if code not in _passed_trial:
+        _passed_trial[code] = _passes_trial(queue.machine, issue, scheme, tile, product)
+    if not _passed_trial[code]:
         return False
     for part in [product] if is_one_task else product.unrolled():
         issue(queue, part, scheme, tile)
@@ -73,10 +81,8 @@ def _passes_trial(machine: Machine, issue: _Issuer, scheme: Scheme, tile: Tile, 
 def _slides(product: Product, scheme: Scheme) -> bool:
     """Whether one matrix of weights slides along the rows, by windows that leave no gaps and need no padding."""
     repeat = product.repeat
-    stays_in_rows = repeat.c > 0 and product.writes()[0].cols <= product.c.stride
-    return (
-        repeat.b == 0 and stays_in_rows and 0 < repeat.a <= product.depth and product.depth % scheme.terms_in_step == 0
-    )
+    has_whole_steps = product.depth % scheme.terms_in_step == 0
+    return repeat.c > 0 and slides_along_rows(product) and 0 < repeat.a <= product.depth and has_whole_steps
 
 
 class _StackLayout:
@@ -84,8 +90,8 @@ class _StackLayout:
 
     def __init__(self, product: Product, scheme: Scheme, lanes: int) -> None:
         repeat = product.repeat
-        self.taps = 1 if repeat.c else repeat.turns
-        self.windows = repeat.turns if _slides(product, scheme) else 1
+        self.taps = 1 if repeat.c else repeat.times
+        self.windows = repeat.times if _slides(product, scheme) else 1
         self.span = product.depth + (self.windows - 1) * repeat.a  # floats of each tap
         self.tap_words = round_up(product.depth, scheme.terms_in_step) // scheme.terms_in_word
         self.window_bytes = repeat.a * 4 // scheme.terms_in_word
@@ -96,68 +102,49 @@ class _StackLayout:
 
 
 def _packing(machine: Machine, product: Product, scheme: Scheme, vectors: int, shape: _StackLayout) -> Packed:
-    """A panel in each row."""
+    """The rounded weights, with a panel in each row."""
     b, cols, width = product.b, product.c.cols, vectors * machine.host.lanes
     panels = machine.empty(ceil_div(cols, width), (shape.taps * shape.tap_words + PANEL_FOOTER) * width)
-    sizes = cols, product.depth, shape.taps, shape.tap_words
-    arguments = struct.pack(
-        product_code.PACK_ARGUMENTS, *sizes, address(b), b.stride, product.repeat.b, address(panels)
-    )
+    weights = repeated(b, product.repeat.b)
+    arguments = product_code.PackArguments(cols, product.depth, shape.taps, shape.tap_words, weights, address(panels))
     function = machine.function(product_code.pack_source, scheme, vectors, product.transpose_b)
-    threads = machine.threads if b.size >= SHARED_WORK else 1
-    return Packed(
-        panels, job([task(function, panels.rows, arguments)], panels.rows, ceil_div(panels.rows, threads), threads)
-    )
+    return packing(machine, panels, [task(function, panels.rows, pack(arguments))], panels.rows, work=b.size)
 
 
 def _multiply_packed(queue: TaskQueue, product: Product, scheme: Scheme, tile: Tile) -> None:
-    """Threads share out the rows, so that it can be fused. If those are too few, they share out b's panels."""
-    c, a, addend, repeat = product.c, product.a, product.addend, product.repeat
-    machine = queue.machine
+    c, a, repeat, machine = product.c, product.a, product.repeat, queue.machine
     shape = _StackLayout(product, scheme, machine.host.lanes)
     form = scheme, tile.vectors, product.transpose_b, shape.taps, repeat.b
     packed = queue.packed(product.b, form, partial(_packing, machine, product, scheme, tile.vectors, shape))
-    panels = packed.panels
 
-    accesses = [(product.writes()[0], True, True), (a.widened(repeat.turns, repeat.a), False, True)]
-    c_layout = address(c), c.stride, repeat.c
-    addend_layout = c_layout if addend is c else (0, 0, 0)
-    if addend is not None and addend is not c:  # a bias, which stays where it is
-        addend_layout = address(addend), 0, 0
-        accesses.append((addend, False, False))
-    work = repeat.turns * c.size * product.depth // _PRODUCTS_PER_ELEMENT
-    has_few_rows = c.rows < 2 * MIN_BLOCK * machine.threads and work >= SHARED_WORK
-    by_panels = has_few_rows and shape.windows == 1 and 1 < machine.threads <= panels.rows
+    def arguments(rows: int) -> product_code.ProductArguments:
+        return product_code.ProductArguments(
+            rows=rows,
+            cols=c.cols,
+            words=shape.taps * shape.tap_words,
+            windows=shape.windows,
+            panels=address(packed.panels),
+            a=Row(address(a), shape.taps, repeat.a, shape.span, shape.tap_words),
+            a_stride=a.stride,
+            batch_rows=_whole_tiles(shape.batch_rows, tile),
+            pitch=shape.pitch,
+            window_bytes=shape.window_bytes,
+            c=repeated(c, repeat.c),
+            addend=addend_of(product),
+            alpha=product.alpha,
+        )
 
-    sizes = c.rows if by_panels else 0, c.cols, shape.taps * shape.tap_words, shape.windows
-    rows = address(a), shape.taps, repeat.a, shape.span, shape.tap_words, a.stride
-    batch = _whole_tiles(shape.batch_rows, tile), shape.pitch, shape.window_bytes
-    values = *sizes, address(panels), *rows, *batch, *c_layout, *addend_layout, product.alpha
     function = machine.function(product_code.product_source, scheme, tile)
-    call = task(function, panels.rows if by_panels else c.rows, struct.pack(product_code.ARGUMENTS, *values))
-    if by_panels:
-        queue.run_alone(call, panels.rows, c, block=ceil_div(panels.rows, machine.threads), kept_alive=packed)
-    else:
-        queue.submit(call, c.rows, accesses, work, weights=panels.size, kept_alive=packed)
+    work = repeat.times * c.size * product.depth // _PRODUCTS_PER_ELEMENT
+    submit_packed(queue, product, packed, function, arguments, work, panels_are_apart=shape.windows == 1)
 
 
 def _whole_tiles(rows: int, tile: Tile) -> int:
-    """Rounded down; if possible so that a block of the fused group makes batches of even size."""
+    """The rows, rounded down to whole tiles; if possible, so that a fused group's block makes even batches."""
     unit = next(unit for unit in (2 * MIN_BLOCK, MIN_BLOCK, tile.rows) if unit <= rows)
     return rows - rows % unit
 
 
 def _multiply_transposed(queue: TaskQueue, product: Product, scheme: Scheme, tile: Tile) -> None:
-    """Threads share out blocks of c. The code only adds to c, so the addend is put there first."""
-    c, a, b, addend, repeat = product.c, product.a, product.b, product.addend, product.repeat
-    machine = queue.machine
-    if addend is not c or product.beta != 1:
-        assign(c, addend or 0.0, product.beta if addend else 1.0)
-    threads = machine.threads if repeat.turns * c.size * a.rows >= SHARED_WORK * _PRODUCTS_PER_ELEMENT else 1
-    height, width = transposed_code.block_shape(c.rows, c.cols, tile, machine.host.lanes, threads)
-    sizes = c.rows, c.cols, height, width, a.rows, repeat.turns
-    layouts = address(a), a.stride, repeat.a, address(b), b.stride, repeat.b, address(c), c.stride
-    arguments = struct.pack(transposed_code.ARGUMENTS, *sizes, *layouts, product.alpha)
-    blocks = ceil_div(c.rows, height) * ceil_div(c.cols, width)
-    call = task(machine.function(gradient_source, scheme, tile), blocks, arguments)
-    queue.run_alone(call, blocks, c, block=1 if threads > 1 else blocks, kept_alive=(a, b))
+    function = queue.machine.function(gradient_source, scheme, tile)
+    submit_transposed(queue, product, function, tile, _PRODUCTS_PER_ELEMENT)

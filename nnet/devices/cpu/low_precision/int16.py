@@ -10,7 +10,7 @@ from nnet.devices.cpu.low_precision.arithmetic import ROW_HEADER, Row, StepLoop
 from nnet.devices.cpu.low_precision.integers import IntegerArithmetic
 from nnet.devices.precision import INT16_LENGTH
 
-_TINY = 1e-32  # added to a sum of squares: more than all those that underflow
+_TINY = 1e-32  # added to a sum of squares: more than all the squares that underflow
 
 
 class Int16(IntegerArithmetic):
@@ -43,7 +43,7 @@ class Int16(IntegerArithmetic):
 
         for_each_step(store_step)
 
-    def dot(self, total: str, row_words: list[str], column_words: list[str]) -> str:
+    def dot(self, row_words: list[str], column_words: list[str], total: str) -> str:
         e, factors = self.e, (*row_words, *column_words)
         if self.scheme.instruction == "vpdpwssd":
             return e.call(
@@ -60,7 +60,7 @@ class Int16(IntegerArithmetic):
         return self.sum([*(self.e.arithmetic("fmul", vector, vector) for vector in vectors), total])
 
     def _sum_of_lanes(self, vector: str) -> str:
-        """In all lanes."""
+        """The sum of the vector's lanes, in every lane."""
         e, distance = self.e, self.e.lanes // 2
         while distance:
             partners = self.shuffle(e.floats, vector, "poison", [lane ^ distance for lane in range(e.lanes)])

@@ -121,7 +121,7 @@ class Int8(IntegerArithmetic):
 
     # Sums
 
-    def dot(self, total: str, row_words: list[str], column_words: list[str]) -> str:
+    def dot(self, row_words: list[str], column_words: list[str], total: str) -> str:
         e = self.e
         if self.scheme.instruction == "pmaddubsw":
             sums = reduce(lambda a, b: e.let(f"add {self.shorts} {a}, {b}"), map(self._pairs, row_words, column_words))
@@ -147,7 +147,7 @@ class Int8(IntegerArithmetic):
     # Small parts
 
     def _as_bytes(self, words: str) -> tuple[str, str]:
-        """As an argument of a call."""
+        """The words as a typed argument of an intrinsic."""
         return self._bytes, self.cast(words, self.e.ints, self._bytes)
 
     def _of_ints(self, operation: str, a: str, b: str) -> str:
@@ -155,5 +155,5 @@ class Int8(IntegerArithmetic):
         return e.call(e.ints, f"{operation}.v{e.lanes}i32", (e.ints, a), (e.ints, b))
 
     def _greater(self, a: str, b: str) -> str:
-        """`a`, if either is NaN."""
+        """The greater of the two; `a`, if either is NaN."""
         return self.e.choose(self.e.let(f"fcmp ogt {self.e.floats} {b}, {a}"), b, a)

@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__ as numpy_features  # type: ignore[import-not-found]
 
-from nnet.devices.cpu.codegen.product_code import Tile
+from nnet.devices.cpu.codegen.tiles import Tile
 from nnet.devices.cpu.host import Host
-from nnet.integers import round_up
 
 
 class Scheme(NamedTuple):
@@ -48,7 +47,7 @@ AVX512_BF16 = Scheme("bf16", "vdpbf16ps", _LARGE_TILES)
 
 @cache
 def scheme_for(precision: str, host: Host) -> Scheme | None:
-    """None if the processor has no instruction that is faster than its float32."""
+    """None if the processor has no instruction for this precision that is faster than its float32."""
     schemes = _integer_schemes(host)
     if host.has("avx512bf16") and host.cpu.startswith("znver"):  # Intel's vdpbf16ps is no faster than its float32
         schemes.append(AVX512_BF16)
@@ -63,13 +62,3 @@ def _integer_schemes(host: Host) -> list[Scheme]:
     if host.has("avx2") and host.lanes == 8:
         return [AVX_VNNI, AVX_VNNI_INT16] if host.has("avxvnni") else [AVX2, AVX2_INT16]
     return []
-
-
-@cache
-def choose_tile(scheme: Scheme, cols: int, lanes: int) -> Tile:
-    """The fastest that wastes next to nothing on padding."""
-
-    def cost(tile: Tile) -> float:
-        return round_up(cols, tile.vectors * lanes) * (1 + 0.03 * scheme.tiles.index(tile))
-
-    return min(scheme.tiles, key=cost)

@@ -17,7 +17,7 @@ _TOLERANCE = 0.05  # of the largest result; rounding gives a fifth of that
 def gives_right_result(
     machine: Machine, issue: Callable[[TaskQueue, Product], None], transpose_a: bool, transpose_b: bool
 ) -> bool:
-    """It has a queue of its own, so it may be called while commands wait or are recorded."""
+    """The trial has a queue of its own, so it may run while commands wait or are recorded."""
     a, b, c = _scattered(_ROWS, _DEPTH), _scattered(_DEPTH, _COLS), _scattered(_ROWS, _COLS)
     result = _matrix(machine, c)
     factors = _matrix(machine, a.T if transpose_a else a), _matrix(machine, b.T if transpose_b else b)

@@ -1,4 +1,4 @@
-"""Fusion: commands wait in a group for as long as it can run a block of rows at a time.
+"""Fusion: commands join a group for as long as the whole group can run a block of rows at a time.
 
 A product, its ReLU, a batch-norm and a bypass sum then make one trip through memory, whichever components they
 came from. The group ends when a command needs rows that another block would write, or the reverse.
@@ -35,7 +35,7 @@ def _independent(first: Access, second: Access, units: int) -> bool:
 class FusedGroup:
     """Tasks that run together, a block of units at a time.
 
-    The rows of each are a multiple of `units`, so that a task on reshaped rows can join. With 100 units, a unit is
+    Each task's rows are a multiple of `units`, so that a task on reshaped rows can join. With 100 units, a unit is
     one row of a task of 100 rows, and four rows of a task of 400.
     """
 
@@ -46,7 +46,7 @@ class FusedGroup:
         self.work = 0  # in elements of a kernel
         self.accesses: dict[Buffer, list[Access]] = {}
         self.kept_alive: list[object] = []  # memory that the tasks point into
-        self.finishers: list[bytes] = []  # tasks that add up partial sums, when all blocks are done
+        self.final_sums: list[bytes] = []  # tasks that add up partial sums, when all blocks are done
 
     def admits(self, rows: int, accesses: list[Access], weights: int) -> bool:
         units = min(self.units, rows)
@@ -61,7 +61,7 @@ class FusedGroup:
         return True
 
     def is_independent_of(self, accesses: list[Access]) -> bool:
-        """Whether a command may overtake the group."""
+        """Whether a command with these accesses may run before the group."""
         return all(
             _independent(earlier, (matrix, written, False), self.units)
             for matrix, written, _ in accesses

@@ -6,15 +6,15 @@ from collections.abc import Callable, Hashable, Sequence
 
 from nnet.devices.commands import Loop
 from nnet.devices.cpu.scheduling.tasks import Machine, Packed, Scratch, TaskQueue, packing_of
-from nnet.devices.cpu.scheduling.team import looped
+from nnet.devices.cpu.scheduling.team import loop_job
 from nnet.devices.device import Buffer, Command, Device, Matrix
 
 
 class JobList(TaskQueue):
-    """It stands in for the device's queue while the commands are issued, and keeps the jobs where that runs them.
+    """Takes the place of the device's queue while the commands are issued, and keeps the jobs that it would run.
 
-    Weights that the list only reads are packed before it starts, if they have changed. Those that it writes are packed
-    by jobs of its own.
+    Weights that the list only reads are packed before it starts, if they have changed. Weights that it writes are
+    packed by jobs in the list.
     """
 
     def __init__(self, machine: Machine, scratch: Scratch) -> None:
@@ -24,7 +24,7 @@ class JobList(TaskQueue):
         self._jobs = b""
         self._kept_alive: list[object] = []
         self._packed_before: dict[tuple[Buffer, Hashable], Packed] = {}
-        self._written: dict[Buffer, dict[Hashable, Packed]] = {}  # each with what has been packed from it since
+        self._written: dict[Buffer, dict[Hashable, Packed]] = {}  # each with its packings since it was written
 
     def fill(self, commands: Sequence[Command], device: Device) -> None:
         self._jobs = self._jobs_of(commands, device)
@@ -43,12 +43,20 @@ class JobList(TaskQueue):
         return b"".join(pieces)
 
     def _loop(self, loop: Loop, device: Device) -> bytes:
-        """From one turn to the next, only addresses change. But the first turn may have weights to pack."""
-        starts = [self._jobs_of(list(loop.turn(number)), device) for number in range(min(loop.turns, 4))]
-        rest = looped(starts[1:], loop.turns - 1) if loop.turns > 4 else None
-        if rest is not None:
-            return starts[0] + rest
-        return b"".join([*starts, *(self._jobs_of(list(loop.turn(k)), device) for k in range(4, loop.turns))])
+        """Iteration 0 may have weights to pack. From each later one to the next, only addresses should change.
+
+        The last iteration checks that: its matrices may overlap in another way, and so make other fused groups.
+        """
+
+        def jobs_of(iteration: int) -> bytes:
+            return self._jobs_of(list(loop.iteration(iteration)), device)
+
+        count = loop.iterations
+        if count <= 4:
+            return b"".join(map(jobs_of, range(count)))
+        start, first, second, last = map(jobs_of, (0, 1, 2, count - 1))
+        rest = loop_job(first, second, last, count - 1)
+        return start + (rest or b"".join([first, second, *map(jobs_of, range(3, count - 1)), last]))
 
     def _run(self, jobs: bytes, kept_alive: object) -> None:
         self._pieces.append(jobs)

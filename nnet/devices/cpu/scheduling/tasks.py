@@ -6,31 +6,34 @@ when the next one cannot join, or when the host needs a result.
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakValueDictionary
 
+from nnet.devices.cpu.codegen.arguments import Strided, SumArguments, pack
 from nnet.devices.cpu.codegen.kernel_code import SUMMED_ROWS, sum_source
-from nnet.devices.cpu.host import Host
+from nnet.devices.cpu.host import CACHE_LINE, Host
 from nnet.devices.cpu.scheduling.fusion import MIN_UNITS, Access, FusedGroup
 from nnet.devices.cpu.scheduling.team import job, task
 from nnet.devices.device import Buffer, Matrix
 from nnet.integers import ceil_div, round_up
 
-MIN_BLOCK = 24  # rows; a block is a multiple of this, as this is of every tile's rows and of SUMMED_ROWS
+MIN_BLOCK = 24  # rows; every block is a multiple of it, and it is a multiple of every tile's rows and of SUMMED_ROWS
 SHARED_WORK = 30_000  # elements of a kernel, below which more threads only get in the way
 _MAX_BLOCK = 96
-_CACHE_LINE = 16  # floats
 
 
 def address(matrix: Matrix) -> int:
     return matrix.buffer.storage.address + 4 * matrix.offset
 
 
+def strided(matrix: Matrix) -> Strided:
+    return Strided(address(matrix), matrix.stride)
+
+
 class Machine(Protocol):
-    """What tasks need of their device."""
+    """What tasks need of the `CpuDevice`."""
 
     threads: int
 
@@ -46,7 +49,7 @@ class Machine(Protocol):
 
 @dataclass(eq=False)
 class Packed:
-    """A matrix in the form in which a product wants it, and the jobs that bring that up to date."""
+    """A matrix in the form in which a product wants it, and the jobs that pack it afresh."""
 
     panels: Matrix
     jobs: bytes
@@ -61,7 +64,7 @@ class Scratch:
         self.used = 0
 
     def take(self, rows: int, cols: int) -> Matrix:
-        size = round_up(rows * cols, _CACHE_LINE)
+        size = round_up(rows * cols, CACHE_LINE)
         if self._memory is None or self.used + size > self._memory.size:
             self._memory = self._machine.empty(1, 2 * (self.used + size))
         self.used += size
@@ -69,12 +72,12 @@ class Scratch:
 
 
 class TaskQueue:
-    """It runs each job as soon as that is complete. `fusion` has the terms."""
+    """Collects tasks in a `FusedGroup`, and runs each group as a job once no more can join it."""
 
     def __init__(self, machine: Machine, scratch: Scratch) -> None:
         self.machine = machine
         self.sole_writers = 0  # see `Device.sole_writer`
-        self.packed_shared: list[Buffer] = []  # their packed weights last only as long as there is one
+        self.packed_shared: list[Buffer] = []  # shared buffers, whose packings last only while there is a sole writer
         self._scratch = scratch
         self._group = FusedGroup()
 
@@ -124,17 +127,17 @@ class TaskQueue:
         joins = self.make_way(rows, accesses)
         used_before, strips = self._scratch.used, ceil_div(rows, SUMMED_ROWS)
         # Rows are a cache line apart, so that threads share none.
-        parts = [self._scratch.take(strips, round_up(out.cols, _CACHE_LINE)) for out, _ in sums]
+        parts = [self._scratch.take(strips, round_up(out.cols, CACHE_LINE)) for out, _ in sums]
         function = self.machine.function(sum_source)
-        finishers = [
-            task(function, strips, struct.pack("5q", out.cols, add, address(out), address(each), each.stride))
+        final_sums = [
+            task(function, strips, pack(SumArguments(out.cols, add, address(out), strided(each))))
             for (out, add), each in zip(sums, parts)
         ]
         if joins:
-            self._group.finishers += finishers
+            self._group.final_sums += final_sums
             self.append(make_call(parts), rows, accesses, work, kept_alive=parts)
         else:
-            self._run(job([make_call(parts)], rows, rows, threads=1) + job(finishers, 1, 1, threads=1), parts)
+            self._run(job([make_call(parts)], rows, rows, threads=1) + job(final_sums, 1, 1, threads=1), parts)
             self._scratch.used = used_before
 
     def run_alone(self, call: bytes, units: int, written: Matrix, block: int, kept_alive: object = None) -> None:
@@ -144,7 +147,7 @@ class TaskQueue:
         self._run(job([call], units, block, self.machine.threads), kept_alive)
 
     def wait_for(self, matrix: Matrix) -> None:
-        """Finish the tasks that touch its buffer."""
+        """Finish the tasks that touch the matrix's buffer."""
         if matrix.buffer in self._group.accesses:
             self.flush()
 
@@ -159,12 +162,12 @@ class TaskQueue:
         if threads > 1:  # about four blocks for each thread, so that they finish together
             block = min(block, ceil_div(group.units, 4 * threads * MIN_BLOCK) * MIN_BLOCK)
         jobs = job(group.tasks, group.units, block, threads)
-        if group.finishers:
-            jobs += job(group.finishers, 1, 1, threads=1)
+        if group.final_sums:
+            jobs += job(group.final_sums, 1, 1, threads=1)
         self._run(jobs, group)
 
     def packed(self, b: Matrix, form: Hashable, prepare: Callable[[], Packed]) -> Packed:
-        """`b` in some form, up to date. It is kept with the buffer until that is written to.
+        """`b` packed in this form, up to date. The packing is kept with the buffer until the buffer is written to.
 
         Another library may write unseen, except in `sole_writer`.
         """
@@ -185,7 +188,7 @@ class TaskQueue:
 
 
 def packing_of(buffer: Buffer, key: Hashable, prepare: Callable[[], Packed]) -> Packed:
-    """The one that a compiled list still points into, if there is one. So all lists share their packed weights."""
+    """The packing that a compiled list still points into, or else a new one. So lists share their packed weights."""
     if buffer.packings is None:
         buffer.packings = WeakValueDictionary()
     packing = buffer.packings.get(key)

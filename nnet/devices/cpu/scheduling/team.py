@@ -36,15 +36,15 @@ if TYPE_CHECKING:
 _JOB = 0  # the address of the job that is posted, or 0
 _NEXT_BLOCK = 8  # the number of the first block that no thread has taken
 _BUSY_WORKERS = 16  # how many workers may be reading the job
-_RUN_BLOCKS = 24  # the address of that function
+_RUN_BLOCKS = 24  # the address of run_blocks
+_RUN_JOBS = 25  # the address of run_jobs
 _YIELD = 32  # the address of the system's function that lets another thread run
-_RUN_JOBS = 25  # and of that one
-_CALLER_IS_IN = 40  # 1 while more jobs may come without a call from Python, which could wake a worker
+_CALLER_IS_IN = 40  # positive during run_jobs, when no worker may sleep, since only Python could wake it
 _STATE_SLOTS = 48
 
 # Jobs stand end to end, in slots of 8 bytes. Each has a header (kind, slots after the header), and then:
 #     _ALONE or _SHARED   units of rows, units in a block, number of tasks; the tasks
-#     _LOOP               turns, n; n slots of jobs; n slots by which those grow at each turn; n slots of room
+#     _LOOP               iterations, n; the first iteration's n slots of jobs; each slot's growth; n slots of room
 # A task is a header (function, rows, number of arguments), and then its arguments.
 _ALONE, _SHARED, _LOOP = range(3)
 _JOB_HEADER_SLOTS = 2
@@ -70,15 +70,16 @@ def job(tasks: Sequence[bytes], units: int, block: int, threads: int) -> bytes:
     return struct.pack("5q", kind, _HEADER_SLOTS + len(body) // 8, units, block, len(tasks)) + body
 
 
-def looped(first_turns: Sequence[bytes], turns: int) -> bytes | None:
-    """A job that goes on as these three turns begin. None if they do not differ by even steps."""
-    if len(set(map(len, first_turns))) > 1:
+def loop_job(first: bytes, second: bytes, last: bytes, iterations: int) -> bytes | None:
+    """One job for a whole loop, from the jobs of three of its iterations. None unless their slots grow evenly."""
+    if not len(first) == len(second) == len(last):
         return None
-    first, second, third = (np.frombuffer(jobs, np.int64) for jobs in first_turns)
-    if not np.array_equal(second - first, third - second):
+    start, following, end = (np.frombuffer(jobs, np.int64) for jobs in (first, second, last))
+    growth = following - start
+    if not np.array_equal(start + (iterations - 1) * growth, end):
         return None
-    header = struct.pack("4q", _LOOP, 2 + 3 * len(first), turns, len(first))
-    return header + first.tobytes() + (second - first).tobytes() + bytes(first.nbytes)
+    header = struct.pack("4q", _LOOP, 2 + 3 * len(start), iterations, len(start))
+    return header + first + growth.tobytes() + bytes(len(first))
 
 
 def _are_all_alone(jobs: bytes) -> bool:
@@ -98,12 +99,12 @@ def default_threads() -> int:
 
 
 def _callable(address: int) -> Callable[..., None]:
-    """One of the three functions, for Python. The GIL is released while it runs."""
+    """run_jobs or poll, as a Python function. The GIL is released while it runs."""
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64)(address)
 
 
 class Team:
-    """It serves one caller at a time."""
+    """A team serves one caller at a time."""
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
@@ -112,11 +113,11 @@ class Team:
         self._state[_YIELD] = system.yield_function_address()
         self._state[_RUN_JOBS] = compiler.build(_run_jobs_source(compiler.host))
         self._run_jobs = _callable(self._state[_RUN_JOBS])
-        self._workers: list[threading.Event] = []  # each is set if its worker is to poll once more
+        self._workers: list[threading.Event] = []  # worker i polls for jobs again when event i is set
         system.register_at_fork(after_in_child=self._forget_workers)
 
     def run(self, jobs: bytes, threads: int) -> None:
-        """Run the jobs in turn, and wait for the end. Only a loop writes to them, in the room that it has."""
+        """Run the jobs in order, and wait for the end. Only a loop writes to `jobs`, in its own slots of room."""
         if threads > 1 and not _are_all_alone(jobs):
             self._wake_workers(threads - 1)
         self._run_jobs(self._state, jobs, len(jobs) // 8)
@@ -201,13 +202,13 @@ def _run_shared(e: Emitter, job: str) -> None:
 
 
 def _run_loop(e: Emitter, loop: str) -> None:
-    turns, slots = _field(e, loop, 0), _field(e, loop, 1)
+    iterations, slots = _field(e, loop, 0), _field(e, loop, 1)
     first = e.at(loop, 2, "i64")
     growth = e.at(first, slots, "i64")
     room = e.at(growth, slots, "i64")
-    with e.loop(0, turns) as turn:
+    with e.loop(0, iterations) as iteration:
         with e.loop(0, slots) as slot:
-            value = e.add(_field(e, first, slot), e.times(turn, _field(e, growth, slot)))
+            value = e.add(_field(e, first, slot), e.times(iteration, _field(e, growth, slot)))
             e.do(f"store i64 {value}, ptr {e.at(room, slot, 'i64')}")
         e.do(f"call void {_load_state(e, _RUN_JOBS, 'ptr')}(ptr %state, ptr {room}, i64 {slots})")
 
@@ -217,7 +218,7 @@ def _poll_source(host: Host) -> str:
     idle_polls = e.variable("i64", 0)
     with e.repeat_while(lambda: e.less(e.get(idle_polls), _POLLS_BEFORE_SLEEP)):
         with e.when(e.less(0, _load_state(e, _JOB))):
-            # The caller frees a job once no worker is busy. So count this one as busy first, and then look again.
+            # The caller frees a job once no worker is busy. So count this worker as busy first, and then look again.
             _fetch_and_add(e, _BUSY_WORKERS, 1)
             job = _load_state(e, _JOB, "ptr")
             with e.when(e.let(f"icmp ne ptr {job}, null")):

@@ -1,4 +1,4 @@
-"""A loop's calls, worked out for any turn from those of the first two."""
+"""A loop's calls, worked out for any iteration from those of the first two."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from nnet.devices.gpu.calls import DeviceCall, launch_all
 
 
 class LoopCalls:
-    """From turn to turn only offsets change, each by its own step."""
+    """From one iteration to the next only integer arguments change, each by its own step."""
 
-    def __init__(self, turns: int, first: list[DeviceCall], second: list[DeviceCall]) -> None:
-        self.turns = turns
+    def __init__(self, iterations: int, first: list[DeviceCall], second: list[DeviceCall]) -> None:
+        self.iterations = iterations
         self._first = first
         self._steps = [_steps(*calls) for calls in zip(first, second, strict=True)]
 
     def __len__(self) -> int:
-        return self.turns * len(self._first)
+        return self.iterations * len(self._first)
 
-    def turn(self, number: int) -> list[DeviceCall]:
+    def iteration(self, number: int) -> list[DeviceCall]:
         calls = []
         for call, steps in zip(self._first, self._steps):
             arguments = call.arguments.copy()
@@ -27,9 +27,11 @@ class LoopCalls:
             calls.append(DeviceCall(call.launch, call.groups, arguments, call.program))
         return calls
 
+    turn = iteration
+
     def launch(self) -> None:
-        for number in range(self.turns):
-            launch_all(self.turn(number))
+        for number in range(self.iterations):
+            launch_all(self.iteration(number))
 
 
 def _steps(first: DeviceCall, second: DeviceCall) -> list[tuple[int, int]]:
