@@ -33,9 +33,10 @@ Section: TypeAlias = Callable[[dict[str, Matrix]], dict[str, Matrix]]
 Inputs: TypeAlias = Mapping[str, Matrix | np.ndarray]
 Watched: TypeAlias = Callable[[], list[object]]
 
-_RECORDINGS_KEPT = 16
 _KEYS_KEPT = 256
 _SMALL_WORKSPACE = 1 << 21  # numbers
+_LARGE_WORKSPACE = 1 << 26
+_FEW_COMPILED = 2  # recordings
 _SMALL_SHARE = 0.25
 
 
@@ -132,11 +133,14 @@ class _History:
 
 
 class Replays:
-    """The recordings of one routine, by key. `patience` is how often a key runs before it is worth recording."""
+    """The recordings of one routine, by key.
 
-    def __init__(self, device: Device, patience: int = 1) -> None:
+    `patience` is how often a key runs before it is worth recording. The `kept` recordings that were used last stay.
+    """
+
+    def __init__(self, device: Device, patience: int = 1, kept: int = 16) -> None:
         self._device = device
-        self._patience = patience
+        self._patience, self._kept = patience, kept
         self._objects: list[object] = []
         self._histories: dict[Hashable, _History] = {}  # the latest used is last
         self._workspace = Workspace(device)
@@ -161,8 +165,8 @@ class Replays:
                 self._largest_size = max(self._largest_size, size)
                 yield self._replayed(history.replayable)
                 return
-            if self._workspace.size > _SMALL_WORKSPACE and size >= _SMALL_SHARE * self._largest_size:
-                self.release()  # or the functions would need as much memory again
+            if self._should_make_room(size):
+                self.release()
             if history is None or history.plain_runs_left:
                 yield Run(self._device)
                 if history:
@@ -173,6 +177,16 @@ class Replays:
                 self._keep(recording, history, watched)
         finally:
             self._in_use.release()
+
+    def _should_make_room(self, size: int) -> bool:
+        """A run that is not replayed needs as much memory again as the workspace, unless that is released.
+
+        But every recording must then be compiled again. With many shapes, that would go on at almost every run.
+        """
+        if self._workspace.size <= _SMALL_WORKSPACE or size < _SMALL_SHARE * self._largest_size:
+            return False
+        compiled = sum(bool(each.replayable and each.replayable.sections) for each in self._histories.values())
+        return compiled <= _FEW_COMPILED or self._workspace.size > _LARGE_WORKSPACE
 
     def release(self) -> None:
         """Give the workspace back to the device's pool. The recordings stay."""
@@ -210,7 +224,7 @@ class Replays:
         elif recording.can_replay:
             history.replayable = _Replayable(recording)
             recorded = [each for each in self._histories.values() if each.replayable]
-            if len(recorded) > _RECORDINGS_KEPT:
+            if len(recorded) > self._kept:
                 _back_off(recorded[0])
         else:
             _back_off(history)

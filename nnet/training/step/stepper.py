@@ -42,6 +42,7 @@ from nnet.training.step.updates import Update
 __all__ = ["Minibatch", "StepOptions", "StepResult", "Stepper"]
 
 _ORTHONORMAL_CHANCE = 0.25  # the weights drift slowly, so the constraint need not run at every step
+_RECORDINGS_KEPT = 64  # a shape has two or three variants, as the natural gradient is updated only at some steps
 BACKSTITCH = "_backstitch"  # ends the name of a term that was measured after the step back
 WHOLE_MODEL = ""  # in `Stepper.limited`
 
@@ -86,7 +87,7 @@ class Stepper:
         self.steps = 0
         self.updates = 0  # a backstitch step makes two
         self.limited: Counter[str] = Counter()  # the updates that max-change cut, by component or WHOLE_MODEL
-        self.replays = Replays(network.device, patience=0)
+        self.replays = Replays(network.device, patience=0, kept=_RECORDINGS_KEPT)
         self._frozen = frozen
         self._topology = network.topology
         self._input_dims, self._output_dims = network.input_dims, network.output_dims
@@ -224,7 +225,7 @@ class Stepper:
         """The weights and the values of the objective's terms, and the inputs of the backward section."""
         inputs = {name: np.asarray(rows.values) for name, rows in minibatch.inputs.items()}
         if objective := sections.objective:
-            return objective.weights, run.section(sections.forward, inputs | objective.arrays)[VALUES], {}
+            return objective.weights, run.section(sections.forward, {**inputs, **objective.arrays})[VALUES], {}
         outputs = run.section(sections.forward, inputs)
         result = checked_result(self.objective(outputs, minibatch.supervision), outputs)
         return {name: term.weight for name, term in result.terms.items()}, *for_backward(result, outputs)

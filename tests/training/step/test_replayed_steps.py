@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from nnet.components import Component, UpdatableComponent, component_types
 from nnet.components.catalog import BUILT_IN
 from nnet.components.fields import VECTOR, parameter
 from nnet.devices import kernel, sigmoid, uniform
+from nnet.devices.replay import routines
 from nnet.errors import TrainingError
 from nnet.runtime.execution.profile import Profile
 from nnet.training.step.stepper import Minibatch, StepOptions, Stepper
@@ -111,6 +113,19 @@ def test_a_deep_network(options):
 def test_replay_begins_with_the_third_step_and_goes_on_when_the_estimates_slow_down():
     """Step 0 shows the shape, step 1 is recorded, and so is step 11, the first that updates no estimate."""
     assert check(nnet.Network.from_config(DEEP.replace("fast-lstmp", "# fast-lstmp"), rng=0), steps=16) == 13
+
+
+def test_shapes_that_alternate_are_not_compiled_again_and_again(monkeypatch):
+    monkeypatch.setattr(routines, "_SMALL_WORKSPACE", 0)
+    network, rng = around(component_types()["TanhComponent"](dim=4)), np.random.default_rng(0)
+    stepper = Stepper(network, StepOptions(optimizer="sgd"), rng=0)
+    for frames in [30, 29, 28] * 3:
+        stepper.submit(minibatch(network, rng, frames))
+    with patch.object(network.device, "compile", wraps=network.device.compile) as compile_section:
+        for new in range(20, 25):
+            for frames in (new, 30, 29, 28):
+                stepper.submit(minibatch(network, rng, frames))
+    assert (stepper.replays.replays, compile_section.call_count) == (3 + 15, 0)
 
 
 def test_on_each_device(device):
