@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import inspect
-from functools import cache
+from functools import cache, cached_property, partialmethod
 from itertools import chain
 from typing import ClassVar, Protocol, Self, runtime_checkable
 
@@ -25,6 +25,7 @@ _OUTSIDE_PASSES = {
     *("initialize", "check", "details", "info", "write", "copy", "scale", "add", "zero_stats", "export"),
     *("random_config", "random_input", "fixed_columns"),
 }
+_DESCRIPTORS = property, cached_property, classmethod, partialmethod
 
 
 @runtime_checkable
@@ -181,4 +182,4 @@ def _overrides_code_of_a_pass(cls: type) -> bool:
     names = {name for each in ours for name in chain(vars(each), inspect.get_annotations(each))} - _OUTSIDE_PASSES
     theirs = (vars(ancestor) for ancestor in cls.__mro__[:-1] if not is_built_in(ancestor))
     overrides = (each[name] for each in theirs for name in names & each.keys() if not name.startswith("__"))
-    return any((callable(each) or hasattr(each, "__get__")) and not _is_nnets_code(each) for each in overrides)
+    return any((callable(each) or isinstance(each, _DESCRIPTORS)) and not _is_nnets_code(each) for each in overrides)

@@ -27,7 +27,7 @@ log = logging.getLogger("nnet")
 
 
 class KeptStatistics:
-    """Those with which the model must end: of its frozen layers, and with `keep_all` of every batch-norm.
+    """The statistics that training must leave as they are: those of frozen layers, or with `keep_all` all batch-norms'.
 
     A component that has counted nothing yet has none to keep.
     """
@@ -60,12 +60,13 @@ class KeptStatistics:
                 line += f", and keeping those of {kept} that are frozen or in test mode"
             log.info("batch-norm: %s; --keep-batchnorm-stats keeps all", line)
         elif kept:
-            reason = "as asked" if self._keep_all else "as they are frozen or in test mode"
-            log.info("batch-norm: keeping the statistics of all %d trained components, %s", kept, reason)
+            remedy = "; --keep-batchnorm-stats=false replaces those of layers that learn"
+            ending = remedy if self._keep_all else ", as they are frozen or in test mode"
+            log.info("batch-norm: keeping the statistics of all %d trained components%s", kept, ending)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Meanwhile the `fixed` batch-norms are in test mode, so that training sees what inference will."""
+        """Inside it, the `fixed` batch-norms are in test mode, so that training sees what inference will."""
         for name, norm in self._norms.items():
             norm.test_mode = name in self.fixed
         try:
@@ -78,7 +79,7 @@ class KeptStatistics:
 
 
 def _inner_norms(components: Mapping[str, Component]) -> Iterator[tuple[str, str, RunningStatistics]]:
-    """Each batch-norm inside a container, after the container's name and one of its own."""
+    """Each batch-norm inside a container, as (the container's name, a name for the batch-norm, the batch-norm)."""
     for owner, component in components.items():
         if isinstance(component, Container):
             for number, child in enumerate(component.children, 1):
