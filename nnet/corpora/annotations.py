@@ -35,7 +35,7 @@ def _webvtt_cues(text: str, path: Path) -> list[str]:
     import webvtt
 
     try:
-        captions = sorted(webvtt.from_string(text.lstrip()), key=lambda caption: caption.start_in_seconds)
+        captions = sorted(webvtt.from_string(text.lstrip()).captions, key=lambda caption: caption.start_in_seconds)
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as cause:
         raise FormatError(f"{path}: this is not WebVTT: {cause}") from None
     if not re.search(r"<[\d:.]+><c>", text):
@@ -70,7 +70,7 @@ def textgrid_intervals(path: Path) -> list[Interval]:
     except (PraatioException, ValueError, LookupError, AttributeError, TypeError) as cause:
         raise FormatError(f"{path}: this is not a TextGrid in Praat's text format: {cause}") from None
     tiers = [tier for tier in grid.tiers if isinstance(tier, textgrid.IntervalTier)]
-    intervals = sorted(Interval(*entry, tier.name) for tier in tiers for entry in tier.entries)
+    intervals = sorted(Interval(each.start, each.end, each.label, tier.name) for tier in tiers for each in tier.entries)
     if words := [each.text for each in intervals if re.search(r"(?i)\bwords?$", each.tier)]:
         return [Interval(0.0, None, " ".join(words), "words")]
     return [each for each in intervals if not re.search(r"(?i)\bphones?$", each.tier)]

@@ -46,8 +46,9 @@ class Masking:
 
     def __init__(self, features: FeatureOptions, share: float) -> None:
         self._share = share
-        is_mfcc = isinstance(features, MfccOptions)
-        self._from_mels = cepstral_transform(features) if is_mfcc else np.eye(features.num_mel_bins, dtype=np.float32)
+        self._from_mels = np.eye(features.num_mel_bins, dtype=np.float32)
+        if isinstance(features, MfccOptions):
+            self._from_mels = cepstral_transform(features)
         self._to_mels = np.linalg.pinv(self._from_mels)
         self._masks_bands = not features.use_energy and not features.htk_compat  # either one moves the columns
 

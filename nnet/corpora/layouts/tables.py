@@ -73,8 +73,8 @@ def _table_start(lines: list[str], listing: Path) -> tuple[int, str, list[str]]:
 def _reader(text: str, delimiter: str, strict: bool) -> _csv.Reader:
     """Between tabs a quotation mark is plain text, and often unmatched."""
     lines = io.StringIO(re.sub(r'" +(?=[,;|\n]|$)', '"', text))  # csv refuses a space after a closing quotation mark
-    quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+    quote = None if delimiter == "\t" else '"'
+    return csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=strict)
 
 
 def _stripped(cells: list[str]) -> list[str]:
