@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from nnet.formats.io.files import read_object, write_object
-from nnet.formats.io.stream import Reader, Writer
+from nnet.formats.io.stream import Array, Reader, Writer
 from nnet.formats.transitions import NO_PDF
 
 _PDF_CLASS = -1  # the key that asks about the pdf class; the others are places in the context
@@ -37,23 +39,57 @@ class Tree:
     root: _TreeNode
 
     @classmethod
-    def of_biphones(cls, pdfs: Mapping[int, Sequence[Sequence[int]]]) -> Tree:
-        """From `pdfs[phone][left phone][pdf class]`."""
+    def of_tables(cls, pdfs: Mapping[int, Mapping[int, Array]]) -> Tree:
+        """From `pdfs[phone][pdf class][left, right]`. With a single column, the tree is one of left biphones."""
         by_phone: list[_TreeNode] = [NO_PDF] * (max(pdfs) + 1)
-        for phone, by_left in pdfs.items():
-            by_phone[phone] = _Lookup(0, [_Lookup(_PDF_CLASS, list(by_class)) for by_class in by_left])
-        return cls(2, 1, _Lookup(1, by_phone))
+        for phone, by_class in pdfs.items():
+            by_phone[phone] = _Lookup(_PDF_CLASS, [_questions(by_class[number], 0) for number in sorted(by_class)])
+        looks_right = any(table.shape[1] > 1 for by_class in pdfs.values() for table in by_class.values())
+        return cls(3 if looks_right else 2, 1, _Lookup(1, by_phone))
 
-    def pdf(self, context: Sequence[int], pdf_class: int) -> int:
-        """NO_PDF if the tree has no answer. Phone 0 stands for the edge of the utterance."""
-        node = self.root
-        while not isinstance(node, int):
-            value = pdf_class if node.key == _PDF_CLASS else context[node.key]
-            if isinstance(node, _Question):
-                node = node.yes if value in node.values else node.no
+    def pdfs(self, lefts: Sequence[int], phone: int, rights: Sequence[int], pdf_class: int) -> Array:
+        """The pdf of a phone between each of `lefts` and each of `rights`; NO_PDF where the tree has no answer.
+
+        Phone 0 stands for the edge of the utterance. So it does for any place further away than these.
+        """
+        table = np.full((len(lefts), len(rights)), NO_PDF)
+        neighbours = {self.centre - 1: (0, lefts), self.centre + 1: (1, rights)}  # by key: its axis, and its phones
+        known = {_PDF_CLASS: pdf_class, self.centre: phone}
+        pending = [(self.root, [list(range(len(lefts))), list(range(len(rights)))])]  # with the cells that reach it
+        while pending:
+            node, cells = pending.pop()
+            if isinstance(node, int):
+                table[np.ix_(*cells)] = node
+            elif node.key in known or node.key not in neighbours:
+                pending.append((_child(node, known.get(node.key, 0)), cells))
             else:
-                node = node.children[value] if 0 <= value < len(node.children) else NO_PDF
-        return node
+                axis, phones = neighbours[node.key]
+                parts: dict[int, tuple[_TreeNode, list[int]]] = {}  # the places that go to each child
+                for place in cells[axis]:
+                    child = _child(node, phones[place])
+                    parts.setdefault(id(child), (child, []))[1].append(place)
+                pending += [(child, [*cells[:axis], places, *cells[axis + 1 :]]) for child, places in parts.values()]
+        return table
+
+
+def _child(node: _Question | _Lookup, value: int) -> _TreeNode:
+    if isinstance(node, _Question):
+        return node.yes if value in node.values else node.no
+    return node.children[value] if 0 <= value < len(node.children) else NO_PDF
+
+
+def _questions(table: Array, key: int) -> _TreeNode:
+    """A tree for a table of pdfs. Its rows go by the phone at place `key`, and its columns by the right phone."""
+    kinds, kind_of_phone = np.unique(table, axis=0, return_inverse=True)
+
+    def among(first: int, end: int) -> _TreeNode:
+        if end - first == 1:
+            return _questions(kinds[first], 2) if table.ndim == 2 else int(kinds[first])
+        middle = (first + end) // 2
+        phones = np.flatnonzero((first <= kind_of_phone) & (kind_of_phone < middle))
+        return _Question(key, frozenset(phones.tolist()), among(first, middle), among(middle, end))
+
+    return among(0, len(kinds))
 
 
 def read_tree(rxfilename: str | Path) -> Tree:

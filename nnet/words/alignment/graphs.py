@@ -7,6 +7,9 @@ state A to state B lasts one frame or more:
 
 Units with the same loop pdf and the same B share their L. All that can follow a phone hangs on B alone, and not on
 each L as in Kaldi's graphs, so the same paths take a quarter of the arcs.
+
+With triphones, a transcript's states also hold the phone that comes next. A denominator's do not, since it would need
+phones ** 3 arcs. It lets a phone be any of the units that it has after its left phone, each as likely as the others.
 """
 
 from __future__ import annotations
@@ -16,14 +19,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from nnet.formats.fst import Fst
 from nnet.formats.io.stream import Array
+from nnet.words.lexicon.contexts import NO_UNIT, ContextTable
+from nnet.words.lexicon.phone_arcs import ranges
 from nnet.words.lexicon.recovery import Pronunciation
-from nnet.words.lexicon.units import NO_UNIT, Units
+from nnet.words.lexicon.units import Units
 
 Sentence: TypeAlias = Sequence[Sequence[Pronunciation]]  # the pronunciations of each word
 
@@ -31,6 +36,25 @@ NO_WORD = -1
 
 _FRAME_COST = math.log(2)  # after each frame, a phone is as likely to end as to go on
 _UNSEEN_SHARE = 0.01  # of a phone's probability, which smoothing spreads over all that can follow it
+
+
+class PhoneGraph(NamedTuple):
+    """Each state is a phone, and each arc says which may come next. State 0 is the start, and no arc leads to it."""
+
+    phone: Array  # by state; 0 for the start
+    source: Array
+    target: Array
+    cost: Array  # by arc
+    final: Array  # by state, the cost of ending there
+
+
+class _UnitArcs(NamedTuple):
+    source: Array
+    target: Array
+    left: Array  # the phone before the unit's
+    phone: Array
+    unit: Array
+    cost: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,14 +83,39 @@ class TranscriptGraph:
 
 @dataclass(frozen=True, eq=False)
 class Phonetics:
-    """All that turns pronunciations into graphs. A *bigram* is P(phone | left phone), laid out as `tree` is."""
+    """All that turns pronunciations into graphs. A *bigram* is P(phone | left phone), by [left phone, phone]."""
 
     units: Units
-    tree: Array  # the unit of each [left phone, phone], or NO_UNIT; left of an utterance's first phone is 0
+    contexts: ContextTable
     silence: int  # the phone that may come before and after any word
+
+    @property
+    def num_pdfs(self) -> int:
+        return self.units.num_pdfs
+
+    @cached_property
+    def pairs(self) -> Array:
+        """For each [left phone, phone], whether they can come in that order. Left of an utterance's first is 0."""
+        return self.contexts.pairs
+
+    @cached_property
+    def inventory(self) -> tuple[Array, Array, Array]:
+        """Every unit that occurs in some context: its phone, its first pdf and its loop pdf."""
+        left, phone = np.nonzero(self.pairs)
+        phone, row = np.unique([phone, self.contexts.row_of[left, phone]], axis=1)
+        bounds, choices = self.contexts.choices
+        which, choice = ranges(bounds[row], bounds[row + 1])
+        phone, unit = np.unique([phone[which], choices[choice]], axis=1)
+        return phone, *self.units.pdfs(unit)
 
     def numerator(self, sentence: Sentence, bigram: Array | None = None) -> TranscriptGraph:
         """Every way to say the sentence. With the denominator's `bigram`, a path costs the same in both graphs."""
+        graph, words = self.phone_graph(sentence)
+        fst, origin = self.expand(graph, bigram)
+        return TranscriptGraph(fst, graph.phone[origin], words[origin])
+
+    def phone_graph(self, sentence: Sentence) -> tuple[PhoneGraph, Array]:
+        """Every way to say the sentence; and for each state, its word's place in the sentence, or NO_WORD."""
         phones, words = [0], [NO_WORD]  # by state; arcs lead only to later states
         arcs: list[tuple[int, int]] = []
 
@@ -90,35 +139,67 @@ class Phonetics:
         final = np.full(len(phones), np.inf)
         final[between_words] = 0
         source, target = np.array(arcs).T
-        fst = self._expand(np.array(phones), source, target, final, bigram)
-        return TranscriptGraph(fst, np.array(phones), np.array(words))
+        return PhoneGraph(np.array(phones), source, target, np.zeros(len(arcs)), final), np.array(words)
+
+    def expand(self, graph: PhoneGraph, bigram: Array | None = None) -> tuple[Fst, Array]:
+        """The acceptor of pdfs, and the state of `graph` for each of its first states, where phones have just ended."""
+        if self.contexts.looks_right:
+            return self._expand_triphones(graph, bigram)
+        left, phone = graph.phone[graph.source], graph.phone[graph.target]
+        arcs = _UnitArcs(graph.source, graph.target, left, phone, self.contexts.unit(left, phone), graph.cost)
+        return self._acceptor(arcs, graph.final, bigram), np.arange(len(graph.phone))
+
+    def _expand_triphones(self, graph: PhoneGraph, bigram: Array | None) -> tuple[Fst, Array]:
+        """Each arc of `graph` becomes a state: its source has just ended, and its target comes next.
+
+        Arcs to an extra last state stand for the end of the utterance. The arcs from the start all become state 0.
+        """
+        ending, end = np.flatnonzero(np.isfinite(graph.final)), len(graph.phone)
+        order = np.argsort(np.append(graph.source, ending), kind="stable")
+        source = np.append(graph.source, ending)[order]
+        target = np.append(graph.target, np.full(len(ending), end))[order]
+        cost = np.append(graph.cost, graph.final[ending])[order]
+        state = np.cumsum(source > 0)
+
+        before, after = ranges(np.searchsorted(source, target), np.searchsorted(source, target, "right"))
+        left, phone, right = np.append(graph.phone, 0)[[source[before], target[before], target[after]]]
+        unit = self.contexts.unit(left, phone, right)
+        origin, final = np.zeros(state[-1] + 1, int), np.full(state[-1] + 1, np.inf)
+        origin[state], final[state[target == end]] = source, cost[target == end]
+        arcs = _UnitArcs(state[before], state[after], left, phone, unit, cost[before])
+        return self._acceptor(arcs, final, bigram), origin
 
     def denominator(self, bigram: Array | None = None) -> Fst:
         """Any phone after any other. Its first states are the phones themselves; every state is final, as in Kaldi."""
-        source, target = np.nonzero(self.tree != NO_UNIT)
-        phones = np.arange(len(self.tree))
-        fst = self._expand(phones, source, target, np.zeros(len(phones)), bigram)
+        left, phone = np.nonzero(self.pairs if bigram is None else self.pairs & (bigram > 0))
+        (first_choice, choices), row = self.contexts.choices, self.contexts.row_of[left, phone]
+        pair, choice = ranges(first_choice[row], first_choice[row + 1])
+        left, phone = left[pair], phone[pair]
+        arcs = _UnitArcs(left, phone, left, phone, choices[choice], np.zeros(len(pair)))
+        fst = self._acceptor(arcs, np.zeros(len(self.pairs)), bigram)
         fst.final[:] = 0
         return fst
 
     def pdf_loop(self) -> Fst:
         """The least that a denominator can know: any pdf after any other."""
-        count = self.units.num_pdfs
+        count = self.num_pdfs
         labels, states = np.arange(1, count + 1), np.zeros(count, int)
         return Fst.from_arcs(0, [0.0], states, labels, labels, np.full(count, math.log(count)), states)
 
-    def _expand(self, phones: Array, source: Array, target: Array, final: Array, bigram: Array | None) -> Fst:
-        """From a graph in which each state has the phone that leads to it, and state 0 is the start."""
-        unit = self.tree[phones[source], phones[target]]
-        probability = np.ones(len(unit)) if bigram is None else bigram[phones[source], phones[target]]
-        possible = (unit != NO_UNIT) & (probability > 0)
-        source, target, unit = source[possible], target[possible], unit[possible]
-        cost = _FRAME_COST - np.log(probability[possible])
+    def _acceptor(self, arcs: _UnitArcs, final: Array, bigram: Array | None) -> Fst:
+        """From a graph of units. Those that the tree lacks, or that the bigram forbids, are left out."""
+        probability = np.ones(len(arcs.unit))
+        if bigram is not None:
+            choices = np.diff(self.contexts.choices[0])[self.contexts.row_of[arcs.left, arcs.phone]]
+            probability = bigram[arcs.left, arcs.phone] / np.maximum(choices, 1)
+        possible = (arcs.unit != NO_UNIT) & (probability > 0)
+        source, target = arcs.source[possible], arcs.target[possible]
+        cost = _FRAME_COST + arcs.cost[possible] - np.log(probability[possible])
 
-        first_pdf, num_pdfs = self.units.first_pdf[unit], self.units.num_pdfs
-        loops, loop_of_unit = np.unique(target * num_pdfs + self.units.loop_pdf[unit], return_inverse=True)
+        (first_pdf, later_pdf), num_pdfs = self.units.pdfs(arcs.unit[possible]), self.num_pdfs
+        loops, loop_of_unit = np.unique(target.astype(np.int64) * num_pdfs + later_pdf, return_inverse=True)
         loop_end, loop_pdf = np.divmod(loops, num_pdfs)
-        loop, loop_cost = len(phones) + np.arange(len(loops)), np.full(len(loops), _FRAME_COST)
+        loop, loop_cost = len(final) + np.arange(len(loops)), np.full(len(loops), _FRAME_COST)
         labels = 1 + np.concatenate([first_pdf, first_pdf, loop_pdf, loop_pdf])
         return Fst.from_arcs(
             start=0,
@@ -132,7 +213,7 @@ class Phonetics:
 
     def bigram(self, sentences: Iterable[Sentence]) -> Array:
         """By expected counts, taking a word's pronunciations, and silence or none, as equally likely."""
-        counts = np.zeros(self.tree.shape)
+        counts = np.zeros(self.pairs.shape)
         for sentence in sentences:
             ends = [(0, 1.0)]  # each phone that can be the last so far, with its probability
             for pronunciations in sentence:
@@ -148,11 +229,11 @@ class Phonetics:
                 ends = [(pronunciation[-1], share) for pronunciation in pronunciations]
             for left, probability in ends:
                 counts[left, self.silence] += probability / 2
-        return normalised(counts * (self.tree != NO_UNIT))
+        return normalised(counts * self.pairs)
 
     def smoothed(self, bigram: Array) -> Array:
         """A bigram that also allows every other pair of phones that the tree has."""
-        uniform = normalised((self.tree != NO_UNIT).astype(float))
+        uniform = normalised(self.pairs.astype(float))
         return normalised((1 - _UNSEEN_SHARE) * bigram + _UNSEEN_SHARE * uniform)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain, islice, product
@@ -17,10 +18,12 @@ from nnet.formats.io.files import open_input, read_text
 from nnet.formats.io.stream import Array, Reader
 from nnet.formats.transitions import TransitionModel
 from nnet.formats.tree import read_tree
+from nnet.speech.folders.layouts import find_layout
 from nnet.words.alignment.graphs import Phonetics, Sentence
+from nnet.words.lexicon.contexts import ContextTable
 from nnet.words.lexicon.recovery import DecodingGraph, Pronunciation
 from nnet.words.lexicon.text_file import read_lexicon
-from nnet.words.lexicon.units import NO_UNIT, Units
+from nnet.words.lexicon.units import Units
 from nnet.words.lexicon.vocabulary import Word
 
 log = logging.getLogger("nnet")
@@ -32,17 +35,7 @@ _SAMPLE_WORDS, _SAMPLE_SENTENCE = 20_000, 8  # the words from which the lexicon'
 
 
 def find_graph(folder: Path) -> Path:
-    """HCLG.fst, or HCLr.fst with Gr.fst beside it."""
-    for place in (folder / "graph", folder, *sorted(folder.glob("graph?*"))):
-        if (place / "HCLG.fst").is_file():
-            return place / "HCLG.fst"
-        if (place / "HCLr.fst").is_file():
-            if not (place / "Gr.fst").is_file():
-                raise FormatError(f"{place}: it has HCLr.fst, but not the Gr.fst that goes with it")
-            return place / "HCLr.fst"
-    raise FormatError(
-        f"{folder}: there is no decoding graph: expected HCLG.fst, or HCLr.fst and Gr.fst, in it or in graph/"
-    )
+    return find_layout(folder).graph()
 
 
 def read_words(graph: Path) -> dict[str, int]:
@@ -73,19 +66,26 @@ def _read_grammar(path: Path) -> tuple[Symbols | None, dict[int, int] | None]:
     return header.output_symbols, dict(zip(outputs.tolist(), grammar.ilabel[first_arcs].tolist()))
 
 
+def _pairs_in_words(word_boundaries: Path, size: int) -> Array:
+    """For each [left phone, phone], whether their places in words let the one follow the other.
+
+    A tree answers for any pair, and this leaves a tenth of them. It keeps a denominator of triphones small.
+    """
+    goes_on, comes_later = np.zeros((2, size), bool)
+    for phone, place in re.findall(r"(\d+)\s+(\w+)", read_text(word_boundaries)):
+        if int(phone) < size:
+            goes_on[int(phone)], comes_later[int(phone)] = place in ("begin", "internal"), place in ("internal", "end")
+    return goes_on[:, None] == comes_later
+
+
 class Language:
     """Each part is worked out when it is first needed."""
 
     def __init__(self, folder: Path, graph: Path, transitions: TransitionModel) -> None:
-        self._folder, self.graph_path, self._transitions = folder, graph, transitions
+        self.graph_path, self._transitions = graph, transitions
+        self.find = find_layout(folder).find
         self.words = read_words(graph)
         self._looked_up: dict[str, list[Pronunciation]] = {}
-
-    def find(self, *names: str) -> Path | None:
-        """The first of these files that the folder has, wherever Vosk or Kaldi would keep it."""
-        graph = self.graph_path.parent
-        places = (graph, graph / "phones", self._folder, self._folder / "am")
-        return next((place / name for name in names for place in places if (place / name).is_file()), None)
 
     @cached_property
     def _units(self) -> Units:
@@ -102,22 +102,26 @@ class Language:
 
     @cached_property
     def phonetics(self) -> Phonetics:
-        return Phonetics(self._units, self._tree(), self._silence())
+        return Phonetics(self._units, self._contexts(), self._silence())
 
-    def _tree(self) -> Array:
-        if path := self.find("tree"):
-            log.info("using the tree %s", path)
-            with located(str(path)):
-                return self._units.tabulate(read_tree(path), self._transitions)
-        with located(str(self.graph_path)):
-            tree = self._graph.tree()
-        log.info("recovered the pdfs of %d biphones from %s", (tree != NO_UNIT).sum(), self.graph_path)
-        return tree
+    def _contexts(self) -> ContextTable:
+        if not (path := self.find("tree")):
+            with located(str(self.graph_path)):
+                table = self._graph.contexts()
+            log.info(
+                "recovered the tree of %s from %s", "triphones" if table.looks_right else "biphones", self.graph_path
+            )
+            return table
+        log.info("using the tree %s", path)
+        with located(str(path)):
+            table = self._units.tabulate(read_tree(path))
+        boundaries = self.find("word_boundary.int")
+        return table.only(_pairs_in_words(boundaries, len(table.pairs))) if boundaries and table.looks_right else table
 
     def _silence(self) -> int:
         if path := self.find("optional_silence.int"):
             text = read_text(path).strip()
-            if text not in map(str, self._units.phone.tolist()):
+            if text not in map(str, self._units.phones):
                 raise FormatError(f"{path}: expected the number of one of the model's phones, found {text[:40]!r}")
             return int(text)
         with located(str(self.graph_path)):
@@ -126,12 +130,12 @@ class Language:
     @cached_property
     def phone_names(self) -> Symbols:
         """From phones.txt if it has just the model's phones, which not every folder's does; otherwise the numbers."""
-        phones = np.unique(self._units.phone).tolist()
+        phones = self._units.phones
         if path := self.find("phones.txt"):
             names = {phone: name for phone, name in read_symbol_file(path).items() if phone and name[0] != "#"}
             if sorted(names) == phones:
                 return names
-            log.warning("%s has %d phones, and the model %d: phones go by their numbers", path, len(names), len(phones))
+            log.debug("%s has %d phones, and the model %d: phones go by their numbers", path, len(names), len(phones))
         return {phone: str(phone) for phone in phones}
 
     @cached_property
@@ -142,7 +146,7 @@ class Language:
         try:
             lexicon = read_lexicon(path, self.phone_names)
         except ConfigError as error:
-            log.warning("%s; the pronunciations come from the graph instead", error)
+            log.info("%s; the pronunciations come from the graph instead", error)
             return {}
         log.info("using the lexicon %s", path)
         return lexicon
@@ -153,7 +157,9 @@ class Language:
         new = [word for word in wanted if word not in self._looked_up]
         self._looked_up |= {word: self._lexicon.get(word, []) for word in new}
         if missing := {self.words[word]: word for word in new if word not in self._lexicon}:
-            found = self._graph.pronunciations(np.array(list(missing)), self.phonetics.silence)
+            found = self._graph.pronunciations(
+                np.array(list(missing)), self.phonetics.silence, self.phonetics.contexts.looks_right
+            )
             self._looked_up |= {missing[label]: each for label, each in found.items()}
         return {word: self._looked_up[word] for word in wanted if self._looked_up[word]}
 

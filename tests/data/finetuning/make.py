@@ -1,6 +1,6 @@
 """Make this folder again: `KALDI_BIN=... PYTHONPATH=.:tests python tests/data/finetuning/make.py`.
 
-model/ is a Vosk folder for the toy language of tests/finetuning/toy.py, with HCLG.fst and a network trained from
+model/ is a Vosk folder for the toy language of tests/support/toy_language.py, with HCLG.fst and a network trained from
 nothing. lookahead/ and ngram/ are its graphs in the two forms of the lookahead pair.
 """
 
@@ -8,10 +8,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from finetuning.toy import DATA, LEXICON, RATE, build_graphs, shell, write_corpus, write_rows
+from support.kaldi_graphs import build_graphs, shell, write_rows
+from support.toy_language import DATA, LEXICON, RATE, write_corpus
 
 import nnet
-from nnet.speech.finetuning.run import finetune
+from nnet.finetuning.run import finetune
 
 NETWORK = """
 input name=input dim=10

@@ -54,7 +54,7 @@ TEXTS = {
     "fbank.conf": "--sample-frequency=8000 # Hz\n--window-type=hamming\n--frame-length=20\n--frame-shift=12.5\n"
     "--snip-edges=false\n--vtln-warp=1.1\n--vtln-low=60\n--low-freq=20\n--num-mel-bins=12\n--energy-floor=1\n",
     "speech/online/conf/online_cmvn.conf": "--cmn-window=5\n--global-frames=2\n--norm-vars=true\n--skip-dims=0:1\n",
-    "tuned/finetune/scores.tsv": 'utterance\tscore\tsuspect\ttext\na\t-3.5\tyes\t"a ""dog"""\nb\t0.1\tno\tits\n',
+    "tuned.run/run.json": '{"format": "nnet-finetune 1", "training": [[0, 0, 2, 0.0, 1.5]], "published": ["ab am/x"]}',
     "compute.conf": "--frames-per-chunk=20 # frames\n--apply-exp\n--acoustic-scale='0.5' --use-gpu=no\n",
     "all.edits": "set-dropout-proportion name=d* proportion=0.125; set-learning-rate-factor learning-rate-factor=2\n"
     "apply-svd name=next bottleneck-dim=3\nreduce-rank name=wide rank=3\nconvert-to-fixed-affine name=wide\n"

@@ -21,7 +21,7 @@ from nnet.cli.programs.features import _read_warps
 from nnet.components import Component
 from nnet.corpora.corpus import read_corpus
 from nnet.corpora.problems import Problems
-from nnet.finetuning.out_folder import OutFolder
+from nnet.finetuning.records import RunRecords
 from nnet.formats.fst import read_fst
 from nnet.formats.fst.header import read_symbol_file
 from nnet.formats.io.files import read_matrix, read_object, read_vector
@@ -165,7 +165,7 @@ def _read_transitions(path):
 
 def _ask_tree(path):
     tree = read_tree(path)
-    tree.pdf(range(tree.width), pdf_class=0)
+    tree.pdfs([0, 1], 1, [0, 2], pdf_class=0)
 
 
 def _read_phrases(path):
@@ -203,14 +203,9 @@ def _recordings():
         Target("utt2spk", 150, read_utt2spk, contents("data/utt2spk")),
         in_place("text", 50, lambda _: _read_corpus(Path("data")), "data/text"),
         in_place("transcript", 50, lambda _: _read_corpus(Path("transcribed")), "transcribed/a.txt", blamed="transcr"),
-        in_place("scores-tsv", 50, _read_scores, "tuned/finetune/scores.tsv"),
+        in_place("run-json", 50, lambda _: RunRecords(Path("tuned")).read(), "tuned.run/run.json"),
         Target("manifest", 150, _read_corpus, contents("manifest.?sv")),
     ]
-
-
-def _read_scores(path):
-    rows = OutFolder(Path("tuned"), Path("model")).read_table(path.name, ["utterance", "score", "suspect", "text"])
-    assert all(len(row) == 4 for row in rows)
 
 
 def _read_sounds(source, segments=None):
