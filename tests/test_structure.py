@@ -25,6 +25,7 @@ LAYERS = [
     "export",
     "torch",
     "testing",
+    "tasks",
     "cli",
     "__main__",
 ]

@@ -16,7 +16,7 @@ import nnet
 from nnet import limits
 from nnet.cli import run
 from nnet.cli.programs import NAMESAKES, PROGRAMS
-from nnet.components.catalog import MODULES
+from nnet.components.catalog import BUILT_IN
 from nnet.xconfig.layer import LAYER_TYPES
 
 
@@ -103,7 +103,7 @@ def test_the_api_programs_and_extras_are_listed():
 
 def test_the_components_and_layers_are_listed():
     table = section("docs/components.md", "Kaldi types").partition("|")[2]
-    assert {f"{name}Component" for name in quoted(table)} == MODULES.keys()
+    assert {f"{name}Component" for name in quoted(table)} == set(BUILT_IN)
     ours = [keyword for keyword, layer in LAYER_TYPES.items() if layer.build.__module__.startswith("nnet.")]
     assert unmatched(ours, quoted(section("docs/xconfig.md", "Layers"))) == []
 

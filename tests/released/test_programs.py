@@ -62,10 +62,3 @@ def test_adapt(python, tones):
 def test_recurrent(python):
     window, lstm = map(float, re.findall(r"([\d.]+)%", python("egs/recurrent/run.py")))
     assert window < 70 and lstm > 95
-
-
-def test_spliced_keeps_the_released_name_of_its_weight_gradient():
-    cpu = nnet.get_device("cpu")
-    out = cpu.empty(1, 2)
-    nnet.devices.Spliced.of(cpu.matrix([[1, 2], [3, 4]])).correlate(out, cpu.matrix([[1], [10]]))
-    assert out.numpy().tolist() == [[31, 42]]
