@@ -29,17 +29,24 @@ def _is_ours(path: Path) -> bool:
 
 def _rows(path: Path) -> list[tuple[str, list[str]]]:
     lines = ((number, line) for number, line in numbered_lines(read_text(path)) if line.strip("| \t"))
-    return [(f"{path}: line {number}", [field.strip() for field in line.split("|")]) for number, line in lines]
+    return [
+        (f"{path}: line {number}", [field.strip() for field in line.rstrip("| ").split("|")]) for number, line in lines
+    ]
 
 
 def read(listing: Path, source: Source) -> Iterator[GivenUtterance]:
     rows = _rows(listing)
-    triples = [fields for _, fields in rows if len(fields) == 3 and fields[2]]
-    is_third_text = 2 * sum(len(fields[2]) for fields in triples) > sum(len(fields[1]) for fields in triples)
+    is_third_text = not _is_third_the_speaker([fields for _, fields in rows if len(fields) == 3])
     for place, (name, *texts) in rows:
         with source.problems.noted("row"):
-            if len(texts) not in (1, 2):
+            if len(texts) > 2:
                 raise FormatError(f"{place}: expected 2 or 3 fields between bars, found {len(texts) + 1}")
             audio = source.find_audio(name.strip('"'), listing, place)
-            text = texts[-1] if is_third_text and texts[-1] else texts[0]
+            text = "".join(texts[-1:] if is_third_text else texts[:1])
             yield GivenUtterance(source.recording(audio, place), text, str(listing.parent))
+
+
+def _is_third_the_speaker(rows: list[list[str]]) -> bool:
+    """Speakers are single words: numbers, or names that repeat more than the second fields do."""
+    seconds, thirds = {row[1] for row in rows}, {row[2] for row in rows}
+    return not any(" " in each for each in thirds) and (all(map(str.isdigit, thirds)) or len(thirds) < len(seconds))
