@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +13,8 @@ from numpy.typing import NDArray
 from nnet.errors import FormatError
 from nnet.formats.egs import NnetIo, read_indexes, read_io, write_indexes, write_io
 from nnet.formats.fst import Fst, read_embedded_fst, write_embedded_fst
+from nnet.formats.fst.layouts import read_compact_list
+from nnet.formats.fst.lists import FstList
 from nnet.formats.io.stream import Reader, Writer
 from nnet.limits import MAX_DIM
 
@@ -27,7 +31,7 @@ class StoredSupervision:
     num_sequences: int
     frames_per_sequence: int
     label_dim: int  # the number of pdfs
-    fsts: tuple[Fst, ...]
+    fsts: Sequence[Fst]
     e2e: bool = False
     alignment_pdfs: NDArray[np.int32] | None = None  # a random path, in unconstrained egs that are not merged
 
@@ -83,13 +87,18 @@ def _read_supervision(reader: Reader) -> StoredSupervision:
     e2e = reader.accept("<End2End>") and reader.read_bool()  # older egs lack the token
     if e2e:
         reader.expect("<Fsts>")
-        fsts = tuple(_read_graph(reader) for _ in range(num_sequences))
+        fsts = _read_graphs(reader, num_sequences)
         reader.expect("</Fsts>")
     else:
         fsts = (_read_graph(reader),)
     alignment_pdfs = np.array(reader.read_ints(), np.int32) if reader.accept("<AlignmentPdfs>") else None
     reader.expect("</Supervision>")
     return StoredSupervision(weight, num_sequences, frames_per_sequence, label_dim, fsts, e2e, alignment_pdfs)
+
+
+def _read_graphs(reader: Reader, count: int) -> Sequence[Fst]:
+    at_once = read_compact_list(reader, count) if reader.binary and count else None
+    return at_once or tuple(_read_graph(reader) for _ in range(count))
 
 
 def _read_graph(reader: Reader) -> Fst:
@@ -137,10 +146,15 @@ def _fault_in_output(output: ChainOutput) -> str | None:
 def _is_grid(indexes: NDArray[np.int32], sequences: int, frames: int) -> bool:
     first = int(indexes[0, 1])
     step = int(indexes[sequences, 1]) - first if frames > 1 else 1
+    return step > 0 and indexes.astype(np.int64).tobytes() == _grid(first, step, sequences, frames)
+
+
+@lru_cache(maxsize=16)
+def _grid(first: int, step: int, sequences: int, frames: int) -> bytes:
     grid = np.zeros((frames, sequences, 3), np.int64)
     grid[:, :, 0] = np.arange(sequences)
     grid[:, :, 1] = first + step * np.arange(frames)[:, None]
-    return step > 0 and np.array_equal(indexes, grid.reshape(-1, 3))
+    return grid.tobytes()
 
 
 def _fault_in_supervision(supervision: StoredSupervision) -> str | None:
@@ -150,9 +164,10 @@ def _fault_in_supervision(supervision: StoredSupervision) -> str | None:
         return f"has {supervision.label_dim} pdfs; the limit is {MAX_DIM}"
     if len(supervision.fsts) != (supervision.num_sequences if supervision.e2e else 1):
         return f"has {len(supervision.fsts)} graphs for {supervision.num_sequences} sequences"
-    if not all(fst.is_acceptor for fst in supervision.fsts):
+    graphs = FstList.of(supervision.fsts)
+    labels = graphs.ilabel
+    if labels is not graphs.olabel and not np.array_equal(labels, graphs.olabel):
         return "has a graph whose input and output labels differ"
-    labels = np.concatenate([fst.ilabel for fst in supervision.fsts])
     for label in labels.min(initial=1), labels.max(initial=1):
         if not 1 <= label <= supervision.label_dim:
             return f"has a graph with the label {label}, which is out of the range 1 to {supervision.label_dim}"

@@ -6,6 +6,7 @@ import re
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ _ESCAPE = 127
 _ESCAPED_SIZE = 16
 _ESCAPED_RUN = re.compile(rb"(?:\x7f.{15})++", re.DOTALL)
 _MAX_STEP = 124
-_MAX_CACHED = 1 << 12  # indexes in a list whose decoding is kept
+_MAX_CACHED = 1 << 16  # indexes in a list whose decoding is kept
 _AFTER_TEXT_INDEXES = re.compile(rb"[\[rS\0]")  # in `[`, `rows=` or `<Supervision>`
 
 
@@ -98,7 +99,7 @@ def _peek_indexes(reader: Reader, count: int) -> tuple[bytes, tuple[range, ...]]
 def _decode_indexes(data: bytes, escaped_runs: tuple[range, ...]) -> NDArray[np.int32] | None:
     """None if the bytes are damaged."""
     codes = np.frombuffer(data, np.int8)
-    escapes = np.array([offset for run in escaped_runs for offset in run], np.intp)
+    escapes = np.fromiter(chain.from_iterable(escaped_runs), np.intp)
     spelt_out = escapes[:, None] + np.arange(1, _ESCAPED_SIZE)
     records = codes[spelt_out].view(SIZED_INT)
     escaped_rows = escapes - (_ESCAPED_SIZE - 1) * np.arange(len(escapes))
@@ -115,7 +116,7 @@ def _decode_indexes(data: bytes, escaped_runs: tuple[range, ...]) -> NDArray[np.
     return indexes
 
 
-_decode_indexes_once = lru_cache(maxsize=64)(_decode_indexes)
+_decode_indexes_once = lru_cache(maxsize=32)(_decode_indexes)
 
 
 def _read_text_indexes(reader: Reader, count: int) -> NDArray[np.int32]:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from nnet.errors import FormatError
 from nnet.formats.io.stream import Array, Reader, Writer, decode, is_number
+from nnet.formats.ragged import offsets, ranges
 from nnet.formats.text.quoting import shown
 from nnet.limits import MAX_DIM, MAX_ELEMENTS
 
@@ -38,7 +39,7 @@ class SparseMatrix:
     def from_rows(cls, rows: Iterable[Iterable[tuple[int, float]]], cols: int) -> SparseMatrix:
         lists = [list(row) for row in rows]
         pairs = np.array([pair for row in lists for pair in row], float).reshape(-1, 2)
-        starts = _starts([len(row) for row in lists])
+        starts = offsets([len(row) for row in lists])
         return cls(starts, pairs[:, 0].astype(np.int32), pairs[:, 1].astype(np.float32), cols)
 
     def __len__(self) -> int:
@@ -58,9 +59,8 @@ class SparseMatrix:
         chosen = rows if isinstance(rows, slice) else np.asarray(rows, np.intp)
         firsts = self.starts[:-1][chosen]
         counts = self.starts[1:][chosen] - firsts
-        starts = _starts(counts)
-        places = np.repeat(firsts - starts[:-1], counts) + np.arange(starts[-1])
-        return SparseMatrix(starts, self.columns[places], self.values[places], self.cols)
+        places = ranges(firsts, counts)
+        return SparseMatrix(offsets(counts), self.columns[places], self.values[places], self.cols)
 
     def to_dense(self) -> NDArray[np.float32]:
         """Values that share a place are added."""
@@ -70,10 +70,6 @@ class SparseMatrix:
         with np.errstate(all="ignore"):
             np.add.at(dense, (self.row_numbers, self.columns), self.values)
         return dense
-
-
-def _starts(counts: ArrayLike) -> NDArray[np.int64]:
-    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
 def _pair_type(float_size: int = 4) -> np.dtype:
@@ -132,7 +128,7 @@ def _binary_rows(reader: Reader, rows: int, prefix: bytes) -> tuple[Array, Array
     counts, pairs = _regular_rows(reader, rows, prefix) or _irregular_rows(reader, rows, prefix)
     if (pairs["int_size"] != 4).any() or (pairs["float_size"] != pairs["value"].itemsize).any():
         raise reader.error("the rows that end here do not hold pairs of an integer and a number")
-    return _starts(counts), pairs["column"], pairs["value"]
+    return offsets(counts), pairs["column"], pairs["value"]
 
 
 def _regular_rows(reader: Reader, rows: int, prefix: bytes) -> tuple[Array, Array] | None:
@@ -205,7 +201,7 @@ def _text_rows(reader: Reader, text: bytes) -> tuple[Array, Array, Array]:
     except ValueError:
         raise _text_error(reader, text) from None
     pairs_per_row = np.diff(np.flatnonzero(ends), prepend=-1) - 1
-    return _starts(pairs_per_row), columns[~ends], values[~ends]
+    return offsets(pairs_per_row), columns[~ends], values[~ends]
 
 
 def _text_error(reader: Reader, text: bytes) -> FormatError:

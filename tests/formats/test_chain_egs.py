@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from nnet.errors import FormatError
+from nnet.formats import chain_egs
 from nnet.formats.chain_egs import ChainExample, read_chain_example
+from nnet.formats.fst.lists import FstList
 from nnet.formats.io.stream import Reader
 from nnet.formats.tables.table import RandomAccessTable, TableWriter, read_table
 
@@ -140,3 +142,22 @@ def test_truncation_is_refused(name):
 def test_damage_is_named(old, new, message):
     with pytest.raises(FormatError, match=message):
         parse(first_value("constrained.cegs.txt").replace(old, new, 1))
+
+
+def graphs_or_error(data):
+    try:
+        graphs = parse(data).outputs[0].supervision.fsts
+    except FormatError as error:
+        return str(error)
+    return [[np.asarray(value).tolist() for value in vars(graph).values()] for graph in graphs]
+
+
+def test_graphs_that_are_read_at_once_are_those_read_one_by_one(monkeypatch):
+    """So too with each byte of them damaged in two ways, when the error must be the same."""
+    data = first_value("e2e-merged.cegs")
+    assert isinstance(parse(data).outputs[0].supervision.fsts, FstList)
+    places = range(data.index(b"<Fsts> ") + 7, data.index(b"</Fsts>"))
+    files = [data, *(data[:at] + bytes([data[at] ^ bits]) + data[at + 1 :] for at in places for bits in (1, 0x80))]
+    at_once = list(map(graphs_or_error, files))
+    monkeypatch.setattr(chain_egs, "read_compact_list", lambda reader, count: None)
+    assert at_once == list(map(graphs_or_error, files))

@@ -16,6 +16,7 @@ Symbols = dict[int, str]  # label -> its name
 
 MAGIC = struct.pack("<i", 2125659606)
 NO_STATE = -1
+PLAIN_HEADER_END = struct.Struct("<8xqqq")  # after the properties: start, states, arcs
 
 _SYMBOLS_MAGIC = struct.pack("<i", 2125658996)
 _NUMBERS = struct.Struct("<iiQqqq")  # version, flags, properties, start, states, arcs
@@ -59,6 +60,11 @@ def skip_padding(reader: Reader, header: FstHeader) -> None:
     """Move to where the next array of the body starts."""
     if header.aligned:
         reader.take(-reader.offset % _ALIGNMENT, "an FST")
+
+
+def plain_header_start(layout: str) -> bytes:
+    """The bytes that start the header of an FST with no symbols and no alignment. `PLAIN_HEADER_END` follows them."""
+    return MAGIC + _packed_string(layout) + _packed_string("standard") + struct.pack("<ii", _VERSION, 0)
 
 
 def _read_string(reader: Reader) -> str:

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import struct
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nnet.errors import FormatError
-from nnet.formats.fst.header import NO_STATE, FstHeader, read_fst_header, skip_padding, write_fst_header
-from nnet.formats.fst.transducer import Fst, offsets
+from nnet.formats.fst.header import (
+    NO_STATE,
+    PLAIN_HEADER_END,
+    FstHeader,
+    plain_header_start,
+    read_fst_header,
+    skip_padding,
+    write_fst_header,
+)
+from nnet.formats.fst.lists import FstList
+from nnet.formats.fst.transducer import Fst
 from nnet.formats.io.stream import Reader, Writer
+from nnet.formats.ragged import offsets
 
 _ARC = np.dtype([("ilabel", "<i4"), ("olabel", "<i4"), ("weight", "<f4"), ("nextstate", "<i4")])
 _CONST_STATE = np.dtype([("final", "<f4"), ("first_arc", "<u4"), ("num_arcs", "<u4"), ("num_epsilons", "<u4", 2)])
@@ -20,6 +31,8 @@ _ADD_ON_MAGIC = struct.pack("<i", 446681434)
 _NO_LABEL = -1  # marks the compact entry that holds a state's final cost
 _EXPANDED, _MUTABLE, _ACCEPTOR = 1, 2, 1 << 16  # properties; OpenFst works the others out when it needs them
 _BLOCK = 1 << 20  # bytes of the vector layout that are taken apart at once
+_COMPACT_START = plain_header_start("compact_acceptor")
+_USUAL_ACCEPTOR, _MAX_LIST = 1 << 10, 1 << 26  # bytes
 
 
 def _read_const(reader: Reader, header: FstHeader) -> Fst:
@@ -47,14 +60,90 @@ def _read_compact_acceptor(reader: Reader, header: FstHeader) -> Fst:
         raise reader.error("the FST is damaged: its states do not share out its arcs")
     skip_padding(reader, header)
     entries = reader.array(_COMPACT_ENTRY, int(first_entry[-1]), f"an FST of {header.num_arcs} arcs")
+    final, first_arc, *columns = _from_compact_entries(first_entry, entries)
+    return Fst(header.start, final, first_arc, *columns, header.input_symbols, header.output_symbols)
+
+
+def _from_compact_entries(
+    first_entry: NDArray, entries: NDArray
+) -> tuple[NDArray, NDArray, NDArray, NDArray, NDArray, NDArray]:
+    """The arrays of an `Fst`, in its order."""
     is_arc = entries["label"] != _NO_LABEL
     (final_entries,) = (~is_arc).nonzero()
-    final = np.full(header.num_states, np.inf, np.float32)
+    final = np.full(len(first_entry) - 1, np.inf, np.float32)
     final[first_entry.searchsorted(final_entries, "right") - 1] = entries["weight"][final_entries]
     first_arc = first_entry - final_entries.searchsorted(first_entry)
     label = entries["label"][is_arc]
-    columns = label, label, entries["weight"][is_arc], entries["nextstate"][is_arc]
-    return Fst(header.start, final, first_arc, *columns, header.input_symbols, header.output_symbols)
+    return final, first_arc, label, label, entries["weight"][is_arc], entries["nextstate"][is_arc]
+
+
+def read_compact_list(reader: Reader, count: int) -> FstList | None:
+    """`count` compact acceptors in a row, taken apart all at once, as Kaldi writes them in chain egs.
+
+    If any is unusual, damaged or empty, it gives None and consumes nothing: reading them one by one names the fault.
+    """
+    if not (pieces := _peek_compact_pieces(reader, count)):
+        return None
+    starts, state_counts = np.array(pieces.starts), np.array(pieces.state_counts)
+    entry_counts = np.frombuffer(b"".join(pieces.entry_ends), "<u4").astype(np.int64)
+    entry_counts -= np.frombuffer(b"".join(pieces.entry_starts), "<u4")
+    if entry_counts.min() < 0:
+        return None
+    entries = np.frombuffer(b"".join(pieces.entries), _COMPACT_ENTRY)
+    final, first_arc, label, _, weight, nextstate = _from_compact_entries(offsets(entry_counts), entries)
+    arcs_in_each = np.diff(first_arc[offsets(state_counts)])
+    with np.errstate(invalid="ignore"):
+        is_sound = (
+            arcs_in_each.min() > 0
+            and label.min() >= 0
+            and (nextstate.view(np.uint32) < state_counts.repeat(arcs_in_each)).all()  # unsigned: negative is large
+            and entries["weight"].min() > -np.inf
+        )
+    if not is_sound:
+        return None
+    reader.advance(pieces.size)
+    return FstList(starts, state_counts, final, np.diff(first_arc), label, label, weight, nextstate)
+
+
+@dataclass
+class _CompactPieces:
+    """Each list has an item for each acceptor."""
+
+    starts: list[int] = field(default_factory=list)
+    state_counts: list[int] = field(default_factory=list)
+    entry_starts: list[bytes] = field(default_factory=list)  # for each state, the offset of its first entry
+    entry_ends: list[bytes] = field(default_factory=list)
+    entries: list[bytes] = field(default_factory=list)
+    size: int = 0  # of all the acceptors, in bytes
+
+
+def _peek_compact_pieces(reader: Reader, count: int) -> _CompactPieces | None:
+    pieces, data = _CompactPieces(), b""
+
+    def reaches(end: int) -> bool:
+        """It waits on a pipe only for the bytes that are needed."""
+        nonlocal data
+        if len(data) < end <= _MAX_LIST and len(reader.peek(end)) == end:
+            data = reader.available(2 * end + _USUAL_ACCEPTOR * count)
+        return len(data) >= end
+
+    for _ in range(count):
+        table = pieces.size + len(_COMPACT_START) + PLAIN_HEADER_END.size
+        if not reaches(table) or not data.startswith(_COMPACT_START, pieces.size):
+            return None
+        start, states, arcs = PLAIN_HEADER_END.unpack_from(data, table - PLAIN_HEADER_END.size)
+        entries = table + 4 * (states + 1)
+        if not 0 <= start < states or arcs < 0 or not reaches(entries) or not data.startswith(bytes(4), table):
+            return None
+        pieces.size = entries + _COMPACT_ENTRY.itemsize * int.from_bytes(data[entries - 4 : entries], "little")
+        if not reaches(pieces.size):
+            return None
+        pieces.starts.append(start)
+        pieces.state_counts.append(states)
+        pieces.entry_starts.append(data[table : entries - 4])
+        pieces.entry_ends.append(data[table + 4 : entries])
+        pieces.entries.append(data[entries : pieces.size])
+    return pieces
 
 
 def _read_vector(reader: Reader, header: FstHeader) -> Fst:

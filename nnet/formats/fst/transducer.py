@@ -1,4 +1,4 @@
-"""A weighted finite-state transducer, as arrays. `fst.py` reads and writes it."""
+"""A weighted finite-state transducer, as arrays. `read_fst` and `write_fst` read and write it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nnet.formats.fst.header import Symbols
+from nnet.formats.ragged import offsets
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +69,3 @@ class Fst:
     @property
     def is_acceptor(self) -> bool:
         return self.ilabel is self.olabel or np.array_equal(self.ilabel, self.olabel)
-
-
-def offsets(counts: ArrayLike) -> NDArray[np.int64]:
-    """Where runs of these lengths start, and then where the last one ends."""
-    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])

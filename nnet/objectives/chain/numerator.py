@@ -43,6 +43,8 @@ from nnet.devices.arcs.packing import ArcRoom
 from nnet.devices.arcs.picking import Pick
 from nnet.errors import ConfigError
 from nnet.formats.fst import Fst
+from nnet.formats.fst.lists import FstList
+from nnet.formats.ragged import offsets
 from nnet.objectives.chain.layout import in_turn, side_by_side
 
 _AFTER_THE_END = -1  # the extra pdf; it sorts first, so it has slot 0
@@ -59,22 +61,12 @@ class _AllArcs(NamedTuple):
     cost: np.ndarray
 
 
-def _all_arcs(acceptors: Sequence[Fst], pdfs: int) -> _AllArcs:
-    sequences = np.arange(len(acceptors))
-    states = np.array([fst.num_states for fst in acceptors])
+def _all_arcs(graphs: FstList, pdfs: int) -> _AllArcs:
+    sequences, states, final, leaving = np.arange(len(graphs)), graphs.state_counts, graphs.final, graphs.arc_counts
     owner = sequences.repeat(states)  # of each state
-    state = np.arange(states.sum()) - (states.cumsum() - states)[owner]
-    steps = np.diff(np.concatenate([fst.first_arc for fst in acceptors]))
-    leaving = np.delete(steps, (states + 1).cumsum()[:-1] - 1)  # without the steps from one graph to the next
-    final = np.concatenate([fst.final for fst in acceptors])
+    state = np.arange(len(owner)) - offsets(states)[owner]
     is_final, end = final < math.inf, states.max()
-    real = _AllArcs(
-        owner.repeat(leaving),
-        state.repeat(leaving),
-        np.concatenate([fst.nextstate for fst in acceptors]),
-        np.concatenate([fst.ilabel for fst in acceptors]) - 1,
-        np.concatenate([fst.weight for fst in acceptors]),
-    )
+    real = _AllArcs(owner.repeat(leaving), state.repeat(leaving), graphs.nextstate, graphs.ilabel - 1, graphs.weight)
     if (wrong := (real.pdf < 0) | (real.pdf >= pdfs)).any():
         sequence, label = real.owner[wrong.argmax()], real.pdf[wrong.argmax()] + 1
         raise ConfigError(f"the graph of sequence {sequence} has the label {label}, out of the range 1 to {pdfs}")
@@ -106,10 +98,11 @@ class NumeratorGraphs:
     """One acceptor for each sequence, with the end states and the slots."""
 
     def __init__(self, acceptors: Sequence[Fst], pdfs: int) -> None:
-        self._starts, self._pdfs = np.array([fst.start for fst in acceptors]), pdfs
+        graphs = FstList.of(acceptors)
+        self._starts, self._pdfs = graphs.starts, pdfs
         if self._starts.min() < 0:
             raise ConfigError(f"the graph of sequence {self._starts.argmin()} is empty")
-        self._arcs = _all_arcs(acceptors, pdfs)
+        self._arcs = _all_arcs(graphs, pdfs)
         self.largest_pdf = int(self._arcs.pdf.max())
         self._tables: dict[bool, NumeratorTables] = {}
 

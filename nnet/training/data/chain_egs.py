@@ -10,7 +10,8 @@ import numpy as np
 
 from nnet.errors import ConfigError, located
 from nnet.formats.chain_egs import ChainExample, ChainOutput
-from nnet.formats.fst import Fst, read_fst
+from nnet.formats.fst import read_fst
+from nnet.formats.fst.lists import FstList
 from nnet.formats.io.files import input_name
 from nnet.formats.sparse import SparseMatrix
 from nnet.indexes import pack, time_of
@@ -102,7 +103,7 @@ class ChainEgs:
         first = outputs[0].supervision
         for output in outputs:
             self._check_pdfs(output)
-        acceptors = [acceptor for output in outputs for acceptor in _acceptors(output)]
+        acceptors = FstList.joined(map(_acceptors, outputs))
         target = ChainSupervision(
             acceptors,
             first.frames_per_sequence,
@@ -152,10 +153,10 @@ class ChainEgs:
             ) from None
 
 
-def _acceptors(output: ChainOutput) -> Sequence[Fst]:
+def _acceptors(output: ChainOutput) -> FstList:
     supervision = output.supervision
     if supervision.e2e:
-        return supervision.fsts
+        return FstList.of(supervision.fsts)
     return split_sequences(supervision.fsts[0], supervision.num_sequences, supervision.frames_per_sequence)
 
 

@@ -12,6 +12,7 @@ from nnet import limits
 from nnet.errors import ConfigError, located
 from nnet.formats.egs import Example, NnetIo
 from nnet.formats.io.files import input_name
+from nnet.formats.ragged import offsets
 from nnet.formats.sparse import SparseMatrix
 from nnet.formats.tables.specifiers import parse_rspecifier
 from nnet.formats.tables.table import read_table
@@ -124,23 +125,27 @@ def merge_ios(examples: Sequence[Sequence[NnetIo]]) -> tuple[dict[str, Rows], in
             if name in merged:
                 raise ConfigError("the example has it twice")
             keys, order = _sorted_rows(indexes)
-        starts = len(indexes) * np.arange(len(ios))  # of each example's rows in the stack
-        by_key_example_sequence = order[:, None, :] + starts[:, None]
-        merged[name] = Rows(keys, _stacked([io.features for io in ios])[by_key_example_sequence.ravel()])
+        merged[name] = Rows(keys, _interleaved([io.features for io in ios], order))
         counts.add(order.shape[1] * len(ios))
     return merged, common_count(counts) if merged else 0
 
 
-def _stacked(matrices: Sequence[np.ndarray | SparseMatrix]) -> np.ndarray | SparseMatrix:
-    """One above another. They are all dense or all sparse."""
-    if len(matrices) == 1:
-        return matrices[0]
-    sparse = [matrix for matrix in matrices if isinstance(matrix, SparseMatrix)]
-    if not sparse:
-        return np.concatenate([np.asarray(matrix) for matrix in matrices])
+def _interleaved(matrices: Sequence[np.ndarray | SparseMatrix], order: np.ndarray) -> np.ndarray | SparseMatrix:
+    """Rows by key, then example, then sequence. `order` is each matrix's row for each [key, sequence]."""
+    starts = order.size * np.arange(len(matrices))  # of each example's rows in the stack
+    rows = (order[:, None, :] + starts[:, None]).ravel()
+    if sparse := [matrix for matrix in matrices if isinstance(matrix, SparseMatrix)]:  # then they all are
+        return _stacked(sparse)[rows]
+    dense = [np.asarray(matrix) for matrix in matrices]
+    values = (dense[0] if len(dense) == 1 else np.concatenate(dense)).take(rows, axis=0)
+    values.flags.writeable = False  # so a GPU's upload need not take a copy first
+    return values
+
+
+def _stacked(sparse: Sequence[SparseMatrix]) -> SparseMatrix:
     row_lengths = np.concatenate([np.diff(matrix.starts) for matrix in sparse])
     return SparseMatrix(
-        starts=np.append(0, row_lengths.cumsum()),
+        starts=offsets(row_lengths),
         columns=np.concatenate([matrix.columns for matrix in sparse]),
         values=np.concatenate([matrix.values for matrix in sparse]),
         cols=sparse[0].cols,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ class Minibatch:
     supervision: dict[str, Supervision[Any]]  # only the objective knows what a target is
     sequences: int
     place: str = ""  # where it came from, for messages
+    _checked_for: object = field(default=None, init=False, repr=False, compare=False)  # the nodes that it fits
 
     @classmethod
     def from_rows(cls, inputs: dict[str, Rows], targets: Mapping[str, Rows], sequences: int) -> Minibatch:
@@ -65,6 +66,9 @@ class Minibatch:
 
     def checked(self, input_dims: Mapping[str, int], outputs: Collection[str]) -> Minibatch:
         """The same data with dense inputs, known to fit these nodes. The objective checks that targets fit."""
+        nodes = dict(input_dims), set(outputs)
+        if self._checked_for == nodes:  # the thread that read it has done the work
+            return self
         for kind, given, known in (("input", self.inputs, input_dims), ("output", self.supervision, outputs)):
             for name in given:
                 if name not in known:
@@ -76,7 +80,9 @@ class Minibatch:
         for name, (keys, _, target) in self.supervision.items():
             if isinstance(target, TargetRows):
                 self._check_rows(name, Rows(keys, target))
-        return replace(self, inputs=inputs)
+        checked = replace(self, inputs=inputs)
+        checked._checked_for = nodes
+        return checked
 
     def _checked_input(self, name: str, rows: Rows, dim: int) -> Rows:
         self._check_rows(name, rows)
