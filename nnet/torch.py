@@ -75,8 +75,8 @@ class Module(torch.nn.Module):
     """`module(x, ivector=None)` is `network.forward`, on tensors, as a part of PyTorch's graph.
 
     The parameters have the network's own memory, so after training `network.write` saves them. One is named as
-    `tdnn1/affine/linear_params`, and is frozen if its component's learning-rate factor is 0, or if the output does
-    not need it.
+    `tdnn1/affine/linear_params`, and is frozen if its component's learning-rate factor is 0, or if neither `node`
+    nor the network's `output` needs it, as for the branch of `output-xent`.
     """
 
     def __init__(
@@ -90,13 +90,15 @@ class Module(torch.nn.Module):
         self._nodes, self._all_components = dict(network.nodes), dict(network.components)  # to notice an edit
         graph = network.runner(node).graph
         self._computed = set(computed_components(graph, ["output"]))
+        # A loss may use the layers between `node` and `output` by itself, as a margin softmax does the last weights.
+        wanted = self._computed.union(computed_components(network, network.nodes.keys() & {"output"}))
         self._components = network.updatable()
         self._places: dict[str, tuple[str, str]] = {}  # the component and field of each parameter
         for name, component in self._components.items():
             for field in component.parameters():
                 key = f"{name}.{field}".replace(".", "/")  # PyTorch keeps dots for its own modules
                 self._places[key] = name, field
-                is_trained = component.learning_rate_factor > 0 and name in self._computed
+                is_trained = component.learning_rate_factor > 0 and name in wanted
                 self.register_parameter(key, torch.nn.Parameter(self._shared(key), is_trained))
         renewed = self._computed - frozen_statistics(graph)
         self.statistics = torch.nn.ModuleList(
@@ -129,7 +131,6 @@ class Module(torch.nn.Module):
     def forward(self, x: torch.Tensor, ivector: torch.Tensor | None = None) -> torch.Tensor:
         if self._nodes != self._network.nodes or self._all_components != self._network.components:
             raise ConfigError("the network has changed since this Module was made: an edited network needs a new one")
-        # Other branches stay out of PyTorch's graph. With gradients of zero, weight decay would shrink them.
         places = {key: place for key, place in self._places.items() if place[0] in self._computed}
         parameters = [getattr(self, key) for key in places]
         for key, parameter in zip(places, parameters):
@@ -138,7 +139,9 @@ class Module(torch.nn.Module):
                     f"'{key}' no longer shares the network's memory: a Module cannot be moved or cast, "
                     "nor given other parameters"
                 )
-        y = _Function.apply(self, torch.is_grad_enabled(), list(places.values()), x, ivector, *parameters)
+        # DistributedDataParallel waits for every parameter. The others get None, as zeros would let weight decay act.
+        others = [getattr(self, key) for key in self._places if key not in places]
+        y = _Function.apply(self, torch.is_grad_enabled(), list(places.values()), x, ivector, *parameters, *others)
         if self.training:
             self._synchronize()
         return y
@@ -210,8 +213,8 @@ class _Function(torch.autograd.Function):
             differentiate,
             {each.name: each.kept for each in module._statistics()},
         )
-        context.places = places
-        context.save_for_backward(x, ivector, *parameters)
+        context.places, context.num_others = places, len(parameters) - len(places)
+        context.save_for_backward(x, ivector, *parameters[: len(places)])
         return torch.from_numpy(y).to(x.device)
 
     @staticmethod
@@ -223,4 +226,4 @@ class _Function(torch.autograd.Function):
         gradients = [
             None if array is None else torch.from_numpy(array).to(like) for array, like in zip(arrays, tensors)
         ]
-        return None, None, None, *gradients
+        return None, None, None, *gradients, *[None] * context.num_others

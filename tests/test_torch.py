@@ -176,7 +176,7 @@ TWO_BRANCHES = """
     relu-batchnorm-layer name=hidden dim=6
     output-layer name=output dim=4 param-stddev=0.3
     relu-batchnorm-layer name=branch input=hidden dim=6
-    output-layer name=output-xent dim=4
+    output-layer name=output-xent dim=4 param-stddev=0.3
     """
 
 
@@ -203,13 +203,14 @@ def test_a_batch_norm_in_eval_mode_keeps_its_statistics():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="its loopback interface has no fixed name")
-def test_distributed_data_parallel_trains_beside_an_unused_branch(tmp_path, monkeypatch):
+@pytest.mark.parametrize("node", ["output", "output-xent"])
+def test_distributed_data_parallel_trains_beside_an_unused_branch(node, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     network = nnet.Network.from_config(TWO_BRANCHES, rng=0)
     before = network.weights()["hidden.affine"]["linear_params"]
     torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), world_size=1, rank=0)
     try:
-        model = torch.nn.parallel.DistributedDataParallel(nnet.torch.Module(network))
+        model = torch.nn.parallel.DistributedDataParallel(nnet.torch.Module(network, node=node))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for seed in range(3):
             torch.manual_seed(seed)
@@ -220,3 +221,11 @@ def test_distributed_data_parallel_trains_beside_an_unused_branch(tmp_path, monk
         torch.distributed.destroy_process_group()
     assert (network.weights()["hidden.affine"]["linear_params"] != before).any()
     assert statistics_of(network)[0] == pytest.approx(36 * (0.8 + 0.8**2 + 0.8**3))
+
+
+def test_a_loss_may_train_the_layers_after_the_node_by_itself():
+    module = nnet.torch.Module(nnet.Network.from_config(TWO_BRANCHES, rng=0), node="hidden.batchnorm")
+    weights, bias = (module.get_parameter(f"output/affine/{name}_params") for name in ("linear", "bias"))
+    torch.manual_seed(0)
+    (module(torch.randn(4, 9, 3)) @ weights.T).square().sum().backward()
+    assert weights.grad.any() and bias.grad is None

@@ -4,11 +4,14 @@ import copy
 import io
 import multiprocessing
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import nnet
+from nnet.components.contract.updatable import empty_gradient
+from nnet.devices.gpu.counting import CountingDevice
 
 NETWORKS = {
     "tdnnf": """
@@ -199,14 +202,41 @@ def test_a_frozen_layer_uses_and_keeps_its_statistics():
     assert network.components["frames.batchnorm"].count > 0
 
 
-def test_batch_norm_of_one_row_is_warned_of(caplog):
+def test_batch_norm_of_one_row_is_refused():
     network = nnet.Network.from_config(NETWORKS["pooling"].replace("tanh-layer", "relu-batchnorm-layer"), rng=0)
     x = np.random.default_rng(0).standard_normal((2, 11, 4))
     network.forward(x, embedding=True)
     network.forward(x[0], embedding=True, training=False)
-    assert not caplog.text
-    network.forward(x[0], embedding=True)
-    assert "'dense.batchnorm' has the statistics of just one row" in caplog.text
+    before = network.components["dense.batchnorm"].to_bytes()
+    with pytest.raises(nnet.ConfigError, match=r"'dense.batchnorm' would have the statistics of just one row"):
+        network.forward(x[0], embedding=True)
+    assert network.components["dense.batchnorm"].to_bytes() == before
+
+
+COMPOSITE = """
+    input-node name=input dim=3
+    component name=c type=CompositeComponent num-components=2 component2='type=BatchNormComponent dim=3' \
+        component1='type=AffineComponent input-dim=3 output-dim=3'
+    component-node name=c component=c input=input
+    output-node name=output input=c
+    """
+
+
+def test_a_batch_norm_inside_a_composite_gathers_statistics():
+    network, x = nnet.Network.from_config(COMPOSITE, rng=0), np.random.default_rng(0).standard_normal((9, 3)) + 5
+    y, backward = network.forward(x)
+    backward(y), backward(y)
+    assert network.components["c"].children[1].count == pytest.approx(0.8 * 9)
+    np.testing.assert_allclose(network.compute(x), y, atol=1e-4)
+
+
+@pytest.mark.parametrize("config", [COMPOSITE, NETWORKS["lstm"]], ids=["composite", "lstm"])
+def test_empty_gradients_are_made_on_the_device(config):
+    network = nnet.Network.from_config(config, CountingDevice(), rng=0)
+    before = replace(network.device.traffic)
+    gradients = [empty_gradient(component) for component in network.updatable().values()]
+    assert network.device.traffic == before
+    assert sum(gradient.num_parameters for gradient in gradients) == network.num_parameters
 
 
 def test_sequences_of_different_lengths_are_no_batch():

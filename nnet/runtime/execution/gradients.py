@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnet.components import RunningStatistics
+from nnet.components import BatchNormComponent, RunningStatistics
+from nnet.components.contract.protocols import Container, leaves
 from nnet.components.contract.updatable import empty_gradient
 from nnet.components.standalone import as_array
 from nnet.devices import Matrix
@@ -73,12 +74,13 @@ class Differentiation:
         self._computation, self._inputs, self._training = computation, inputs, training
         kept = {**kept, **dict.fromkeys(frozen_statistics(graph))} if training else {}
         self._frozen = {name for name, weight in kept.items() if weight is None}
+        norms = _storing_norms(computation, self._frozen) if training else {}
         generator = np.random.default_rng(rng)
         self._generator_at_start = copy.deepcopy(generator)
         self._run_forward(generator, differentiate, store_stats=True)
         self.y = self._from_rows(self._result.outputs["output"])
-        if training:
-            _decay_statistics(computation, kept)
+        for name, norm in norms.items():
+            norm.scale(kept.get(name, STATISTICS_KEPT) or 0.0)
 
     def _run_forward(self, generator: np.random.Generator, differentiate: bool, store_stats: bool) -> None:
         trained = self._computation.graph.updatable() if differentiate else {}
@@ -95,9 +97,12 @@ class Differentiation:
         )
 
     def backward(self, dy: np.ndarray) -> Gradients:
-        if not self._result.outputs:  # an earlier call has used up the tape, so repeat the pass, with the same dropout
+        is_first = bool(self._result.outputs)
+        if not is_first:  # an earlier call has used up the tape, so repeat the pass, with the same dropout
             self._run_forward(copy.deepcopy(self._generator_at_start), differentiate=True, store_stats=False)
         d_inputs = self._result.backward({"output": self._to_rows(dy)})
+        if is_first and self._training:
+            self._store_inner_statistics()
         inputs = {name: derivative.numpy() for name, derivative in d_inputs.items()}
         dx = np.zeros(self._input_shape, self._device.dtype)
         np.add.at(dx.swapaxes(0, 1), self._source_frames, self._from_rows(d_inputs["input"]).swapaxes(0, 1))
@@ -107,6 +112,16 @@ class Differentiation:
             for name, gradient in self._gradients.items()
         }
         return Gradients(weights, inputs)
+
+    def _store_inner_statistics(self) -> None:
+        """A container leaves its batch-norms' statistics with its gradient, in the backward pass."""
+        for name, container in self._computation.graph.updatable().items():
+            if isinstance(container, Container) and name in self._gradients:
+                for member, twin in zip(container.children, leaves(self._gradients[name])):
+                    is_kept = container.learning_rate_factor == 0 and has_statistics(member)
+                    if isinstance(member, RunningStatistics) and has_statistics(twin) and not is_kept:
+                        member.add(1.0, twin)
+                        member.scale(STATISTICS_KEPT)
 
     def _to_rows(self, batch: np.ndarray) -> Matrix:
         return self._device.matrix(batch.swapaxes(0, 1).reshape(-1, batch.shape[2]))
@@ -125,23 +140,24 @@ def frozen_statistics(graph: Graph) -> set[str]:
     return {name for name, each in components.items() if isinstance(each, RunningStatistics) and has_statistics(each)}
 
 
-def _decay_statistics(computation: Computation, kept: StatisticsKept) -> None:
-    """Decay the statistics of the batch-norms that have just stored some."""
+def _storing_norms(computation: Computation, frozen: Collection[str]) -> dict[str, RunningStatistics]:
+    """The batch-norms that will use and store the statistics of this batch. It refuses a batch that is too small."""
     graph, plan = computation.graph, computation.plan
     rows: Counter[str] = Counter()
     for node in plan.nodes.values():
-        if node.component:
+        if node.component and node.component not in frozen:
             rows[node.component] += len(plan.keys(node.name)) * computation.sequences
+    norms = {}
     for name, count in rows.items():
-        component, weight = graph.components[name], kept.get(name, STATISTICS_KEPT)
-        if isinstance(component, RunningStatistics) and not component.test_mode and weight is not None:
-            component.scale(weight)
-            if count == 1:
-                graph.warn_once(
-                    "one row",
-                    f"in training, '{name}' has the statistics of just one row, so its output ignores its input and "
-                    "no gradient gets through it; give a batch of several sequences, or use inference mode",
+        component = graph.components[name]
+        if isinstance(component, RunningStatistics) and not component.test_mode:
+            norms[name] = component
+            if count == 1 and isinstance(component, BatchNormComponent) and component.block_dim == component.dim:
+                raise ConfigError(
+                    f"in training, '{name}' would have the statistics of just one row, and so ignore its input; "
+                    "give a batch of several sequences, or use inference mode"
                 )
+    return norms
 
 
 def _checked_batch(batch: np.ndarray, what: str, ndim: int, dim: int) -> np.ndarray:
