@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from conftest import ROOT
 from support.finetuning import MODEL, NEW_VOICE, QUICK, contents, table, with_graph
-from support.toy_language import LEXICON, SILENCE, build_graphs, shell, write_corpus, write_rows
+from support.kaldi_graphs import build_graphs, shell, write_rows
+from support.toy_language import LEXICON, SILENCE, write_corpus
 
 import nnet
 from nnet.corpora.problems import Problems
