@@ -44,7 +44,7 @@ def x_of(keys: Keys) -> Keys:
 
 
 def distinct(keys: Keys) -> Keys:
-    """Sorted, without repeats. A stable sort is quick on sorted runs, such as the columns of a table of `needs`."""
+    """The keys, sorted and without repeats. A stable sort is quick on sorted runs, as in a table of `needs`."""
     ordered = keys.flatten("F")
     ordered.sort(kind="stable")
     keep = np.empty(len(ordered), bool)

@@ -1,6 +1,6 @@
-"""The public `Network`: a thin face over `graph`, `xconfig` and `runtime`.
+"""The public `Network`: a `Graph`, which is the model, with methods that hand its runs to a `Runner`.
 
-What only some programs use is imported when it is first needed, as that saves start-up time.
+Modules that only some programs use are imported when they are first needed, which saves start-up time.
 """
 
 from __future__ import annotations
@@ -22,27 +22,27 @@ from nnet.formats.io.files import FileOrName, input_name, read_object
 from nnet.formats.text.config import ConfigLine
 from nnet.graph import describe, model_file
 from nnet.graph.building import Config, Seed, config_lines, parse_graph, warn_of_orphans
-from nnet.graph.graph import AnyGraph
+from nnet.graph.graph import AnyGraph, Graph
 from nnet.graph.nodes import Node, OutputNode
 from nnet.indexes import Keys
 from nnet.progress import write_line
 from nnet.runtime.execution.profile import Profile
-from nnet.runtime.execution.runnable import RunnableGraph
 from nnet.runtime.inference.scaling import OutputScaling
 from nnet.runtime.inference.utterances import KeyedInput, compute_outputs
 from nnet.runtime.inputs import ivectors_of_batch
-from nnet.runtime.options import ComputeKeywords, ComputeOptions, EmbedOptions, StreamOptions
+from nnet.runtime.options import ComputeOptions, EmbedOptions, StreamOptions
 from nnet.runtime.planning.plan import DerivTimes, check_recurrences
 from nnet.runtime.precision.precisions import FLOAT32, Precisions
 from nnet.runtime.runner import Computation, Runner
 from nnet.runtime.runners import Runners
 
 if TYPE_CHECKING:
+    from nnet.keywords import ComputeKeywords
     from nnet.runtime.execution.gradients import BackwardFunction
     from nnet.runtime.streaming.streams import Stream
 
 
-class Network(RunnableGraph):
+class Network(Graph):
     """Made by `nnet.read` or `Network.from_config`. Its components may be changed in place at any time.
 
     An acoustic model (.mdl) also has `transitions`, and perhaps `priors`.
@@ -51,7 +51,7 @@ class Network(RunnableGraph):
     precisions: Precisions = FLOAT32  # of a run that names no precision; see `with_precision`
     profile: Profile | None = None  # if set, every run is timed in it
 
-    # Making and changing one
+    # Making and changing a network
 
     def rebuild(self, nodes: Iterable[Node], components: Mapping[str, Component]) -> None:
         super().rebuild(nodes, components)
@@ -105,7 +105,7 @@ class Network(RunnableGraph):
         return network
 
     def edit(self, edits: Config) -> None:
-        """Apply Kaldi's edit directives. Semicolons separate them too."""
+        """Apply Kaldi's edit directives. Lines or semicolons separate them."""
         from nnet.graph.edits.directives import apply_edits, parse_edits, read_edits
 
         if isinstance(edits, str):
@@ -163,7 +163,7 @@ class Network(RunnableGraph):
     @cached_property
     def _runners(self) -> Runners:
         # Given the network itself, they would see its edits, and the cycle would delay freeing device memory.
-        return Runners(_shallow_copy(self, RunnableGraph))
+        return Runners(_shallow_copy(self, Graph))
 
     def _precisions_named(self, precision: str | None) -> Precisions:
         return (
@@ -172,14 +172,14 @@ class Network(RunnableGraph):
             else self._runners.precisions(precision)
         )
 
-    # Using one
+    # Using it
 
     def info(self) -> str:
         """What nnet3-info prints."""
         return describe.info(self)
 
     def write(self, path: FileOrName, binary: bool = True, raw: bool = False) -> None:
-        """In Kaldi's format: a .mdl if it has transitions, unless `raw`. A failure leaves the old file as it was."""
+        """Write Kaldi's format: a .mdl if there are transitions, unless `raw`. A failure leaves the old file alone."""
         model_file.write_model(self, path, binary, raw)
 
     def compute(
@@ -192,7 +192,7 @@ class Network(RunnableGraph):
     ) -> np.ndarray:
         """The output for features of [time, dim], or of [batch, time, dim] with an i-vector for each.
 
-        The keywords are nnet-compute's flags.
+        The keywords are nnet-compute's flags. As there, a recurrence starts afresh in each chunk of `frames_per_chunk`.
         """
         feats = as_array(feats, "the features")
         if feats.ndim != 3 or not len(feats):
@@ -211,9 +211,9 @@ class Network(RunnableGraph):
         node: str = "output",
         precision: str | None = None,
     ) -> Stream:
-        """For an utterance that arrives bit by bit: `push` its frames, and then `finish`.
+        """A stream, for an utterance that arrives bit by bit: `push` its frames, and then `finish`.
 
-        The outputs are those of `compute` with the utterance as one chunk, and the keywords are the same.
+        Its outputs are those of `compute` with the utterance as one chunk, and the keywords mean the same.
         """
         from nnet.runtime.streaming.streams import Stream
 
@@ -265,7 +265,7 @@ class Network(RunnableGraph):
         """
         from nnet.runtime.execution.gradients import forward
 
-        return forward(self.ending_at(node), x, ivector, training, frame_subsampling_factor, embedding, rng)
+        return forward(self.runner(node), x, ivector, training, frame_subsampling_factor, embedding, rng)
 
 
 def _shallow_copy(network: Network, kind: type[AnyGraph]) -> AnyGraph:

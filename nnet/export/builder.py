@@ -29,7 +29,7 @@ class Builder:
         self._made: dict[str, list[str]] = {}
 
     def name(self) -> str:
-        """For a new tensor."""
+        """A name for a new tensor."""
         return f"{self.label.encode(errors='replace').decode()}/{next(self._numbers)}"
 
     def tensor(self, value: Tensor) -> str:
@@ -43,7 +43,7 @@ class Builder:
         return name
 
     def __call__(self, op: str, *inputs: Tensor, **attributes: Any) -> str:
-        """The same operation on the same tensors is written once."""
+        """Write an operation, and return its output. The same operation on the same tensors is written once."""
         names = list(map(self.tensor, inputs))
         key = repr((op, names, attributes))
         if key not in self._made:
@@ -72,7 +72,7 @@ class Builder:
 
     @contextmanager
     def subgraph(self) -> Iterator[list[Proto]]:
-        """The nodes written inside. They may use the tensors written before."""
+        """The list of the nodes that are written inside the block. They may use the tensors written before."""
         outer = self.nodes, self._made
         self.nodes, self._made = [], dict(self._made)
         yield self.nodes

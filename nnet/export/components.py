@@ -48,7 +48,7 @@ class ComponentWriter:
         return self._topology.components[node.component].copy(self.device)
 
     def to_rows(self, tensor: Tensor, dim: int) -> Matrix:
-        """From [frames, batch, dim]."""
+        """A symbolic matrix of a tensor [frames, batch, dim]."""
         return self.device.holding(self._graph("Reshape", tensor, [-1, dim]), dim)
 
     def to_frames(self, rows: Tensor, dim: int) -> str:
@@ -59,7 +59,7 @@ class ComponentWriter:
         self.device.rows = self._graph("Mul", self._timeline.length(grid), self._timeline.batch)
 
     def propagate(self, component: Component, x: Matrix | Spliced, layout: object = None) -> str:
-        """From and to [rows, dim]."""
+        """The tensor [rows, dim] of a component's output."""
         y = self.device.empty(ROWS, component.output_dim)
         given: Any = x  # only a plain LinearMap is given a Spliced
         try:
@@ -71,7 +71,7 @@ class ComponentWriter:
         return self.device.value(y)
 
     def apply(self, component: Component, inputs: list[Matrix]) -> str:
-        """To its input, or to that at each of its offsets."""
+        """Apply a component to its one input, or to its input at each of its time offsets."""
         if isinstance(component, ExportsItself) and component.export_is_current:
             return component.export(self._graph, [self.device.value(matrix) for matrix in inputs])
         if isinstance(component, ReadsOffsets):
@@ -79,6 +79,7 @@ class ComponentWriter:
         return self.propagate(component, inputs[0])
 
     def node(self, name: str, grid: Grid) -> str:
+        """The tensor [frames, batch, dim] of a node outside any recurrence."""
         component, timeline = self.component_of(name), self._timeline
         times, dim = timeline.times(grid), component.input_dim
         self.count_rows(grid)
@@ -130,7 +131,7 @@ class ComponentWriter:
         return graph("Cast", graph("Sub", graph("Gather", running, stop), graph("Gather", running, start)), to=FLOAT)
 
     def _window_source(self, name: str, component: ReadsWindow, grid: Grid) -> Grid:
-        """Every frame that a window covers, short of those too far from any frame of the nodes that it reads."""
+        """Every frame that a window covers, except frames too far from any frame of the nodes that it reads."""
         window, step, period = component.window(), component.input_period, component.output_period
         if len(window) == 1 and period == 1:
             return grid

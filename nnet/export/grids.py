@@ -6,12 +6,10 @@ at a fixed distance from `last`: the last output frame or, for an embedding, the
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
-from nnet import limits
 from nnet.components.contract.across_time import ReadsOffsets, ReadsWindow
 from nnet.errors import ConfigError
 from nnet.graph import descriptor as d
@@ -19,7 +17,9 @@ from nnet.graph.computable import Computable
 from nnet.graph.topology import Topology, stages_of
 from nnet.indexes import Keys, find, frames, time_of, x_of
 from nnet.network import Network
+from nnet.runtime.inputs import input_keys
 from nnet.runtime.planning.plan import Plan
+from nnet.runtime.streaming.lookahead import time_period
 
 _UTTERANCE = 100  # frames; a pooling that reaches this far ahead is taken to cover the utterance
 
@@ -61,7 +61,7 @@ class Grids:
         self.context = network.context()
         topology = network.topology
         self.least = self._shortest_input() - 1 if embedding else 0
-        self.period = _period(topology, subsampling)
+        self.period = time_period(topology, topology.nodes, subsampling)
         lasts = self._sample_lasts()
         plans = {last: Plan(topology, *self._request(last)) for last in lasts}
         self.stages = plans[lasts[-1]].stages
@@ -80,17 +80,14 @@ class Grids:
             self._check(Computable(topology, *self._request(last)), last)
 
     def _sample_lasts(self) -> list[int]:
-        """A period's worth of the shortest utterances, and of some so long that their ends do not meet."""
+        """Values of `last` to plan for: a period of the smallest, and one so large that the ends do not interact."""
         step = 1 if self._embedding else self._subsampling
         far = step * (_UTTERANCE + sum(self.context))
         return [self.least + start + extra for start in (0, far) for extra in range(0, self.period + 3 * step, step)]
 
     def _request(self, last: int) -> tuple[dict[str, Keys], dict[str, Keys]]:
         left, right = (0, 0) if self._embedding else self.context
-        inputs = {
-            name: frames(-left, last + right + 1) if name == "input" else frames(0, 1)
-            for name in self._network.input_dims
-        }
+        inputs = input_keys(self._network.topology, -left, last + right + 1)
         return inputs, {"output": frames(0, 1 if self._embedding else last + 1, self._subsampling)}
 
     def _shortest_input(self) -> int:
@@ -100,7 +97,7 @@ class Grids:
         raise ConfigError("no utterance gives an embedding: 'output' cannot be computed at frame 0")
 
     def _check(self, known: Computable, last: int) -> None:
-        """The graph takes an optional input to exist wherever its grid does."""
+        """The ONNX graph assumes that an optional input exists at every frame of its grid. Check that it does."""
         for name in _optional_sources(known.topology) & set(self.of):
             keys = self.of[name].keys(last)
             if (find(known.keys[name], keys[find(known.candidates[name], keys) >= 0]) < 0).any():
@@ -110,6 +107,7 @@ class Grids:
 
 
 def _fitted(name: str, needed: dict[int, Keys]) -> Grid:
+    """The smallest grid that holds the keys needed for each value of `last`."""
     every = np.concatenate(list(needed.values()))
     if x_of(every).any():
         raise ConfigError(f"node '{name}' cannot be exported: it uses the index x")
@@ -118,16 +116,6 @@ def _fitted(name: str, needed: dict[int, Keys]) -> Grid:
     if len({keys.tobytes() for keys in needed.values()}) == 1:
         return Grid(first, step, int(times.max()), fixed=True)
     return Grid(first, step, max(int(time_of(keys[-1])) - last for last, keys in needed.items() if len(keys)))
-
-
-def _period(topology: Topology, subsampling: int) -> int:
-    parts = [part for name in topology.nodes for root in topology.parts(name) for part in root.walk()]
-    periods = [part.modulus() for part in parts if isinstance(part, d.Round | d.Switch)]
-    windows = [each for each in topology.across_frames.values() if isinstance(each, ReadsWindow)]
-    periods += [max(each.input_period, each.output_period) for each in windows]
-    if (period := math.lcm(*periods)) > limits.MAX_MODULUS:
-        raise ConfigError(f"the network repeats every {period} frames, which is past the limit of {limits.MAX_MODULUS}")
-    return math.lcm(period, subsampling)
 
 
 def _optional_sources(topology: Topology) -> set[str]:

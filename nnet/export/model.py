@@ -109,7 +109,7 @@ def _features(graph: Builder, network: Network, length: str) -> list[Proto]:
 
 
 def _write_nodes(graph: Builder, network: Network, grids: Grids, timeline: Timeline) -> str:
-    """Everything after the input. It gives the output, as [frames, batch, dim]."""
+    """Write every node after the input. Returns the output, as [frames, batch, dim]."""
     topology = network.topology
     writer = ComponentWriter(graph, topology, timeline)
     if "ivector" in grids.of:

@@ -7,13 +7,13 @@ b[t] must compute a[t + 1]: a has a lead of 1.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from nnet.errors import ConfigError
 from nnet.export.grids import Grid
 from nnet.graph.topology import Topology
-from nnet.indexes import frames, time_of
+from nnet.indexes import Keys, frames, time_of
 
 
 class _Read(NamedTuple):
@@ -23,7 +23,7 @@ class _Read(NamedTuple):
 
 
 def step_grids(topology: Topology, grids: Mapping[str, Grid]) -> tuple[Grid, dict[str, int]]:
-    """From the grid of each node of a recurrence: the times of the steps, and each node's lead over those."""
+    """From the grid of each node of a recurrence: the times of the steps, and each node's lead over those times."""
     if len({grid.fixed for grid in grids.values()}) > 1:
         raise ConfigError("the nodes of its recurrence do not end together")
     leads = _leads(topology, list(grids))
@@ -34,7 +34,7 @@ def step_grids(topology: Topology, grids: Mapping[str, Grid]) -> tuple[Grid, dic
 
 
 def _leads(topology: Topology, names: list[str]) -> dict[str, int]:
-    """The least with which every step reads only from the steps before it, or else only from those after it."""
+    """The least leads with which every step reads only from earlier steps, or else only from later ones."""
     reads = [read for name in names for read in _reads(topology, name) if read.source in names]
     for furthest in (max, min):
         leads = dict.fromkeys(names, 0)
@@ -49,12 +49,16 @@ def _leads(topology: Topology, names: list[str]) -> dict[str, int]:
 
 def _reads(topology: Topology, name: str) -> set[_Read]:
     found: set[_Read] = set()
-    for part in topology.parts(name):
-        for t in range(part.modulus()):
-            keys = frames(t, t + 1)
-            if name in topology.across_frames:
-                keys = topology.across_frames[name].needs(keys).ravel()
-            for node, read in part.reads(keys):
-                source, _ = topology.origin[node]
-                found.update(_Read(name, source, int(time) - t) for time in time_of(read))
+    for t in range(math.lcm(*(part.modulus() for part in topology.parts(name)))):
+        for source, times in frames_read(topology, name, frames(t, t + 1)):
+            found.update(_Read(name, source, int(time) - t) for time in times)
     return found
+
+
+def frames_read(topology: Topology, name: str, keys: Keys) -> Iterator[tuple[str, Keys]]:
+    """(source node, times) for each term that a node may read, to be computed at these keys."""
+    if name in topology.across_frames:
+        keys = topology.across_frames[name].needs(keys).ravel()
+    for part in topology.parts(name):
+        for node, read in part.reads(keys):
+            yield topology.origin[node].node, time_of(read)

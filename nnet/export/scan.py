@@ -119,11 +119,11 @@ class Scan:
         return precomputed
 
     def _reads(self, name: str) -> list[tuple[str, int]]:
-        """(node, offset) of what it reads inside the recurrence."""
+        """(node, offset) for all that a node reads inside the recurrence."""
         return [(self._origin(each.node), each.offset) for part in self._inputs[name] for each in part.feedback]
 
     def write(self, wanted: list[str]) -> None:
-        """Write the Scan, and give the timeline these of its nodes."""
+        """Write the Scan, and give the `wanted` nodes to the timeline."""
         graph = self._graph
         reads = [read for name in self._names for read in self._reads(name)]
         backwards = any(offset > 0 for _, offset in reads)

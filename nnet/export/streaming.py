@@ -16,10 +16,9 @@ import numpy as np
 from nnet.errors import ConfigError
 from nnet.export.builder import Builder, Tensor
 from nnet.export.grids import Grid, Grids
-from nnet.export.recurrence import step_grids
+from nnet.export.recurrence import frames_read, step_grids
 from nnet.export.timeline import FrameMask, Held, Timeline, Times
 from nnet.graph.topology import Stage, Topology
-from nnet.indexes import time_of
 from nnet.integers import ceil_div, round_up
 
 _NEVER = 1 << 60  # the last frame of an utterance that has not ended
@@ -49,7 +48,7 @@ class StreamingSchedule:
         return max(latest, round_up(latest - right, subsampling)) + 1
 
     def _plan(self) -> int:
-        """From the output back to the input. It gives the last input frame that the step needs."""
+        """Plan from the output back to the input. Returns the last input frame that the step needs."""
         self.grids = {name: grid for name, grid in self._whole.of.items() if grid.fixed}
         self.earliest: dict[str, int] = defaultdict(lambda: _NEVER)
         self._latest: dict[str, int] = defaultdict(lambda: -_NEVER)
@@ -74,15 +73,10 @@ class StreamingSchedule:
         grid = Grid(first, whole.step, first - whole.step)
         for name in stage.names:
             self.grids[name] = grid.shifted(leads[name])
-            keys = self.grids[name].keys(self.period)
-            if name in self._topology.across_frames:
-                keys = self._topology.across_frames[name].needs(keys).ravel()
-            for part in self._topology.parts(name):
-                for node, read in part.reads(keys):
-                    source, _ = self._topology.origin[node]
-                    if len(read) and source not in stage.names:
-                        self.earliest[source] = min(self.earliest[source], int(time_of(read).min()))
-                        self._latest[source] = max(self._latest[source], int(time_of(read).max()))
+            for source, times in frames_read(self._topology, name, self.grids[name].keys(self.period)):
+                if len(times) and source not in stage.names:
+                    self.earliest[source] = min(self.earliest[source], int(times.min()))
+                    self._latest[source] = max(self._latest[source], int(times.max()))
 
     def history(self, name: str) -> int:
         """How many of a node's frames from before the step are read. The input keeps one at least, for padding."""
@@ -101,7 +95,7 @@ class _Clock(NamedTuple):
 
 
 class StreamTimeline(Timeline):
-    """It reads the graph's inputs `input`, `final`, `state` and `time`."""
+    """The nodes of one step. It reads the graph's inputs `input`, `final`, `state` and `time`."""
 
     def __init__(self, graph: Builder, topology: Topology, whole: Grids, subsampling: int) -> None:
         self.schedule = StreamingSchedule(topology, whole, subsampling)
@@ -158,7 +152,7 @@ class StreamTimeline(Timeline):
             super().hold(name, tensor, grid)
 
     def exists(self, name: str, times: Times) -> FrameMask:
-        """As it would in the whole utterance."""
+        """Where a node would exist in the whole utterance."""
         grid = self._whole.of[name]
         if grid.fixed:
             return super().exists(name, times)
@@ -174,7 +168,7 @@ class StreamTimeline(Timeline):
         self._next_state += tensors
 
     def output(self, frames: Tensor) -> str:
-        """Those of the step's output frames that are in the utterance."""
+        """The step's output frames that are inside the utterance."""
         graph = self._graph
         t = graph("Add", self.times(self.grids["output"]).vector, self._clock.start)
         inside = graph("And", graph("GreaterOrEqual", t, 0), graph("LessOrEqual", t, self._clock.last_output))

@@ -46,7 +46,7 @@ class SymbolicDevice(ReferenceDevice):
         return matrix
 
     def value(self, matrix: Matrix) -> str:
-        """A tensor [rows, cols]."""
+        """The matrix as a tensor [rows, cols]."""
         return self._full(self._reshaped_for(matrix), self.read(matrix), matrix.cols)
 
     def read(self, matrix: Matrix) -> Tensor:

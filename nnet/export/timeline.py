@@ -50,7 +50,7 @@ class Held(NamedTuple):
 
 
 class Timeline:
-    """The nodes of a whole utterance. `last` is the tensor that the grids end by, and it is at least `least`."""
+    """The nodes of a whole utterance. The grids end relative to the scalar tensor `last`, which is at least `least`."""
 
     def __init__(self, graph: Builder, topology: Topology, grids: Mapping[str, Grid], last: str, least: int) -> None:
         self._graph = graph
@@ -93,6 +93,7 @@ class Timeline:
         return aligned and grid.first <= wanted.first and wanted.end <= grid.end
 
     def is_on(self, grid: Grid, t: str, end: Tensor) -> FrameMask:
+        """Which of the times `t` are frames of the grid, if that stops at `end`."""
         graph = self._graph
         inside = graph("And", graph("GreaterOrEqual", t, grid.first), graph("LessOrEqual", t, end))
         if grid.step == 1:
@@ -182,14 +183,14 @@ class Timeline:
     # Values
 
     def columns(self, tensor: Tensor, node: str) -> Tensor:
-        """From the tensor of a node's origin, those of the node."""
+        """A node's columns of its origin's tensor. They are all of it, unless the node is a dim-range."""
         origin, start = self._topology.origin[node]
         if origin == node:
             return tensor
         return self._graph("Slice", tensor, [start], [start + self._topology.dim(node)], [-1])
 
     def _frames(self, node: str, times: Times) -> Tensor:
-        """A frame that the node lacks is given as the nearest that it has."""
+        """A node's values at these times. The nearest frame stands in for one that the node lacks."""
         graph = self._graph
         origin, _ = self._topology.origin[node]
         tensor, grid = self.columns(self.held[origin].tensor, node), self.held[origin].grid
@@ -217,7 +218,7 @@ class Timeline:
         return graph.summed(tensors)
 
     def summands_of(self, name: str, times: Times, optional: bool) -> tuple[list[list[Summand]], FrameMask]:
-        """Those of each part of a node's input, and where that exists. Elsewhere only constants count."""
+        """The summands of each part of a node's input, and where the input exists. Elsewhere only constants count."""
         resolved = [self.resolve(part, times, optional) for part in self._topology.parts(name)]
         exists: FrameMask = None
         if optional:

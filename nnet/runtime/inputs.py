@@ -1,4 +1,4 @@
-"""Checks of the arrays that a caller gives to inference, streams and gradients."""
+"""The inputs `input` and `ivector`, as inference, streams and gradients all take them: their keys and their checks."""
 
 from __future__ import annotations
 
@@ -9,8 +9,23 @@ from numpy.typing import ArrayLike
 
 from nnet.components.standalone import as_array
 from nnet.errors import ConfigError
+from nnet.graph.nodes import InputNode
+from nnet.graph.topology import Topology
+from nnet.indexes import Keys, frames
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def takes_ivector(topology: Topology) -> bool:
+    return isinstance(topology.nodes.get("ivector"), InputNode)
+
+
+def input_keys(topology: Topology, start: int, stop: int) -> dict[str, Keys]:
+    """These frames of `input`, if there are any, and the one `ivector`, if the network takes it."""
+    keys = {"input": frames(start, stop)} if start < stop else {}
+    if takes_ivector(topology):
+        keys["ivector"] = frames(0, 1)
+    return keys
 
 
 def checked_array(values: ArrayLike, what: str, ndim: int, dim: int) -> np.ndarray:

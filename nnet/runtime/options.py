@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
-
 from nnet.errors import ConfigError
 from nnet.limits import MAX_CONTEXT
 from nnet.options import Options, option
@@ -38,22 +36,6 @@ class ComputeOptions(StreamOptions):
     online_ivector_period: int = option(
         0, "frames between the rows of --online-ivectors", at_least=0, at_most=MAX_CONTEXT
     )
-
-
-class ComputeKeywords(TypedDict, total=False):
-    """`ComputeOptions` as keywords, for type checkers."""
-
-    frame_subsampling_factor: int
-    acoustic_scale: float
-    apply_exp: bool
-    use_priors: bool
-    node: str
-    frames_per_chunk: int
-    extra_left_context: int
-    extra_right_context: int
-    extra_left_context_initial: int
-    extra_right_context_final: int
-    online_ivector_period: int
 
 
 class EmbedOptions(Options):

@@ -1,7 +1,6 @@
 """`compute`, `compute_all` and `embed` as Python callers use them."""
 
 from operator import length_hint
-from typing import get_type_hints
 from unittest import mock
 
 import numpy as np
@@ -14,7 +13,6 @@ import nnet
 from nnet import ConfigError, Network
 from nnet.indexes import frames
 from nnet.runtime.inference import utterances as inference
-from nnet.runtime.options import ComputeKeywords, ComputeOptions
 
 ACOUSTIC = """
 input name=ivector dim=2
@@ -81,11 +79,6 @@ def test_a_wrong_type_is_named(keywords, message):
         Network.from_config(ACOUSTIC, rng=0).compute(FEATS, [1, 2], **keywords)
 
 
-def test_the_keywords_for_type_checkers_are_the_options():
-    declared = {name: option.kind for name, option in ComputeOptions.declared().items()}
-    assert {name: kind.__name__ for name, kind in get_type_hints(ComputeKeywords).items()} == declared
-
-
 @pytest.mark.parametrize("keywords", [{}, {"node": "stats-pooling-0-1000"}])
 def test_padding_of_short_utterances_is_mentioned_once(caplog, keywords):
     network = Network.from_config(XVECTOR, rng=0)
@@ -103,10 +96,10 @@ def test_an_acoustic_model_gives_no_embedding(config):
         Network.from_config(config, rng=0).embed(FEATS)
 
 
-def test_a_network_with_no_left_context_gives_its_first_frame_as_in_kaldi_and_warns(caplog):
+def test_a_network_whose_first_output_reads_only_a_few_frames_gives_no_embedding():
     network = Network.from_config(ONE_LAYER.format("Offset(input, 1)"), rng=0)
-    assert_allclose(network.embed(FEATS, min_chunk_size=5), network.compute(FEATS)[0], atol=1e-6)
-    assert caplog.messages == ["nothing in the network pools over time: an embedding comes from only 2 of 30 frames"]
+    with pytest.raises(ConfigError, match=r"nothing in the network pools over time.*only 2 of 30 frames"):
+        network.embed(FEATS, min_chunk_size=5)
 
 
 def test_a_backward_recurrence_gives_an_embedding(caplog):

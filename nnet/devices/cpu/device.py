@@ -13,7 +13,7 @@ import numpy as np
 from nnet import system
 from nnet.devices.cpu import products
 from nnet.devices.cpu.codegen import arc_code, gather_code
-from nnet.devices.cpu.codegen.arguments import GatherArguments, pack
+from nnet.devices.cpu.codegen.arguments import ArcArguments, ArcTableAddresses, GatherArguments, pack
 from nnet.devices.cpu.codegen.kernel_code import kernel_source
 from nnet.devices.cpu.host import Host
 from nnet.devices.cpu.memory import HostPool
@@ -194,12 +194,12 @@ class CpuDevice(Device):
             vectors = arc_code.band_vectors(sequences, lanes, threads if recursion else 1) if arcs.is_shared else 1
             width = vectors * lanes
             variant = arc_code.Variant(arcs.semiring, arcs.is_shared, recursion, vectors, sequences % width > 0)
-            arguments = [out.rows, sequences, arcs.targets, *(table.ctypes.data for table in arcs.tables)]
-            for matrix in (out, left, right, totals or out):
-                arguments += address(matrix), matrix.stride
+            tables = ArcTableAddresses(*(table.ctypes.data for table in arcs.tables))
+            matrices = map(strided, (out, left, right, totals or out))
+            arguments = ArcArguments(out.rows, sequences, arcs.targets, tables, *matrices)
             units = ceil_div(sequences, width) if recursion else out.rows
             function = self.function(arc_code.arc_source, variant)
-            call = task(function, units, struct.pack(arc_code.ARGUMENTS, *arguments))
+            call = task(function, units, pack(arguments))
             self._queue.run_alone(call, units, out, 1 if threads > 1 else units)
 
     def multiply(self, product: Product) -> None:

@@ -23,14 +23,14 @@ class _Cost(NamedTuple):
 
 
 class Profile:
-    """Set as `network.profile`. It waits for the device after every component, so nothing is fused or replayed."""
+    """The time of each component; see `Network.profiled`. It waits for the device after each, so nothing is fused."""
 
     def __init__(self, network: Graph) -> None:
         self._device = network.device
         self._types = {name: component.type for name, component in network.components.items()}
         self.seconds: dict[tuple[str, str], float] = defaultdict(float)  # by component and phase
         self.flops: Counter[str] = Counter()
-        self.shapes: Counter[Hashable] = Counter()  # the passes of each
+        self.shapes: Counter[Hashable] = Counter()  # how many forward passes had each (plan, sequences)
         self._never_replayed = [name for name, each in network.components.items() if not is_replayable(each)]
         self._time_at_lap = time.perf_counter()
         self._flops_at_lap = self._device.flops
@@ -66,7 +66,7 @@ class Profile:
         return "\n".join([*lines, *self._obstacles_to_replay()])
 
     def _obstacles_to_replay(self) -> list[str]:
-        """They slow the job down without the profile, in a way that the table cannot show."""
+        """Lines about what would prevent replay in an ordinary run, which the table cannot show."""
         lines = [f"{self.shapes.total()} passes had {len(self.shapes)} shapes; only one that recurs can be replayed"]
         if self._never_replayed:
             names = ", ".join(f"'{name}'" for name in self._never_replayed)

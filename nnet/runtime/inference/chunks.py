@@ -11,12 +11,12 @@ from nnet.graph.graph import Graph
 from nnet.graph.topology import Topology
 from nnet.indexes import Keys, frames
 from nnet.integers import ceil_div, round_up, round_up_coarsely
-from nnet.runtime.options import ComputeKeywords as ComputeKeywords
-from nnet.runtime.options import ComputeOptions as ComputeOptions
+from nnet.runtime.inputs import input_keys
+from nnet.runtime.options import ComputeOptions
 from nnet.runtime.planning.plan import Plan
 
 _FREE_FRAMES = 2048  # in a chunk whose size cannot change the answer
-_CONTEXTS_PER_CHUNK = 8  # or this many times the context, if that is more
+_CONTEXTS_PER_CHUNK = 8  # such a chunk is at least this many times the context
 _SIZES_PER_CHECK = 256  # see `Chunker.can_be_padded`
 
 
@@ -81,9 +81,7 @@ class Chunker:
     def keys(self, chunk: Chunk) -> tuple[dict[str, Keys], dict[str, Keys]]:
         """The keys of a chunk's inputs and output. Time starts at 0 in every chunk."""
         last = (chunk.size - 1) * self.step
-        inputs = {"input": frames(-chunk.left, last + chunk.right + 1)}
-        if "ivector" in self._network.input_dims:
-            inputs["ivector"] = frames(0, 1)
+        inputs = input_keys(self._network.topology, -chunk.left, last + chunk.right + 1)
         return inputs, {"output": frames(0, last + 1, self.step)}
 
     def frames(self, chunk: Chunk) -> int:
@@ -103,7 +101,7 @@ class Chunker:
     def can_be_padded(self, chunk: Chunk) -> bool:
         """Whether a chunk gives the same outputs as the start of a longer chunk, and so may share its batch.
 
-        That holds for a forward LSTM, and not for a backward one. To find out takes a plan, which is too dear for
+        That holds for a forward LSTM, and not for a backward one. Finding out takes a plan, which is too slow for
         every size. So two sizes that end at the same point of the network's period stand for this one: the shortest,
         and one near the next multiple of _SIZES_PER_CHECK. With a period of 1, sizes 1 and 257 stand for 1 to 255.
         """

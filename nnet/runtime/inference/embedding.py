@@ -14,8 +14,6 @@ from nnet.runtime.inputs import checked_array
 from nnet.runtime.options import EmbedOptions
 from nnet.runtime.runner import Computation, Runner
 
-_NO_POOLING = "nothing in the network pools over time"
-
 
 def embed(runner: Runner, feats: ArrayLike, options: EmbedOptions) -> np.ndarray:
     """The mean over chunks, weighted by length, of the output at frame 0."""
@@ -55,21 +53,16 @@ def pools_over_time(topology: Topology) -> bool:
 
 
 def check_pooling(runner: Runner, length: int) -> None:
-    """Refuse an acoustic model. If it has an output at frame 0 all the same, Kaldi gives that, so only warn.
-
-    A backward recurrence passes: its frame 0 has seen the whole utterance.
-    """
+    """Refuse an acoustic model. A backward recurrence passes, since its frame 0 has seen the whole utterance."""
     if pools_over_time(runner.graph.topology):
         return
     try:
         frames_read = len(first_frame(runner, length).plan.used_keys("input"))
-    except ConfigError as error:
-        raise ConfigError(
-            f"{_NO_POOLING}, so it gives no embedding ({error}); nnet-compute runs an acoustic model"
-        ) from None
-    if frames_read < length:
-        cause = f"{_NO_POOLING}: an embedding comes from only {frames_read} of {length} frames"
-        runner.graph.warn_once("pooling", cause)
+        if frames_read < length:
+            raise ConfigError(f"its first output reads only {frames_read} of {length} frames")
+    except ConfigError as cause:
+        problem = f"nothing in the network pools over time, so it gives no embedding ({cause})"
+        raise ConfigError(f"{problem}; nnet-compute runs an acoustic model") from None
 
 
 def _padded(chunk: np.ndarray, length: int) -> np.ndarray:
@@ -80,6 +73,7 @@ def _padded(chunk: np.ndarray, length: int) -> np.ndarray:
 
 
 def first_frame(runner: Runner, length: int) -> Computation:
+    """The output at frame 0, from `length` frames of input."""
     return runner.computation({"input": frames(0, length)}, {"output": frames(0, 1)})
 
 

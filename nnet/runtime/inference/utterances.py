@@ -23,9 +23,7 @@ from nnet.integers import ceil_div
 from nnet.runtime.inference.batches import Batch, FixedBatcher, PackingBatcher, Piece, SortingBatcher, Utterance
 from nnet.runtime.inference.chunks import Chunk, Chunker
 from nnet.runtime.inference.scaling import OutputScaling
-from nnet.runtime.inputs import check_ivector_use
-from nnet.runtime.inputs import checked_array as checked_array
-from nnet.runtime.inputs import ivectors_of_batch as ivectors_of_batch
+from nnet.runtime.inputs import check_ivector_use, checked_array
 from nnet.runtime.options import ComputeOptions
 from nnet.runtime.runner import Runner
 
@@ -66,7 +64,7 @@ class _Computer:
 
         self._waiting: deque[Utterance] = deque()  # in order, from the first whose batches have not all started
         self._waiting_rows = 0
-        self._running: deque[tuple[Utterance, int]] = deque()  # those before, with the batches started by then
+        self._running: deque[tuple[Utterance, int]] = deque()  # earlier ones, each with `_batches_started` then
         self._batches_started = 0
         self._input_rows = np.zeros(0)  # one array serves all batches, as a new one's pages would have to be cleared
 

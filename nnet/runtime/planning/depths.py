@@ -17,9 +17,9 @@ Integers: TypeAlias = NDArray[np.int64]
 NOT_NEEDED = 0  # in place of the depth of a vertex that no root leads to
 _IN_PROGRESS = -1
 
-# Lengths in keys, tried in turn. A guess can be right if the true period divides one, and the ends are shorter.
+# Periods to try, in keys. A guess can be right if the true period divides it, and the graph's ends are shorter.
 _PERIODS = (12, 180, 1260)
-_KEPT_PERIODS = 4  # half on each side of the cut
+_KEPT_PERIODS = 4  # periods in the short graph: half on each side of the cut
 
 
 class Dependencies(NamedTuple):
@@ -38,7 +38,7 @@ class Dependencies(NamedTuple):
 
 def longest_paths(graph: Dependencies) -> Integers | None:
     """The depth of each vertex, which is 1 if it waits for nothing. None if the roots lead into a cycle."""
-    # What lies beyond the roots may not be needed. If they are few, as when only the last frame is, it may well be.
+    # Try the roots' span, as vertices beyond it may be unneeded; then the whole graph, as the roots may be one frame.
     spans = range(graph.roots.min(), graph.roots.max() + 1), range(graph.size)
     for period, span in itertools.product(_PERIODS, spans):
         guess = _guess(graph, span, period * graph.width)
@@ -50,7 +50,7 @@ def longest_paths(graph: Dependencies) -> Integers | None:
 def _guess(graph: Dependencies, span: range, period: int) -> Integers | None:
     """The depths, if those in the middle of this span all grow by the same amount every `period` vertices."""
     removed_periods = len(span) // period - _KEPT_PERIODS
-    if removed_periods * period < graph.size // 4:  # it would save little
+    if removed_periods * period < graph.size // 4:  # the cut would save little
         return None
     cut = span.start + period * _KEPT_PERIODS // 2
     short_graph = _without(graph, cut, removed_periods * period)
@@ -72,7 +72,7 @@ def _deeper(depths: Integers, gain: Integers | int) -> Integers:
 
 
 def _without(graph: Dependencies, start: int, count: int) -> Dependencies:
-    """With these vertices cut out, and the gap closed. Each edge that remains reaches as far as it did."""
+    """The graph with these vertices cut out, and the gap closed. The other edges reach as far as they did."""
 
     def is_kept(vertices: Integers) -> NDArray[np.bool_]:
         return (vertices < start) | (vertices >= start + count)

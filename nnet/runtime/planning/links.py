@@ -26,7 +26,7 @@ class Link:
     The source's columns start at `column`. If the source is CONSTANT, the target gains just `scale`.
 
     Most links are evenly spaced, and need no gather: [-1, 4, 6, 8] is `count` = 3 positions from `target_start` = 1
-    on, which come from `source_start` = 4 on, with `spacing` = 2. For any other, `spacing` is 0. Positions
+    on, which come from `source_start` = 4 on, with `spacing` = 2. For other links, `spacing` is 0. Positions
     that are known to be consecutive may be given as a range.
     """
 
@@ -78,7 +78,7 @@ class Link:
         return self.spacing == 1 or (self.spacing > 1 and sequences == 1)
 
     def is_plain_view(self, sequences: int) -> bool:
-        """Whether that view is the whole target as it stands."""
+        """Whether a view of the source can serve as the whole target, with no copy."""
         return self.is_full and self.scale == 1 and self.source != CONSTANT and self.is_view(sequences)
 
     def view(self, source: Matrix, width: int, sequences: int) -> Matrix:
@@ -86,7 +86,7 @@ class Link:
         return Matrix(source.buffer, offset, self.count * sequences, width, source.stride * self.spacing)
 
     def _reached(self, source: Matrix, width: int, sequences: int) -> tuple[Matrix, Selection]:
-        """The source from the first row that is read to the last, and the gather from that.
+        """The source from the first row that is read to the last, and the selection that gathers from those rows.
 
         So the steps of a recurrence have equal selections, whose size does not depend on the source's.
         """
@@ -109,16 +109,15 @@ class Link:
         elif self.is_view(sequences):
             if not self.is_full and not add:
                 fill(target, 0.0)
-            rows = self.view(values[self.source], target.cols, sequences)
-            assign(target.row_range(self.target_start * sequences, rows.rows), rows, self.scale, add)
+            self.copy_view(target, values, sequences, add)
         else:
             rows, selection = self._reached(values[self.source], target.cols, sequences)
             gather_rows(target, rows, selection, self.scale, add)
 
-    def overwrite(self, target: Matrix, values: Mapping[str, Matrix], sequences: int) -> None:
-        """For a link that `is_view`: set its rows of the target, and leave the others alone."""
+    def copy_view(self, target: Matrix, values: Mapping[str, Matrix], sequences: int, add: bool = False) -> None:
+        """For a link that `is_view`: set or add to its rows of the target, and leave the others alone."""
         rows = self.view(values[self.source], target.cols, sequences)
-        assign(target.row_range(self.target_start * sequences, rows.rows), rows, self.scale)
+        assign(target.row_range(self.target_start * sequences, rows.rows), rows, self.scale, add)
 
     def backprop(self, d_target: Matrix, d_source: Matrix, sequences: int, add: bool = True) -> None:
         """The transpose of `read`. Without `add`, the link must reach every row of the source."""
@@ -136,7 +135,7 @@ class ColumnBlock(NamedTuple):
     start: int
     width: int
     links: list[Link]
-    backward_links: list[Link]  # those that carry a derivative: no constants, and nothing outside the deriv-times
+    backward_links: list[Link]  # the links that carry a derivative: no constants, and nothing outside the deriv-times
     starts_with_halves: bool = False  # see `are_halves`
 
     def cut(self, rows: slice) -> ColumnBlock:
@@ -156,8 +155,8 @@ class ColumnBlock(NamedTuple):
         """Fill the target, which has just this block's columns."""
         links, add = self.links, False
         if self.starts_with_halves:
-            links[0].overwrite(target, values, sequences)
-            links[1].overwrite(target, values, sequences)
+            links[0].copy_view(target, values, sequences)
+            links[1].copy_view(target, values, sequences)
             links, add = links[2:], True
         for link in links:
             link.read(target, values, sequences, add)
@@ -172,7 +171,7 @@ def _cut(links: list[Link], rows: slice) -> list[Link]:
 
 
 def are_halves(top: Link, bottom: Link) -> bool:
-    """Whether one gives the first rows of the target and the other the rest, so that it need not be cleared first.
+    """Whether `top` fills the target's first rows and `bottom` the rest, so that the target needs no clearing.
 
     That is how a stream joins the rows that it has kept to those that are new.
     """

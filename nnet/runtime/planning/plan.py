@@ -1,6 +1,6 @@
 """The plan of a computation: exactly the rows that Kaldi would compute, as steps on one matrix per node.
 
-A plan is made for one sequence, and serves a batch of any size. It takes three passes:
+A plan is made for one sequence, and serves a batch of any size. Planning has three phases:
 
 1. `Computable` finds which rows of each node the supplied inputs can give.
 2. From the outputs back, each node gets steps for the rows that are read of it, and says which rows it reads in turn.
@@ -111,15 +111,15 @@ class Plan:
         }
 
     def used_keys(self, name: str) -> Keys:
-        """Those of a node that the outputs depend on."""
+        """The keys of a node that the outputs depend on."""
         return union(self._reads.get(name, []))
 
     def keys(self, name: str) -> Keys:
-        """The labels of a matrix."""
+        """The keys that label the rows of a node's matrix."""
         return self.inputs[name] if name in self.inputs else self.nodes[name].keys
 
     def dim(self, name: str) -> int:
-        """The width of a matrix."""
+        """The width of a node's matrix."""
         return self.topology.dim(self.node_of_state.get(name, name))
 
     def schedule(self, stage: Stage) -> Schedule:
@@ -142,7 +142,7 @@ class Plan:
         cause = ", and ".join(supplied) or "it has no input"
         return ConfigError(f"'{name}' cannot be computed at frame {first_missing}: {cause}")
 
-    # Pass 2: steps
+    # Phase 2: steps
 
     def _plan_stage(self, computable: Computable, stage: Stage) -> dict[str, list[list[SumTerm]]]:
         """Give steps to the stage's nodes, and note what they read. Returns each node's terms, for `_link`."""
@@ -170,7 +170,7 @@ class Plan:
                     self._reads[source].append(term.keys if all_true(term.used) else term.keys[term.used])
 
     def _plan_state_output(self, name: str, keys: Keys) -> None:
-        """It is like an output node that reads `name`, and it comes right after that node, whose matrix can then go."""
+        """Output the rows of `name` that a stream keeps. It comes right after the node, so the matrix can go."""
         output = state_out(name)
         node = self.nodes[output] = NodePlan(output, "", KeysByStep.all_at_once(keys))
         self._link(node, [self.dim(name)], [[SumTerm(name, 1.0, keys, np.ones(len(keys), bool))]])
@@ -178,7 +178,7 @@ class Plan:
         place = next((number + 1 for number, stage in enumerate(self.stages) if name in stage.names), 0)
         self.stages.insert(place, Stage([output], recurrent=False))
 
-    # Pass 3: links
+    # Phase 3: links
 
     def _link(self, node: NodePlan, widths: list[int], terms_by_part: list[list[SumTerm]]) -> None:
         """Give the node its blocks, for all its steps at once."""
@@ -198,7 +198,7 @@ class Plan:
             node.limit_derivatives(self._are_in_deriv_times(whole.outputs))
 
     def _links_of(self, term: SumTerm) -> list[Link]:
-        """One link; or in a stream two, if the term reads both carried rows and new ones."""
+        """A term's link; or in a stream two links, if the term reads both carried rows and new ones."""
         if term.node is None:
             return [Link(CONSTANT, 0, term.scale, np.where(term.used, 0, -1))]
         node, column = self.topology.origin[term.node]

@@ -19,9 +19,9 @@ from nnet.runtime.planning.steps import KeysByStep
 
 
 def keys_by_step(computable: Computable, stage: Stage, wanted: Mapping[str, Keys]) -> dict[str, KeysByStep]:
-    """For each node of the stage that has any, all the keys that the `wanted` ones depend on."""
+    """All the keys that the `wanted` keys depend on, by node and step. A node with no such keys is left out."""
     topology = computable.topology
-    # Every (key, node) of the stage is a vertex. `vertices[node]` has the numbers of those that can be computed.
+    # Every (key, node) of the stage is a vertex. `vertices[node]` numbers the vertices that can be computed.
     all_keys, width = union([computable.keys[name] for name in stage.names]), len(stage.names)
     vertices = {name: find(all_keys, computable.keys[name]) * width + place for place, name in enumerate(stage.names)}
     roots = np.concatenate([vertices[name][find(computable.keys[name], wanted[name])] for name in stage.names])
@@ -59,7 +59,7 @@ def _grouped(keys: Keys, depths: Integers) -> KeysByStep:
 def _edges_of(
     computable: Computable, name: str, vertices: Mapping[str, Integers]
 ) -> Iterator[tuple[Integers, Integers, Integers]]:
-    """The readers, sources and lengths of each term that reads inside the recurrence, but for what a stream carries.
+    """The edges (readers, sources, lengths) of each term that reads inside the recurrence, except carried rows.
 
     An edge's length is that in Kaldi's graph, where a descriptor is a node of its own, and so is a dim-range: 2, or 3
     through a range. The lengths decide which rows share a step, and so which rows a batch-norm sees together.

@@ -20,7 +20,7 @@ from nnet.indexes import Mask
 from nnet.runtime.planning.steps import NodePlan, PlanStep
 
 _MIN_ITERATIONS = 10  # with fewer, a loop costs as much to set up as it saves
-_MAX_TRIALS = 64  # of the length of an iteration
+_MAX_TRIALS = 64  # lengths of an iteration that are tried
 
 
 class LoopBounds(NamedTuple):

@@ -15,7 +15,7 @@ from nnet.indexes import BLANK, Keys, Mask, Positions, all_true, find, is_increa
 from nnet.runtime.planning.depths import Integers
 from nnet.runtime.planning.links import ColumnBlock, Link
 
-_MAX_KEPT_STEPS = 2048  # of a node; any others are made anew for each pass
+_MAX_KEPT_STEPS = 2048  # for each node; any more are made anew for each run
 
 
 class KeysByStep(NamedTuple):
@@ -52,7 +52,7 @@ class PlanStep:
 class NodePlan:
     """The steps of a node, whose outputs make up one matrix.
 
-    `whole` is all the steps as if they were one, and a single step is cut from it only when it is asked for: number i
+    `whole` is all the steps as if they were one, and a single step is cut from it only when it is asked for: step i
     has the inputs from `input_bounds[i]` to `input_bounds[i + 1]`, and likewise the outputs. `keys` labels the matrix,
     with BLANK for rows of padding. `component` is the component's name, and is empty for an output node.
     """
@@ -71,7 +71,7 @@ class NodePlan:
 
     @property
     def links(self) -> list[Link]:
-        """Those of all its blocks, for all its steps."""
+        """The links of all the node's blocks, for all its steps."""
         return [link for block in self.whole.blocks for link in block.links]
 
     def limit_derivatives(self, has_derivative: Mask) -> None:
@@ -103,7 +103,7 @@ class NodePlan:
 
 
 def _span(mask: Mask) -> range:
-    """From the first that is true to the last."""
+    """The positions from the mask's first true entry to its last."""
     places = np.flatnonzero(mask)
     return range(places[0], places[-1] + 1) if len(places) else range(0)
 
@@ -124,7 +124,7 @@ def plan_node(computable: Computable, name: str, wanted: KeysByStep) -> tuple[No
 def _arrange(computable: Computable, plan: NodePlan) -> Mask:
     """Let a component that works across frames choose each step's rows. Returns which inputs are not padding.
 
-    It chooses their order, and may pad them: wanted at t = 0, 1, 3, a TDNN also gives t = 2.
+    The component chooses their order, and may pad them: wanted at t = 0, 1, 3, a TDNN also gives t = 2.
     """
     component = computable.topology.across_frames[plan.name]
     all_inputs, all_outputs, labels, are_real = [], [], [], []

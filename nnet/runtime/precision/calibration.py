@@ -28,17 +28,17 @@ class _Budget(NamedTuple):
     """Bounds on the root mean square of the error, as shares of the output's standard deviation."""
 
     scores: float  # 0.02 changes about one best pdf in fifty
-    flat_scores: float  # for scores that differ so little that this is within _NEGLIGIBLE_SCORE
+    flat_scores: float  # the most, where scores differ so little that _NEGLIGIBLE_SCORE is the bound
     embedding: float
 
 
 BUDGETS = {"int8": _Budget(0.02, 0.1, 0.05), "bf16": _Budget(0.01, 0.02, 0.008)}
-_NEGLIGIBLE_SCORE = 0.004  # of a logarithm: 0.4% of the likelihood
+_NEGLIGIBLE_SCORE = 0.004  # an error in a log-likelihood: 0.4% of the likelihood
 _LEAST_WORK = 0.002  # a layer with less than this share of the multiplications has nothing to gain
 
 _SCORED_FRAMES = 96
 _POOLED_FRAMES, _EMBEDDINGS = 250, 4  # one embedding would be too small a sample
-_FINGERPRINT_FRAMES = 32  # if it does not pool
+_FINGERPRINT_FRAMES = 32  # for a network that does not pool
 
 log = logging.getLogger("nnet")
 
@@ -86,7 +86,7 @@ def _choose(probe: _Probe, candidates: frozenset[str]) -> tuple[list[str], float
 
 
 class _Probe:
-    """It runs a network on noise, with the layers that it is given in the precision, and the rest in a finer one."""
+    """Runs a network on noise, with the named layers in the precision under trial, and the rest in a finer one."""
 
     def __init__(self, graph: Graph, precision: str) -> None:
         self._graph, self._precision = graph, precision
@@ -104,7 +104,7 @@ class _Probe:
         return self._run(_noise(length, self._graph.dim("input"))).tobytes()
 
     def outputs(self, names: frozenset[str]) -> np.ndarray:
-        """A row for each frame, or for each embedding."""
+        """The outputs with these layers rounded: a row for each frame, or for each embedding."""
         graph = self._graph
         self._runner.precisions = self.precisions(names)
         if self._pools:
@@ -115,7 +115,7 @@ class _Probe:
         return output[left : left + _SCORED_FRAMES].astype(np.float64)
 
     def exact_outputs(self) -> tuple[np.ndarray, dict[str, float]]:
-        """With each component's share of the multiplications."""
+        """The outputs with every layer in the finer precision, and each layer's share of the multiplications."""
         self._runner.profile = profile = Profile(self._graph)
         outputs = self.outputs(frozenset())
         self._runner.profile = None
@@ -151,5 +151,5 @@ def _gives_embeddings(runner: Runner) -> bool:
 
 
 def _noise(rows: int, cols: int) -> np.ndarray:
-    """Of mean 0 and variance 1, without the time that it takes to import numpy.random."""
+    """Noise of mean 0 and variance 1, without the time that it takes to import numpy.random."""
     return np.sqrt(2) * np.sin(np.arange(rows * cols) ** 2).reshape(rows, cols)

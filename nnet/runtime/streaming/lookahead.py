@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from nnet import limits
@@ -11,9 +11,10 @@ from nnet.components.contract.across_time import ReadsWindow
 from nnet.errors import ConfigError
 from nnet.graph import descriptor as d
 from nnet.graph.graph import Graph
-from nnet.graph.nodes import ComponentNode, InputNode, Node, OutputNode
+from nnet.graph.nodes import ComponentNode, Node, OutputNode
 from nnet.graph.topology import Topology, stages_of
 from nnet.indexes import Keys, Mask, frames, time_of
+from nnet.runtime.inputs import input_keys, takes_ivector
 from nnet.runtime.planning.plan import Plan
 
 _UTTERANCE_FRAMES = 1000  # a pooling that reaches this far is meant to cover the utterance, as an x-vector's is
@@ -23,16 +24,18 @@ def refusal(node: str, cause: str) -> ConfigError:
     return ConfigError(f"the network cannot run as a stream: node '{node}' {cause}")
 
 
-def _takes_ivector(topology: Topology) -> bool:
-    return isinstance(topology.nodes.get("ivector"), InputNode)
-
-
-def input_keys(topology: Topology, start: int, stop: int) -> dict[str, Keys]:
-    """These frames of `input`, if there are any, and the one `ivector`, if the network takes it."""
-    keys = {"input": frames(start, stop)} if start < stop else {}
-    if _takes_ivector(topology):
-        keys["ivector"] = frames(0, 1)
-    return keys
+def time_period(topology: Topology, names: Iterable[str], subsampling: int) -> int:
+    """The frames after which these nodes are computed in the same way again: a multiple of the subsampling."""
+    periods = []
+    for name in names:
+        parts = (part for root in topology.parts(name) for part in root.walk())
+        periods += [part.modulus() for part in parts if isinstance(part, d.Round | d.Switch)]
+        if isinstance(component := topology.across_frames.get(name), ReadsWindow):
+            periods += component.input_period, component.output_period
+    period = math.lcm(subsampling, *periods)
+    if period // subsampling > limits.MAX_MODULUS:
+        raise ConfigError(f"the network repeats every {period} frames, which is past the limit of {limits.MAX_MODULUS}")
+    return period
 
 
 class Lookahead:
@@ -42,8 +45,8 @@ class Lookahead:
     - `reach`: a bound on how far from an output frame anything is read, apart from going round a recurrence.
     - `most_ahead`: the most frames after its own that any output waits for.
     - `start_outputs`: from this output on, how far it waits depends only on its place in the period.
-    - `cautious_topology`: a twin that reads all that the network might.
-    - `timeless`: nodes that are read at a fixed frame, as an i-vector is, and those that they read.
+    - `cautious_topology`: a variant that reads both branches of every Failover.
+    - `timeless`: nodes that are read at a fixed frame, as an i-vector is, and the nodes that they read.
     """
 
     def __init__(self, graph: Graph, subsampling: int) -> None:
@@ -54,7 +57,7 @@ class Lookahead:
         self._names = [name for stage in self._stages for name in stage.names]
         self._check_windows()
         self.timeless = self._find_timeless()
-        self.period = self._find_period(subsampling)
+        self.period = time_period(topology, self._names, subsampling)
         self.reach = sum(topology.reach(name) for name in self._names) + self.period
         self._check_recurrences()
 
@@ -71,22 +74,19 @@ class Lookahead:
         self.start_outputs = len(self._ahead_at_start)
 
     def last_frame_read(self, output: int) -> int:
-        """By this output, counted after subsampling. It is at least the output's own frame."""
+        """The last frame that an output reads, or else its own frame. Outputs are counted after subsampling."""
         if output < self.start_outputs:
             return output * self._subsampling + self._ahead_at_start[output]
         return output * self._subsampling + self._ahead_in_period[output % len(self._ahead_in_period)]
 
-    def _windows(self) -> dict[str, ReadsWindow]:
-        components = {name: self._topology.across_frames.get(name) for name in self._names}
-        return {name: component for name, component in components.items() if isinstance(component, ReadsWindow)}
-
     def _check_windows(self) -> None:
-        for name, component in self._windows().items():
-            window = component.window()
-            for side, length in (("future", window[-1]), ("past", -window[0])):
-                if length >= _UTTERANCE_FRAMES:
-                    bound = f"{length} frames, where a stream takes under {_UTTERANCE_FRAMES}"
-                    raise refusal(name, f"pools over the whole {side} ({bound})")
+        for name in self._names:
+            if isinstance(component := self._topology.across_frames.get(name), ReadsWindow):
+                window = component.window()
+                for side, length in (("future", window[-1]), ("past", -window[0])):
+                    if length >= _UTTERANCE_FRAMES:
+                        bound = f"{length} frames, where a stream takes under {_UTTERANCE_FRAMES}"
+                        raise refusal(name, f"pools over the whole {side} ({bound})")
 
     def _find_timeless(self) -> set[str]:
         topology = self._topology
@@ -104,29 +104,19 @@ class Lookahead:
                         raise refusal(name, f"reads '{node}' at a fixed frame of the utterance")
         for stage in stages_of(moving_reads, ["output"]):
             for name in stage.names:
-                if "ivector" in moving_reads[name] and _takes_ivector(topology):
+                if "ivector" in moving_reads[name] and takes_ivector(topology):
                     raise refusal(name, "reads the i-vector at other frames than ReplaceIndex(ivector, t, 0)")
         return timeless
 
-    def _find_period(self, subsampling: int) -> int:
-        parts = [part for name in self._names for root in self._topology.parts(name) for part in root.walk()]
-        periods = [part.modulus() for part in parts if isinstance(part, d.Round | d.Switch)]
-        for window in self._windows().values():
-            periods += window.input_period, window.output_period
-        period = math.lcm(subsampling, *periods)
-        if period // subsampling > limits.MAX_MODULUS:
-            raise ConfigError(f"a stream would repeat every {period} frames, past the limit of {limits.MAX_MODULUS}")
-        return period
-
     def _check_recurrences(self) -> None:
-        """One that runs backwards computes more for the same outputs when the input goes on for longer."""
+        """A recurrence that runs backwards computes more for the same outputs when the input goes on for longer."""
         recurrences = [stage for stage in self._stages if stage.recurrent]
         if not recurrences:
             return
         topology, outputs = self._topology, {"output": frames(0, self.period)}
         shorter = Plan(topology, input_keys(topology, -self.reach, 2 * self.reach), outputs)
         longer = Plan(topology, input_keys(topology, -self.reach, 4 * self.reach), outputs)
-        for stage in reversed(recurrences):  # from the output back, as all before the culprit computes more too
+        for stage in reversed(recurrences):  # from the output back, as the stages before the culprit compute more too
             for name in reversed(stage.names):
                 if len(longer.used_keys(name)) != len(shorter.used_keys(name)):
                     raise refusal(name, "is in a recurrence that runs backwards, and so needs the whole future")
@@ -152,7 +142,7 @@ class _BothBranches(d.Failover):
 
 
 def _with_both_branches(topology: Topology) -> Topology:
-    """A twin in which Failover(a, b) reads both, as `a` may fail at either end of the utterance."""
+    """A topology in which Failover(a, b) reads both, as `a` may fail at either end of the utterance."""
 
     def changed_part(part: d.Part) -> d.Part:
         if isinstance(part, d.Forward):

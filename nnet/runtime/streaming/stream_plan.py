@@ -1,4 +1,4 @@
-"""The plans of a stream: what each advance computes, and which rows it leaves for the next.
+"""The plans of a stream: what each push computes, and which rows it leaves for the next.
 
 A row is computed by the first output that needs it. A stream's *state* is the rows that have been computed and that
 later outputs will read. For a(t) = f(input(t - 1), input(t + 1)) and output(t) = g(a(t - 1), a(t)):
@@ -21,14 +21,15 @@ import numpy as np
 from nnet.graph.graph import Graph
 from nnet.indexes import Keys, find, frames, pack
 from nnet.integers import ceil_div
+from nnet.runtime.inputs import input_keys
 from nnet.runtime.planning.plan import CarriedRows, Plan
-from nnet.runtime.streaming.lookahead import Lookahead, input_keys, refusal
+from nnet.runtime.streaming.lookahead import Lookahead, refusal
 
 _PLANS_KEPT = 256
 
 
 class StreamPlanner:
-    """It is shared by all streams of a network. Outputs are counted after subsampling.
+    """All streams of a runner share one planner. Outputs are counted after subsampling.
 
     From `warm_up` outputs on, the state repeats every `period` outputs.
     """
@@ -47,13 +48,13 @@ class StreamPlanner:
     # Counting frames
 
     def position(self, outputs: int) -> int:
-        """That of a stream which has given this many outputs."""
+        """The position of a stream that has given this many outputs."""
         return min(outputs, self.warm_up + (outputs - self.warm_up) % self.period)
 
     def input_end(self, outputs: int, is_last: bool = False) -> int:
         """The frame after the last that is fed for this many outputs. The first to be fed is -left_context.
 
-        If they are the utterance's last, it is where `compute` ends its input.
+        If the outputs end the utterance, that is where `compute` ends its input.
         """
         if is_last:
             return (outputs - 1) * self.subsampling + self.right_context + 1
@@ -67,7 +68,7 @@ class StreamPlanner:
         """How many outputs no later frame can change, whether the utterance goes on or ends here."""
         outputs = ceil_div(num_frames, self.subsampling)
         end = min(num_frames, self.input_end(outputs, is_last=True))
-        complete = max((end - self._lookahead.most_ahead) // self.subsampling, 0)  # these at least
+        complete = max((end - self._lookahead.most_ahead) // self.subsampling, 0)  # a lower bound
         while complete < outputs and self._lookahead.last_frame_read(complete) < end:
             complete += 1
         return complete
@@ -78,7 +79,7 @@ class StreamPlanner:
         return {"output": frames(first * self.subsampling, (first + count) * self.subsampling, self.subsampling)}
 
     def _make_plan(self, position: int, count: int, is_last: bool = False) -> Plan:
-        """For the next `count` outputs. Its state comes in the order of `state`, as that of the next plan does."""
+        """The plan of the next `count` outputs. It takes and gives the carried rows in the order of `state`."""
         inputs = input_keys(self.topology, self.input_end(position), self.input_end(position + count, is_last))
         after = {}
         if not is_last:
@@ -103,7 +104,7 @@ class StreamPlanner:
 
         ample_end = (position + self._horizon) * self.subsampling + self._lookahead.reach
         inputs, outputs = input_keys(topology, end, ample_end), self._outputs(position, self._horizon)
-        # The utterance may end at any time and make a Failover turn to its second branch, so keep rows for that too.
+        # The utterance may end at any time and make a Failover use its second branch, so keep rows for that too.
         future = Plan(self._lookahead.cautious_topology, inputs, outputs, state=CarriedRows(before=done))
         state = {name: done[name][find(future.used_keys(name), done[name]) >= 0] for name in sorted(done)}
         return {name: keys for name, keys in state.items() if len(keys)}

@@ -1,4 +1,4 @@
-"""Running a network on frames as they arrive. docs/streams.md is the manual, and `stream_plan` has the idea."""
+"""Running a network on frames as they arrive. docs/streams.md is the manual, and `stream_plan` the method."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Stream:
         self._frames_pushed = 0
         self._outputs_given = 0
         self._is_finished = False
-        self._owes_rows = False  # during a call, and after one that did not return
+        self._is_mid_call = False  # true during a call, and so after one that was interrupted
         self._waiting = np.zeros((0, self._dims["input"]), self._dtype)  # frames that no plan has been fed yet
         self._last_frame = self._waiting
         self._ivector: np.ndarray | None = None
@@ -71,14 +71,14 @@ class Stream:
         return array, checked_array(ivector, "the i-vector", 1, self._dims["ivector"]).astype(self._dtype)
 
     def _check_can_give(self, outputs: int) -> None:
-        if self._owes_rows:
+        if self._is_mid_call:
             raise ConfigError("the stream was interrupted, and has lost some output; make another")
         if self._is_finished:
             raise ConfigError("the stream has finished; make another for the next utterance")
         if outputs:
             check_ivector_use(self._dims, is_given=self._ivector is not None)
 
-    def _receive(self, frames: np.ndarray, ivector: np.ndarray | None) -> _PendingStep:
+    def _receive(self, frames: np.ndarray, ivector: np.ndarray | None) -> _Advance:
         self._ivector = ivector
         if len(frames):
             if not self._frames_pushed:  # as in `compute`, the first frame is repeated for the left context
@@ -91,21 +91,21 @@ class Stream:
     def _total_outputs(self) -> int:
         return ceil_div(self._frames_pushed, self._planner.subsampling)
 
-    def _close(self) -> _PendingStep:
+    def _close(self) -> _Advance:
         self._is_finished = True
         padding = np.repeat(self._last_frame, self._planner.right_context, axis=0)
         self._waiting = np.concatenate([self._waiting, padding])
         return self._advance_to(self._total_outputs())
 
-    def _advance_to(self, outputs: int) -> _PendingStep:
+    def _advance_to(self, outputs: int) -> _Advance:
         count = outputs - self._outputs_given
-        self._owes_rows = True
-        return _PendingStep(self, np.empty((count, self._dims["output"]), self._dtype), count)
+        self._is_mid_call = True
+        return _Advance(self, np.empty((count, self._dims["output"]), self._dtype), count)
 
 
 @dataclass
-class _PendingStep:
-    """What one call owes to one stream: the last `remaining` of its `rows` have yet to be computed."""
+class _Advance:
+    """The output `rows` of one stream in one call. The last `remaining` of them have yet to be computed."""
 
     stream: Stream
     rows: np.ndarray
@@ -152,26 +152,26 @@ def _place(number: int, streams: Sequence[Stream]) -> str:
     return f"stream {number}" if len(streams) > 1 else ""
 
 
-def _run(advances: list[_PendingStep], is_last: bool) -> list[np.ndarray]:
+def _run(advances: list[_Advance], is_last: bool) -> list[np.ndarray]:
     """Streams at the same position of the same planner can share a plan. Rounds go on until none has work left."""
     while unfinished := [advance for advance in advances if advance.remaining]:
-        groups: dict[tuple[StreamPlanner, int], list[_PendingStep]] = defaultdict(list)
+        groups: dict[tuple[StreamPlanner, int], list[_Advance]] = defaultdict(list)
         for advance in unfinished:
             planner = advance.stream._planner
             groups[planner, planner.position(advance.stream._outputs_given)].append(advance)
         for (planner, position), group in groups.items():
             counts = {advance.remaining for advance in group}
-            count = max(counts) if is_last else _next_count(counts)
+            count = max(counts) if is_last else _outputs_of_round(counts)
             takers = [advance for advance in group if advance.remaining >= count]
             plan = planner.plan(position, count, is_last)
             for batch in _batches(takers, count * planner.subsampling):
                 _run_batch(plan, batch)
     for advance in advances:
-        advance.stream._owes_rows = False
+        advance.stream._is_mid_call = False
     return [advance.rows for advance in advances]
 
 
-def _next_count(counts: set[int]) -> int:
+def _outputs_of_round(counts: set[int]) -> int:
     """How many outputs the next round computes, for the streams that want at least so many.
 
     Streams that want 6 or 7 take two rounds as they are. Those that want anything from 1 to 30 would take thirty, so
@@ -183,14 +183,14 @@ def _next_count(counts: set[int]) -> int:
     return min(2 ** (most.bit_length() - 1), _MAX_COUNT)
 
 
-def _batches(advances: list[_PendingStep], frames_each: int) -> list[list[_PendingStep]]:
-    """Of even size, and no larger than stays in the cache."""
+def _batches(advances: list[_Advance], frames_each: int) -> list[list[_Advance]]:
+    """Batches of even size, each small enough to stay in the cache."""
     most = max(CACHED_ROWS * advances[0].stream._runner.device.batch_factor // frames_each, 1)
     count = ceil_div(len(advances), most)
     return [advances[start::count] for start in range(count)]
 
 
-def _run_batch(plan: Plan, batch: list[_PendingStep]) -> None:
+def _run_batch(plan: Plan, batch: list[_Advance]) -> None:
     streams = [advance.stream for advance in batch]
     computation = Computation(streams[0]._runner, plan, len(streams))
     with computation.inferred(_inputs(plan, streams)) as outputs:
@@ -217,7 +217,7 @@ def _inputs(plan: Plan, streams: list[Stream]) -> dict[str, np.ndarray]:
     return inputs
 
 
-def _deliver(plan: Plan, outputs: Mapping[str, Matrix], batch: list[_PendingStep]) -> None:
+def _deliver(plan: Plan, outputs: Mapping[str, Matrix], batch: list[_Advance]) -> None:
     """Give each stream its output rows and its next state."""
     sequences = len(batch)
     states = [np.zeros((sequences, 0), outputs["output"].device.dtype)]
@@ -232,7 +232,7 @@ def _deliver(plan: Plan, outputs: Mapping[str, Matrix], batch: list[_PendingStep
         y.numpy(out=advance.rows[start : start + count])
         advance.remaining -= count
         stream._outputs_given += count
-        stream._state = state.copy()  # a view would keep the whole batch's alive
+        stream._state = state.copy()  # a view would keep the states of the whole batch alive
         stream._waiting = stream._waiting[frames_fed:]
         if not advance.remaining:
-            stream._waiting = stream._waiting.copy()  # likewise the whole of a long push
+            stream._waiting = stream._waiting.copy()  # a view would keep all of a long push alive

@@ -3,8 +3,8 @@
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from devices.test_arcs import check_every_form
 from support import toy_training as toy
+from support.devices.arc_checks import check_every_form
 
 import nnet
 from nnet.components import component_types

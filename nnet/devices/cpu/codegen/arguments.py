@@ -58,6 +58,28 @@ class GatherArguments(NamedTuple):
     scale: Real
 
 
+class ArcTableAddresses(NamedTuple):
+    starts: Address
+    left: Address
+    right: Address
+    weights: Address
+    shares: Address
+    leaks: Address
+
+
+class ArcArguments(NamedTuple):
+    """Of `arc_code.arc_source`. Each matrix has a row for each frame."""
+
+    frames: Integer
+    sequences: Integer
+    targets: Integer
+    tables: ArcTableAddresses
+    out: Strided
+    left: Strided
+    right: Strided
+    totals: Strided
+
+
 def pack(record: tuple[Any, ...]) -> bytes:
     values: list[float] = []
     for field in record:

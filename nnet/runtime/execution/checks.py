@@ -1,1 +1,0 @@
-from nnet.runtime.inputs import check_ivector_use as check_ivector_use
