@@ -10,7 +10,7 @@ import numpy as np
 
 from nnet.components import Component, RunningStatistics
 from nnet.components.contract.protocols import leaves
-from nnet.components.fields import Role
+from nnet.components.fields import STATISTICS
 from nnet.devices import Matrix
 from nnet.errors import ConfigError, DeviceError, import_extra
 from nnet.network import Network
@@ -36,7 +36,7 @@ class _Statistics(torch.nn.modules.batchnorm._BatchNorm):
         super().__init__(component.output_dim, momentum=1 - STATISTICS_KEPT, affine=False, track_running_stats=False)
         self.name, self.component = name, component
         self._is_fixed = is_fixed  # if so, training does not renew its statistics, so they must not be cleared
-        self._fields = [entry for entry in component.fields if entry.role in (Role.SUM, Role.MEAN, Role.RMS)]
+        self._fields = [entry for entry in component.fields if entry.role in STATISTICS]
         self._agreed: dict[str, torch.Tensor] = {}  # by field: what both sides held when they were last in step
         self.synchronize()
 

@@ -66,7 +66,7 @@ def count_rows(
 
 
 def _shares(count: float, other_count: float) -> tuple[float, float]:
-    """If the counts cancel, the means are added."""
+    """The weight of each mean in the mean of both. If the counts cancel, the means are simply added."""
     whole = (count + other_count) or 1.0
     return count / whole, other_count / whole
 

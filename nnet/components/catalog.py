@@ -11,4 +11,3 @@ load, _, PUBLIC_NAMES = lazy_loader.attach_stub(
 BUILT_IN = [
     name for name in PUBLIC_NAMES if name.endswith("Component") and name not in ("Component", "UpdatableComponent")
 ]
-MODULES = dict.fromkeys(BUILT_IN)

@@ -52,6 +52,6 @@ def _as_typed(value: object) -> str:
 
 
 def keys_help(keys: Iterable[ConfigKey]) -> str:
-    """The required keys come first."""
+    """The end of a component's docstring: a line for each key, with the required keys first."""
     lines = [f"    {key.help_line()}" for key in sorted(keys, key=lambda key: not key.is_required)]
     return "\n".join(["Config keys, with their defaults (as keywords, with underscores):", *lines])

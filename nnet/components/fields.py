@@ -31,7 +31,7 @@ class Kind(NamedTuple):
 
 
 def _finite(read: Callable[[Reader], ArrayLike]) -> Callable[[Reader], ArrayLike]:
-    """The same reading, which refuses what a float32 cannot hold."""
+    """A reader like `read`, which refuses numbers that a float32 cannot hold."""
 
     def checked(reader: Reader) -> ArrayLike:
         value = read(reader)
@@ -44,7 +44,7 @@ def _finite(read: Callable[[Reader], ArrayLike]) -> Callable[[Reader], ArrayLike
 
 
 def _read_number(reader: Reader) -> float:
-    """Infinity is a fair threshold."""
+    """It refuses NaN, but not infinity, which a threshold may be."""
     if np.isnan(value := reader.read_float()):
         raise reader.error("NaN")
     return value
@@ -117,6 +117,7 @@ class Role(Enum):
     LEGACY = "read from older files, and never written"
 
 
+STATISTICS = Role.SUM, Role.MEAN, Role.RMS
 UNSAVED = ""  # the token of a field that files do not hold
 
 # A field's value may be of any type, and its functions get a component whose fields no checker knows.
@@ -126,8 +127,8 @@ Condition = Callable[[Any], object]
 class Field:
     """One row of the table. `field` explains the arguments, and the functions after it declare the other roles."""
 
-    name = ""  # of its attribute
-    initial: float | None = None  # of every element of a trained vector
+    name = ""  # the attribute that holds its value
+    initial: float | None = None  # for a trained vector, the value that every element starts at
 
     def __init__(
         self,
@@ -163,7 +164,7 @@ class Field:
         return ConfigKey(str(self.key), self.default, self.about) if self.key and self.kind.take else None
 
     def configure(self, owner: Owner, options: Options) -> None:
-        """Set it from its config key or its default, if it has either."""
+        """Set the field from its config key or its default, if it has either."""
         value = _evaluated(self.default, owner)
         if self.key and self.kind.take:
             value = self.kind.take(options, str(self.key), value)
@@ -171,13 +172,13 @@ class Field:
             self.put(owner, value)
 
     def put(self, owner: Owner, value: object) -> None:
-        """Set it to a copy of the value, on the owner's device."""
+        """Set the field to a copy of the value, on the owner's device."""
         names = self.into.split() if self.role is Role.LEGACY else [self.name]
         for name in names:
             setattr(owner, name, self.kind.place(value, owner.device))
 
     def read(self, owner: Owner, reader: Reader, last_was_present: bool) -> bool:
-        """Set it from a file, and say whether the file had it."""
+        """Set the field from a file, and say whether the file had it."""
         if self._is_next(reader, last_was_present):
             self.put(owner, self.kind.read(reader))
             return True
@@ -186,7 +187,7 @@ class Field:
         return False
 
     def _is_next(self, reader: Reader, last_was_present: bool) -> bool:
-        """It takes the field's token, if that is there."""
+        """Whether the file has this field next. If so, its token is consumed."""
         if self.token is None:  # the second value after a token
             return last_was_present
         if self.token == UNSAVED:

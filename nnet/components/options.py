@@ -46,7 +46,7 @@ class Options:
     def __init__(self, line: ConfigLine, rng: Seed = None) -> None:
         self.line = line
         self.objects: dict[str, object] = {}  # keywords as they were given
-        self.defaults: dict[str, Any] = {}  # those that the component declares
+        self.defaults: dict[str, Any] = {}  # by key, the defaults that the component declares
         self._seed = rng
 
     @classmethod

@@ -40,7 +40,7 @@ class ComponentLike(Protocol):
 
 
 def require_alike(first: ComponentLike, second: ComponentLike) -> None:
-    """That the parameters of one could be added to those of the other."""
+    """Raise unless the parameters of one could be added to those of the other."""
 
     def outline(component: ComponentLike) -> tuple[object, ...]:
         shapes = [matrix.shape for matrix in component.parameters().values()]
@@ -60,7 +60,7 @@ class Arrangement(NamedTuple):
 
     @classmethod
     def of(cls, component: ComponentLike, offered: Keys, wanted: Keys, sequences: int = 1) -> Arrangement:
-        """For those of the sorted keys `wanted` that can be computed from the sorted keys `offered`."""
+        """The arrangement for whichever of the sorted keys `wanted` can be computed from the sorted keys `offered`."""
         needs = component.needs(wanted)
         present = find(offered, needs) >= 0
         is_computable = component.computable(wanted, present)

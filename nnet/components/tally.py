@@ -6,7 +6,7 @@ from nnet.devices import Device, Matrix, assign
 
 
 class Tally:
-    """It stays on the host, exactly as it was read, until a kernel needs it; `float()` then waits for the device."""
+    """The count stays on the host, exactly as read, until a kernel needs it. `float()` then waits for the device."""
 
     def __init__(self, value: float = 0.0) -> None:
         self._value: float | Matrix = float(value)

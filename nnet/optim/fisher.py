@@ -19,9 +19,9 @@ T = TypeVar("T")
 
 MOST_THREADS = 16
 _SMALLEST = 1e-10  # floor of d and rho
-_SMALLEST_RATIO = 5e-4  # and their floor relative to the largest eigenvalue
+_SMALLEST_RATIO = 5e-4  # their floor relative to the largest eigenvalue
 _LARGEST_CONDITION = 1e6
-_TOLERATED_SKEW = 1e-3  # in R R^T - I
+_TOLERATED_SKEW = 1e-3  # the largest element of R R^T - I that is let stand
 
 
 class Spectrum(NamedTuple):

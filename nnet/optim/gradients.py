@@ -40,7 +40,7 @@ class OuterProduct(NamedTuple):
     bias: Matrix | None
     x: Spliced
     dy: Matrix
-    fishers: tuple[Fisher, Fisher] | None = None  # of x and of dy
+    fishers: tuple[Fisher, Fisher] | None = None  # one for the rows of x, and one for those of dy
 
 
 class Summed(NamedTuple):

@@ -43,7 +43,7 @@ _EARLY_UPDATES = 10  # steps before `update_period` takes effect
 
 
 class _Estimate:
-    """Its matrices are changed in place, so that recorded steps can refer to them."""
+    """An estimate of the Fisher matrix. Its matrices are changed in place, so that recorded steps can refer to them."""
 
     def __init__(self, spectrum: fisher.Spectrum, basis: Matrix) -> None:
         device, rank = basis.device, basis.rows
@@ -125,7 +125,7 @@ class Preconditioner:
         self.frozen = False
         self._calls = 0
         self._estimate: _Estimate | None = None
-        self._pending_rows = 0  # those of an update that waits for the host, if there is one
+        self._pending_rows = 0  # the rows of X in an update that waits for the host; 0 if none does
 
     def precondition(self, rows: Matrix) -> Matrix:
         """Change the rows in place. Returns the 1 x 1 factor that would give them their old Frobenius norm."""
@@ -140,7 +140,7 @@ class Preconditioner:
             if out is not None:
                 _splice(out, x)
             return Correction(None, scale)
-        claim(self)  # a second call would have to wait for the first one's update
+        claim(self)  # a second call in one step waits for the first call's update, which a replay cannot do
         if self._estimate is None:
             self._start(x, device)
         estimate = self._current()
@@ -172,7 +172,7 @@ class Preconditioner:
         return not self.frozen and (past_early <= 0 or past_early % self.update_period == 0)
 
     def settings(self) -> dict[str, float]:
-        """The keywords that make another like it."""
+        """The keywords that make another preconditioner like this one."""
         return {
             "rank": int(self.rank),
             "update_period": int(self.update_period),
@@ -218,7 +218,7 @@ class Preconditioner:
 
     @rounding_to("float32")
     def _start(self, x: Spliced, device: Device) -> None:
-        """A few updates on the first rows are quicker than their eigenvalue decomposition."""
+        """Make the first estimate by a few updates on these rows, which is quicker than decomposing them."""
         rank = min(self.rank, x.cols - 1)
         spectrum = fisher.Spectrum.initial(x.cols, rank)
         row_lengths = np.sqrt(spectrum.shrinkage(self.alpha))[:, None]
@@ -255,7 +255,7 @@ class Preconditioner:
 
 
 def _project(x: Spliced, basis: Matrix) -> tuple[Matrix, Matrix]:
-    """H and |X|^2, in one pass."""
+    """H and |X|^2."""
     projected = basis.device.empty(x.rows, basis.rows)
     energies = basis.device.empty(1, max(1, len(x.parts)))
     if not x.parts:

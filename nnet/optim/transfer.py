@@ -11,7 +11,7 @@ from nnet.devices import Matrix, assign
 
 
 def bundled(matrices: Sequence[Matrix]) -> Matrix:
-    """One row, with their numbers end to end. They are on one device."""
+    """One row that has the numbers of these matrices, which are on one device, end to end."""
     bundle = matrices[0].device.empty(1, sum(matrix.size for matrix in matrices))
     for start, matrix in zip(_starts(matrices), matrices):
         assign(bundle.columns(start, matrix.size).blocks(matrix.cols), matrix)

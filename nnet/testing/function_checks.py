@@ -147,7 +147,7 @@ def agreement(component: Component, rng: np.random.Generator) -> None:
 
 
 def large_arguments(component: Component, rng: np.random.Generator) -> None:
-    """Here a saturated slope, whose float32 error is absolute, may be multiplied by 1e4. That error is allowed for."""
+    """Large inputs magnify float32's error in a saturated slope, so the tolerance follows from a jittered reference."""
     trial = Trial(component, 65, rng)
     x = as_float32(trial.x * _LARGE)
     got = _outcome(trial, component, x)

@@ -12,7 +12,7 @@ from nnet.testing.trial import Check, Trial, as_trained, expect, expect_close
 
 
 def _values(component: Component, *roles: Role) -> dict[str, np.ndarray]:
-    """Those of its fields, and of its children's, that have these roles."""
+    """The values of the fields that have these roles, in a component and its children."""
     found = {}
     children = component.children if isinstance(component, Container) else None
     for entry in component.fields:

@@ -15,7 +15,7 @@ from nnet.indexes import distinct, find, pack
 
 
 class TrialSize(NamedTuple):
-    """Of the outputs that a trial asks for."""
+    """How many values of t, x and n the outputs of a trial have."""
 
     times: int
     xs: int

@@ -112,11 +112,11 @@ class Windows(NamedTuple):
 class ReadsWindow(Component, registered=False):
     """An output sums whichever frames of its window exist, and needs at least one. Its layout is `Windows`."""
 
-    input_period: int  # between the frames of a window
+    input_period: int  # the step in time between the frames of a window
     output_period: int = 1  # a window starts from the output's time, rounded down to a multiple of this
 
     def window(self) -> range:
-        """Its offsets in time."""
+        """The offsets in time of the window's frames."""
         raise NotImplementedError
 
     def needs(self, outputs: Keys) -> Keys:

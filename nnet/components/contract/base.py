@@ -59,13 +59,13 @@ def find_type(name: str, error: Callable[[str], Exception]) -> type[Component]:
 
 
 def defines(cls: type, attribute: str) -> bool:
-    """Whether it has an attribute of its own, in place of the default of `Component`."""
+    """Whether the class has an attribute of its own, in place of the default of `Component`."""
     definer = defining_class(cls, attribute)
     return definer not in (Component, object) and attribute not in vars(definer).get("_restored_defaults", ())
 
 
 def picks_frames(cls: type[Component]) -> bool:
-    """Whether it reads other frames than the one that it computes, or wants its rows in an order of its own."""
+    """Whether the class reads other frames than the one that it computes, or wants its rows in an order of its own."""
     return defines(cls, "needs") or defines(cls, "arrange")
 
 
@@ -123,7 +123,7 @@ class Component:
 
     @property
     def properties(self) -> Property:
-        """By default they follow from the derivative of `function`, or else promise as little as they can."""
+        """Its flags: by default those of the derivative of `function`, or else those that promise least."""
         if self._num_offsets:
             flags = Property.REORDERS_INDEXES | Property.BACKPROP_ADDS
         else:
@@ -184,7 +184,7 @@ class Component:
         self._function.propagate(self, tuple(call.at_offsets(x)) if self._num_offsets else x, y)
 
     def store_stats(self, x: Matrix, y: Matrix, call: Call) -> None:
-        """In training, after propagate. x may have been overwritten, if backprop does not need it."""
+        """Gather statistics in training, after propagate. x may be overwritten, unless backprop needs it."""
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         """Compute dx if it is wanted, and add learning rate * gradient to `to_update`, which may be self.
@@ -239,7 +239,7 @@ class Component:
         return {}
 
     def _add_gradient_rows(self, gradients: dict[str, Matrix]) -> None:
-        """Take those matrices, once they are filled."""
+        """Add the matrices of `_gradient_rows` to the parameters, once backprop has filled them."""
 
     # What a component that is not SIMPLE may also define
 
@@ -259,7 +259,7 @@ class Component:
         """Whatever is worth working out once for matrices with these rows; it comes back as `call.layout`."""
         return None
 
-    # Making one
+    # Construction
 
     @property
     def type(self) -> str:
@@ -268,7 +268,7 @@ class Component:
 
     @staticmethod
     def from_config(line: str | ConfigLine, device: str | Device = "cpu", rng: Seed = None) -> Component:
-        """From a line such as `type=SigmoidComponent dim=10`."""
+        """Make a component from a line such as `type=SigmoidComponent dim=10`."""
         line = ConfigLine.parse(line) if isinstance(line, str) else line
         line.take("name", str, "")
         cls = find_type(line.take("type", str), line.error)
@@ -338,7 +338,7 @@ class Component:
 
     @staticmethod
     def read(reader: Reader | FileOrName, device: str | Device = "cpu") -> Component:
-        """From a file, which is named or open in binary mode, or from the middle of a model."""
+        """Read from a file, which is named or open in binary mode, or from the middle of a model."""
         if not isinstance(reader, Reader):
             with read_object(reader) as opened:
                 return Component.read(opened, device)
@@ -356,7 +356,7 @@ class Component:
         return component
 
     def write(self, writer: Writer | FileOrName, binary: bool = True) -> None:
-        """To a file, which is named or open in binary mode, or to a `Writer`, which has its own `binary`."""
+        """Write to a file, which is named or open in binary mode, or to a `Writer`, which has its own `binary`."""
         if not isinstance(writer, Writer):
             with write_object(writer, binary) as opened:
                 self.write(opened)
@@ -367,7 +367,7 @@ class Component:
         writer.token(f"</{self.type}>")
 
     def to_bytes(self, binary: bool = True) -> bytes:
-        """It as a model file holds it, in binary or in text."""
+        """The component as a model file holds it, in binary or in text."""
         file = io.BytesIO()
         self.write(Writer.open(file, binary))
         return file.getvalue()

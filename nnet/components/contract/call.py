@@ -16,15 +16,15 @@ class Call:
     __slots__ = ("exact", "layout", "memo", "rng", "training")
 
     def __init__(self, training: bool, rng: Generator | None = None, layout: Any = None, exact: bool = False) -> None:
-        self.training = training  # if not, the component behaves as in test mode
+        self.training = training  # if False, the component behaves as in test mode
         # The only source of randomness. It is None only when not training, and so is not worth a test at each use.
         self.rng: Generator = rng  # type: ignore[assignment]
         self.layout = layout  # what `Component.layout` made for these rows
-        self.exact = exact  # if so, backprop gives the true derivative: no clipping, truncation or self-repair
-        self.memo: Any = None  # for propagate to set
+        self.exact = exact  # if True, backprop gives the true derivative: no clipping, truncation or self-repair
+        self.memo: Any = None  # whatever propagate leaves for backprop
 
     def seed(self) -> int:
-        """For `uniform` in a kernel."""
+        """A new seed, for `uniform` in a kernel."""
         return int(self.rng.integers(1 << 24))
 
     def at_offsets(self, x: Matrix) -> list[Matrix]:

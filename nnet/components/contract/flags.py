@@ -9,15 +9,15 @@ class Property(IntFlag):
     SIMPLE = auto()  # row i of the output goes with row i of the input, whatever its index
     UPDATABLE = auto()
     PROPAGATE_IN_PLACE = auto()  # y may be x
-    PROPAGATE_ADDS = auto()  # to what y holds
+    PROPAGATE_ADDS = auto()  # propagate adds to what y holds
     REORDERS_INDEXES = auto()  # it has its own `arrange`
-    BACKPROP_ADDS = auto()  # to what dx holds
+    BACKPROP_ADDS = auto()  # backprop adds to what dx holds
     BACKPROP_NEEDS_INPUT = auto()
     BACKPROP_NEEDS_OUTPUT = auto()
     BACKPROP_IN_PLACE = auto()  # dx may be dy
     STORES_STATS = auto()
     INPUT_CONTIGUOUS = auto()  # x and dx must have no gaps between rows
-    OUTPUT_CONTIGUOUS = auto()  # y and dy likewise
+    OUTPUT_CONTIGUOUS = auto()  # y and dy must have no gaps between rows
     USES_MEMO = auto()
     RANDOM = auto()
 

@@ -18,7 +18,7 @@ def still_describes(cls: type, promise: str, *methods: str) -> bool:
 
 
 def is_older(cls: type, attribute: str, than: str) -> bool:
-    """Whether `cls` finds the attribute further up among its ancestors than the other one."""
+    """Whether `cls` finds the attribute further up among its ancestors than it finds `than`."""
     order = cls.__mro__
     return order.index(defining_class(cls, attribute)) > order.index(defining_class(cls, than))
 

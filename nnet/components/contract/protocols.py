@@ -78,7 +78,7 @@ class LinearMap(Component, registered=False):
     linear_params: Matrix
     bias_params: Matrix
     orthonormal_constraint: float = 0.0  # the trainer keeps W / this semi-orthogonal; if negative, at any scale
-    is_plain: ClassVar[bool] = True  # not in a subclass that redefines propagate or backprop
+    is_plain: ClassVar[bool] = True  # it becomes False in a subclass that redefines propagate or backprop
 
     def __init_subclass__(cls, registered: bool = True) -> None:
         super().__init_subclass__(registered)
@@ -98,7 +98,7 @@ class LinearMap(Component, registered=False):
 
     def check(self) -> None:
         super().check()
-        if Property.PROPAGATE_ADDS not in self.properties:  # as it does without a bias
+        if Property.PROPAGATE_ADDS not in self.properties:  # a map without a bias adds to y
             biases = self.bias_params.cols
             self.require(biases == self.output_dim, f"{biases} biases do not fit {self.output_dim} outputs")
 
@@ -124,7 +124,7 @@ class LinearMap(Component, registered=False):
         return Spliced.of(x)
 
     def _update(self, x: Matrix | Spliced, dy: Matrix, call: Call) -> None:
-        """Take the gradient, if it is trained."""
+        """Add the gradient of the weights and the bias. A map that is not trained does nothing."""
 
 
 class Container(Component, registered=False):
@@ -141,14 +141,14 @@ class OnnxGraph(Protocol):
 class ExportsItself(Component, registered=False):
     """It writes its own ONNX operators, where running its propagate on symbols would fail or be slow."""
 
-    export_is_current: ClassVar[bool] = False  # not in a subclass that changes propagate and leaves export
+    export_is_current: ClassVar[bool] = False  # False in a subclass that changes propagate but not export
 
     def __init_subclass__(cls, registered: bool = True) -> None:
         super().__init_subclass__(registered)
         cls.export_is_current = still_describes(cls, "export", "propagate", "function")
 
     def export(self, graph: OnnxGraph, inputs: list[str]) -> str:
-        """From its input as a tensor [rows, input-dim], or one for each offset, to its output in row order."""
+        """Add its operators, and name their output. Each input is a tensor [rows, input-dim], one for each offset."""
         raise NotImplementedError
 
 
@@ -167,8 +167,9 @@ def is_replayable(component: Component) -> bool:
         return False
     if component._is_function and not vars(component).keys() >= set(component._function.argument_names):
         return False  # an argument is a property, or belongs to the class, and could change unseen
+    cls: type = type(component)
     methods = component.propagate, component.store_stats, component.backprop  # any may have been patched
-    return all(map(_is_nnets_code, methods)) and not _overrides_code_of_a_pass(type(component))
+    return all(map(_is_nnets_code, methods)) and not _overrides_code_of_a_pass(cls)
 
 
 def _is_nnets_code(function: object) -> bool:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from nnet.components.contract.base import Component
 from nnet.components.contract.flags import Property
 from nnet.components.contract.protocols import Container, leaves
-from nnet.components.fields import BOOL, FLOAT, Role, field
+from nnet.components.fields import BOOL, FLOAT, STATISTICS, Role, field
 from nnet.components.options import Options, Seed
 from nnet.components.standalone import require_alike
 from nnet.components.summary import settings
@@ -55,7 +55,7 @@ class UpdatableComponent(Component, registered=False):
         self.learning_rate = float(np.float32(rate) * np.float32(self.learning_rate_factor))
 
     def set_as_gradient(self) -> None:
-        """Make backprop add the plain gradient to it. `scale(0)` clears it."""
+        """Make backprop add the plain gradient to this component's parameters. `scale(0)` clears them."""
         for member in (self, *trained_leaves(self)):
             member.learning_rate, member.is_gradient = 1.0, True
 
@@ -119,7 +119,7 @@ class UpdatableComponent(Component, registered=False):
 
 
 def trained_leaves(component: Component) -> list[UpdatableComponent]:
-    """Those of its `leaves` that have trained parameters."""
+    """Those of the component's `leaves` that have trained parameters."""
     updatable = (leaf for leaf in leaves(component) if isinstance(leaf, UpdatableComponent))
     return [leaf for leaf in updatable if Property.UPDATABLE in leaf.properties]
 
@@ -131,7 +131,7 @@ def zeroed_copy(component: AnyComponent) -> AnyComponent:
     """A copy whose parameters and statistics are zeros. `copy` would take their numbers through the host."""
     device, hollow, shapes = component.device, copy.copy(component), {}
     for entry in component.fields:
-        if entry.role not in (Role.SETTING, Role.LEGACY):
+        if entry.role in (Role.PARAMETER, *STATISTICS):
             value = getattr(component, entry.name)
             setattr(hollow, entry.name, device.empty(0, 0) if isinstance(value, Matrix) else 0.0)
             if isinstance(value, Matrix):

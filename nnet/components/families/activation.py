@@ -40,7 +40,7 @@ Formula = Callable[..., Expr]
 
 REPAIR_PROBABILITY = 0.5  # self-repair acts on this share of minibatches, and is that much stronger when it does
 _STATS_PROBABILITY = 0.5  # the share of minibatches that go into the means of y and of the slope
-_ODERIV_PROBABILITY = 0.75  # and into the root mean square of dy
+_ODERIV_PROBABILITY = 0.75  # the share that go into the root mean square of dy
 _UNSET = -1000.0  # stands for the default threshold
 
 
@@ -276,7 +276,7 @@ class RectifiedLinearComponent(SelfRepairing):
 
         def draw() -> list[float]:
             is_due = self._draw_repair(rng)
-            if is_due:  # as in Kaldi, only a ReLU counts so
+            if is_due:  # as in Kaldi, a ReLU counts its dims only when it repairs them
                 to_update.num_dims_processed += self.block_dim
             return [float(is_due)]
 

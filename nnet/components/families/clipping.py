@@ -291,7 +291,7 @@ class BackpropTruncationComponent(Component):
             crosses = (outputs.t - outputs.n) % self.zeroing_interval < self.recurrence_interval
             return self.device.matrix(crosses[:, None].astype(np.float32)), int(crosses.sum())
 
-        return boundaries  # only backprop calls it
+        return boundaries  # a function, as only backprop needs the boundaries
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
         assign(y, x, self.factor)

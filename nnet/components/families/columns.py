@@ -24,7 +24,7 @@ def _row_norm(x: Expr) -> Expr:
 
 @kernel
 def _row_norm_backward(x: Expr, y: Expr, dy: Expr) -> Expr:
-    """It takes fewer operations than the derived one, and no sum along the row."""
+    """This takes fewer operations than the traced derivative, and no sum along the row."""
     return where(equal(y, 0), 0, x / y * dy)
 
 
@@ -89,7 +89,7 @@ class ElementwiseProductComponent(Reduction):
             product = y
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
-        """It undoes one factor at a time, so that nothing is divided and a zero does no harm."""
+        """Backprop undoes one factor at a time, so that nothing is divided and a zero does no harm."""
         if not dx:
             return
         first, *factors = x.split(self.group_size)
@@ -116,7 +116,7 @@ class ColumnSums(Component, registered=False):
 
     @cached_property
     def _spread(self) -> Selection:
-        """It gives each input column its output column. Its transpose makes the sums."""
+        """A selection that gives each input column its output column. Its transpose makes the sums."""
         return Selection.of(self._destinations(), self.output_dim)
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:

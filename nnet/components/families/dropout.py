@@ -161,7 +161,7 @@ class _SharedRows:
 
 @cache
 def _tiling(width: int, dim: int) -> Selection:
-    """It repeats `width` columns to make `dim`."""
+    """A selection that repeats `width` columns to make `dim`."""
     return Selection.of(np.arange(dim) % width, width)
 
 
@@ -289,7 +289,7 @@ class SpecAugmentTimeMaskComponent(Masking):
         return partial(_multiply, from_host(self.device, rows, 1, draw))
 
     def _kept_frames(self, rng: np.random.Generator, frames: int, sequences: int) -> np.ndarray:
-        """[frames, sequences]: kept and zeroed runs of random lengths take turns."""
+        """[frames, sequences]: kept and zeroed runs of random lengths alternate."""
         zeroed, longest = self.zeroed_proportion, self.time_mask_max_frames
         longest_kept = int(np.clip(longest * (1 - zeroed) / zeroed + 1e-4, 1, 2**31))  # 1e-4 undoes float32 rounding
         shape = frames // 2 + 1, 2, sequences  # more than enough pairs of a kept and a zeroed run

@@ -126,7 +126,7 @@ class GruCore(UpdatableComponent, registered=False):
     def _repair(self, h: Matrix, call: Call) -> Matrix | float:
         """Store the statistics of h, and give the strength of each cell's self-repair.
 
-        As in Kaldi this is asked of the component being updated, so in training it judges by the latest minibatch.
+        As in Kaldi, `self` is the delta here, so in training self-repair judges by the latest minibatch alone.
         """
         if call.exact or not (call.training and h.rows):
             return 0.0

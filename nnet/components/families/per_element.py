@@ -276,7 +276,7 @@ class ScaleAndOffsetComponent(UpdatableComponent):
         _scaled_and_shifted(x.blocks(self.scales.cols), self.scales, self.offsets, out=y.blocks(self.scales.cols))
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
-        """dx may be dy, and `to_update` may be self, which fixes the order."""
+        """dx may be dy, and `to_update` may be self. So dy is read first, and the scales are updated last."""
         width = self.scales.cols
         dy = dy.blocks(width)
         scale_gradients = None

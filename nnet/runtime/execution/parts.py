@@ -18,7 +18,7 @@ STATISTICS_KEPT = 0.8  # the weight that running statistics keep after each step
 
 
 def computed_components(network: Graph, outputs: Iterable[str]) -> list[str]:
-    """Those that these outputs depend on, in the network's order."""
+    """The components that these outputs depend on, in the network's order."""
     used = set(_components_of(network, _upstream(network, outputs)).values())
     return [name for name in network.components if name in used]
 
@@ -50,7 +50,7 @@ def frozen_layers(network: Graph, outputs: Iterable[str], frozen: Collection[str
 
 
 def has_statistics(component: Component) -> bool:
-    """Whether it has counted any frames; for a container, whether a trained member has."""
+    """Whether a component has counted any frames; for a container, whether a trained member has."""
     members: Sequence[Component] = trained_leaves(component) if isinstance(component, Container) else [component]
     sums = (getattr(member, entry.name) for member in members for entry in member.fields if entry.role is Role.SUM)
     return any(np.any(value.numpy() if isinstance(value, Matrix) else float(value)) for value in sums)
@@ -71,5 +71,5 @@ def _reachable(starts: Iterable[str], neighbours: Callable[[str], list[str]]) ->
 
 
 def _components_of(network: Graph, nodes: Iterable[str]) -> dict[str, str]:
-    """By node."""
+    """The name of each component node's component, by the node's name."""
     return {name: node.component for name in nodes if isinstance(node := network.nodes[name], ComponentNode)}

@@ -15,6 +15,8 @@ from nnet.components.fields import Role
 
 
 class Watch:
+    """Lists the attributes of some components, and of their children, for `Replays.run`."""
+
     def __init__(self, components: Iterable[Component]) -> None:
         self._components = list(dict.fromkeys(chain.from_iterable([each, *leaves(each)] for each in components)))
         self._values = [vars(component).values() for component in self._components]  # live views
@@ -28,12 +30,12 @@ class Watch:
 
 
 class TrainingWatch(Watch):
-    """It leaves out what varies from step to step, and what a pass therefore reads or changes only `on_host`."""
+    """It leaves out rates, counts and dropout proportions, which a pass reads or changes only through `on_host`."""
 
     def __init__(self, components: Iterable[Component]) -> None:
         super().__init__(components)
         self._dropouts = [each for each in self._components if isinstance(each, HasDropout)]
-        self._is_steady: list[bool] = []  # for each attribute
+        self._is_steady: list[bool] = []  # for each attribute, whether it is watched
 
     def attributes(self) -> list[object]:
         values = super().attributes()
@@ -42,7 +44,7 @@ class TrainingWatch(Watch):
         return list(compress(values, self._is_steady))
 
     def dropping(self) -> tuple[float, ...]:
-        """With a proportion of 0 there are other commands, and in test mode it is a constant of theirs."""
+        """The part of a key that dropout decides: whether each proportion is 0, or in test mode its value."""
         return tuple(
             each.dropout_proportion if _is_in_test_mode(each) else float(each.dropout_proportion != 0)
             for each in self._dropouts

@@ -1,4 +1,4 @@
-"""Passes over minibatches that leave the parameters alone."""
+"""Measuring a network on minibatches, without training it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Evaluation:
     accuracies: dict[str, Accuracy] = field(default_factory=dict)
 
     def parts(self) -> dict[str, float]:
-        """The mean of each term, but for the first if that is the headline."""
+        """The mean of each term. The first term is left out if it is the headline."""
         names = list(self.scores)
         if names and self.scores[names[0]] == self.headline:
             del names[0]
@@ -69,7 +69,7 @@ def evaluate(
     objective: Objective[Any] | None = None,
     rng: np.random.Generator | None = None,
 ) -> Evaluation:
-    """By the output nodes' own objectives, unless one is given.
+    """Score the minibatches by the output nodes' own objectives, unless one is given.
 
     With an `rng`, dropout and batch-norm work as in training, unless they are in test mode.
     """
@@ -79,11 +79,11 @@ def evaluate(
         with located(minibatch.place or f"minibatch {number}"):
             minibatch = minibatch.checked(network.input_dims, network.output_dims)
             run = forward(network, minibatch, objective.frames(minibatch.supervision), rng)
-            whole += _judge(objective, run.outputs, minibatch)
+            whole += _score(objective, run.outputs, minibatch)
     return whole
 
 
-def _judge(objective: Objective[Any], outputs: Mapping[str, Matrix], minibatch: Minibatch) -> Evaluation:
+def _score(objective: Objective[Any], outputs: Mapping[str, Matrix], minibatch: Minibatch) -> Evaluation:
     terms = checked_result(objective(outputs, minibatch.supervision, differentiate=False), outputs).terms
     classified = {
         name: target
@@ -104,7 +104,7 @@ def _judge(objective: Objective[Any], outputs: Mapping[str, Matrix], minibatch: 
 
 
 def set_test_modes(network: Network, batchnorm: bool, dropout: bool) -> None:
-    """Put the components of either kind in test mode. None is taken out of it."""
+    """Put the batch-norms, the random components, or both in test mode. None is taken out of it."""
     for component in network.components.values():
         is_chosen = dropout if Property.RANDOM in component.properties else batchnorm
         if is_chosen and isinstance(component, HasTestMode):

@@ -63,7 +63,7 @@ class Sections:
     move: Move
     rng: np.random.Generator
     _forward: ForwardResult | None = None  # until the backward pass takes it
-    _derivatives: dict[str, Matrix] = field(default_factory=dict)  # of a staged objective, likewise
+    _derivatives: dict[str, Matrix] = field(default_factory=dict)  # a staged objective's, until the backward pass
 
     def forward(self, inputs: dict[str, Matrix]) -> dict[str, Matrix]:
         """Gives the VALUES of a staged objective, or else the network's outputs."""
@@ -98,7 +98,7 @@ class Sections:
         return {REPORT: bundled([*rows, *self.reports().values()])}
 
     def reports(self) -> dict[Preconditioner, Matrix]:
-        """After `backward`: those of the estimates that it has begun to update."""
+        """After `backward`, the report of each preconditioner whose estimate it has begun to update."""
         return {each: report for update in self.active for each in update.preconditioners if (report := each.report)}
 
 

@@ -49,7 +49,7 @@ WHOLE_MODEL = ""  # in `Stepper.limited`
 
 class StepResult(NamedTuple):
     scores: dict[str, Score]  # the terms before the update; backstitch adds `NAME_backstitch`, after its step back
-    place: str  # the minibatch's
+    place: str  # where the minibatch came from
 
 
 class _Unfinished(NamedTuple):
@@ -58,8 +58,8 @@ class _Unfinished(NamedTuple):
     step: int
     place: str
     is_step_back: bool
-    weights: dict[str, float]  # of the objective's terms
-    l2_decays: dict[Update, float]  # of the active components
+    weights: dict[str, float]  # by the name of the objective's term
+    l2_decays: dict[Update, float]  # for each active component, in the order of the report
     reports: dict[Preconditioner, Matrix]
     wait_for_values: Callable[[], np.ndarray]
     wait_for_report: Callable[[], np.ndarray]
@@ -103,7 +103,7 @@ class Stepper:
         self._constraints = Constraints(network.device)
         self._unfinished: _Unfinished | None = None
         self._scores_before_step_back: dict[str, Score] = {}
-        self._results: list[StepResult] = []  # that the caller has not had yet
+        self._results: list[StepResult] = []  # finished steps that the caller has not been given yet
 
     @property
     def computed(self) -> Collection[str]:
@@ -292,7 +292,7 @@ class Stepper:
             self._results.append(StepResult(scores, update.place))
 
     def _diverged(self, step: int, scores: dict[str, Score], squared_norms: dict[str, float]) -> TrainingError:
-        """Find where it began, and clear whatever the step has spoilt."""
+        """Find where the divergence began, and clear whatever the step has spoilt."""
         components = self._components
         bad_weights = [name for name in self._updates if not snapshots.is_finite(components[name], PARAMETERS)]
         bad_statistics = [name for name, each in components.items() if not snapshots.is_finite(each, STATISTICS)]

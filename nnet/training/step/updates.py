@@ -9,7 +9,7 @@ from nnet.components import Property, UpdatableComponent
 from nnet.components.arithmetic import add_fields, scale_fields
 from nnet.components.contract.protocols import is_replayable, leaves
 from nnet.components.contract.updatable import trained_leaves, zeroed_copy
-from nnet.components.fields import Role
+from nnet.components.fields import STATISTICS, Role
 from nnet.devices import Expr, Matrix, added, assign, kernel, total
 from nnet.devices.replay.recording import Number, on_host
 from nnet.optim import Preconditioner
@@ -39,7 +39,7 @@ class Update:
         self._with_statistics = [
             (member, twin, fields)
             for member, twin in zip(leaves(component), leaves(self.delta))
-            if (fields := [entry for entry in member.fields if entry.role in (Role.SUM, Role.MEAN, Role.RMS)])
+            if (fields := [entry for entry in member.fields if entry.role in STATISTICS])
         ]
         # An LSTM's or a GRU's statistics matter only to backprop, so `add_statistics` may follow the next forward pass.
         self.forward_reads_statistics = any(
@@ -59,7 +59,7 @@ class Update:
             twin.accumulator.freeze(is_step_back)
 
     def learning(self) -> tuple[bool, ...]:
-        """Which of its members have a learning rate."""
+        """For the component and each trained child, whether it has a learning rate."""
         return tuple(twin.learning_rate != 0 for _, twin in self._with_rates)
 
     def is_idle(self, momentum: float) -> bool:
