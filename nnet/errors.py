@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any, TypeVar
-
-T = TypeVar("T")
 
 _LINE_START, _LINE_END = 500, 300  # bytes that are kept of a very long line
 
@@ -64,15 +61,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
     close = difflib.get_close_matches(name[:200], list(known), n=1)
     return f"; did you mean '{close[0]}'?" if close else ""
-
-
-def options_of(kind: type[T], keywords: Mapping[str, Any]) -> T:
-    """A dataclass of options, from keywords that may be misspelt."""
-    known = kind.__dataclass_fields__  # type: ignore[attr-defined]
-    for name in keywords:
-        if name not in known:
-            raise ConfigError(f"unknown option '{name}'{suggest(name, known)}")
-    return kind(**keywords)
 
 
 def import_extra(module: str, extra: str, error: type[NnetError] = ConfigError) -> ModuleType:

@@ -2,6 +2,20 @@
 from pathlib import Path
 from typing import Literal, TypedDict
 
+class AmCopyKeywords(TypedDict, total=False):
+    binary: bool
+    srand: int
+    nnet_config: str | Path
+    learning_rate: float
+    edits_config: str | Path
+    edits: str
+    scale: float
+    batchnorm_test_mode: bool | None
+    prepare_for_test: bool
+    raw: bool
+    set_raw_nnet: str | Path
+    convert_repeated_to_block: bool
+
 class ChainKeywords(TypedDict, total=False):
     l2_regularize: float
     leaky_hmm_coefficient: float
@@ -10,6 +24,29 @@ class ChainKeywords(TypedDict, total=False):
     apply_deriv_weights: bool
     lwf_scale: float
     lwf_den_scale: float
+
+class ComponentTestKeywords(TypedDict, total=False):
+    device: str
+    srand: int
+    type: str
+    num_components: int
+
+class CopyKeywords(TypedDict, total=False):
+    binary: bool
+    srand: int
+    nnet_config: str | Path
+    learning_rate: float
+    edits_config: str | Path
+    edits: str
+    scale: float
+    batchnorm_test_mode: bool | None
+    prepare_for_test: bool
+
+class ExportKeywords(TypedDict, total=False):
+    frame_subsampling_factor: int
+    node: str
+    embedding: bool | None
+    streaming: bool
 
 class FinetuneKeywords(TypedDict, total=False):
     lexicon: str | Path | None
@@ -38,6 +75,10 @@ class FinetuneKeywords(TypedDict, total=False):
     checkpoint_interval: float
     restart: bool
     plot: bool
+
+class InitKeywords(TypedDict, total=False):
+    binary: bool
+    srand: int
 
 class OnePassKeywords(TypedDict, total=False):
     optimizer: Literal["kaldi", "sgd", "adam"]

@@ -146,13 +146,20 @@ class Options:
         return "".join(lines)
 
 
-def split_keywords(keywords: Mapping[str, Any], *classes: type[Options]) -> list[dict[str, Any]]:
-    """For a function that takes the options of several classes: the keywords of each. Any other is refused."""
-    known = [name for options in classes for name in options.declared()]
+def split_keywords(
+    keywords: Mapping[str, Any], *parts: type[Options] | tuple[type[Options], ...]
+) -> list[dict[str, Any]]:
+    """For a function that takes the options of several classes: the keywords of each class, or tuple of classes.
+
+    Any other keyword is refused.
+    """
+    groups = [part if isinstance(part, tuple) else (part,) for part in parts]
+    names = [[name for options in group for name in options.declared()] for group in groups]
+    known = [name for group in names for name in group]
     for name in keywords:
         if name not in known:
             raise ConfigError(f"unknown option '{name}'{suggest(name, known)}")
-    return [{name: keywords[name] for name in options.declared() if name in keywords} for options in classes]
+    return [{name: keywords[name] for name in group if name in keywords} for group in names]
 
 
 def as_text(value: object) -> str:

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import numbers
 import re
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nnet.errors import ConfigError
-
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
 
 
 def to_int(text: str, bits: int = 32) -> int:
@@ -67,31 +61,6 @@ def as_float(value: object, name: str) -> float:
     if isinstance(number, numbers.Real):
         return float(number)
     raise _wrong_type(name, "a number", value)
-
-
-def as_bool(value: object, name: str) -> bool:
-    """0, 1 and None are taken too, but no string: "false" would count as true."""
-    truth = plain(value)
-    if truth is None or (isinstance(truth, numbers.Real) and truth in (0, 1)):
-        return bool(truth)
-    raise _wrong_type(name, "True or False", value)
-
-
-_CONVERTERS: dict[str, Callable[[object, str], object]] = {"int": as_int, "float": as_float, "bool": as_bool}
-
-
-def convert_fields(options: DataclassInstance) -> None:
-    """For a `__post_init__`: convert each field that is declared int, float or bool, perhaps with `| None`.
-
-    The class must be written under `from __future__ import annotations`. It may be frozen.
-    """
-    for field in dataclasses.fields(options):
-        declared, value = str(field.type), plain(getattr(options, field.name))
-        is_left_out = value is None and declared.endswith(" | None")
-        convert = _CONVERTERS.get(declared.removesuffix(" | None"))
-        if convert and not is_left_out:
-            value = convert(value, field.name.replace("_", "-"))
-        object.__setattr__(options, field.name, value)
 
 
 def _wrong_type(name: str, wanted: str, value: object) -> ConfigError:

@@ -9,7 +9,7 @@ from nnet.formats.tables.table import TARGET_KINDS
 from nnet.limits import MAX_CONTEXT
 from nnet.optim import DropoutSchedule
 from nnet.options import Options, Seed, option
-from nnet.training.step import StepOptions
+from nnet.training.step.options import StepOptions
 
 TABLES, EGS, RESULTS = "data in tables", "data in egs", "results"  # groups of --help
 

@@ -9,6 +9,7 @@ from support.speech_cases import SECONDS, relative_error
 import nnet
 from nnet.speech import FbankOptions, Features, read_folder
 from nnet.speech.folders.xvectors import speech_frames
+from nnet.speech.training import train_from_audio
 
 LAYERS = "input name=input dim=10\noutput-layer name=output input=Append(-1,0,1) dim=4\n"
 OPTIONS = "--targets=ark:labels.txt\n--num-epochs=1\n--learning-rate=1e-4\n"
@@ -88,11 +89,48 @@ def test_a_run_keeps_the_options_of_its_features(work, cli):
     want = FbankOptions(sample_frequency=8000, dither=0, num_mel_bins=9, use_energy=True)
     feats = Features(want).compute("audio/ann-1.wav")
     np.testing.assert_array_equal(read_folder("run").inputs("audio/ann-1.wav").feats, feats)
-    Path("run/mfcc.conf").write_text("--num-ceps=10 # mine\n")
+    assert not Path("run/mfcc.conf").exists()
+    cli("train", "conf", "--fbank-config=run/fbank.conf")  # a run's own conf may set the next run's features
+    np.testing.assert_array_equal(read_folder("run").inputs("audio/ann-1.wav").feats, feats)
+
+
+MINE = "--num-ceps=10 --sample-frequency=8000 # mine\n"
+
+
+def test_a_conf_of_the_users_stays_in_the_folder_if_it_gives_the_same_features(work, cli):
     write_labels(2)
+    Path("conf").write_text(OPTIONS + "--audio=audio\n--dither=0\n--out=run\n" + LAYERS)
+    Path("run").mkdir()
+    Path("run/mfcc.conf").write_text(MINE)
     cli("train", "conf", "--mfcc-config=run/mfcc.conf", "--frame-subsampling-factor=2")
-    assert read_folder("run").frame_subsampling_factor == 2
-    assert Path("run/mfcc.conf").read_text() == "--num-ceps=10 # mine\n"
+    assert read_folder("run").frame_subsampling_factor == 2 and Path("run/mfcc.conf").read_text() == MINE
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("mfcc.conf", MINE + "--low-freq=300"), ("fbank.conf", ""), ("cmvn_opts", "--norm-means=true"), ("final.mdl", "")],
+)
+def test_a_folder_that_would_run_the_new_model_wrongly_is_refused(name, text, work, cli):
+    write_labels(1)
+    Path("conf").write_text(OPTIONS + MINE + "--audio=audio\n--out=run\n" + LAYERS)
+    Path("run").mkdir()
+    Path("run", name).write_text(text)
+    assert name in cli("train", "conf", status=1).err
+    assert [path.name for path in Path("run").iterdir()] == [name]
+
+
+def test_python_trains_from_audio_as_the_program_does(work, cli, capfd):
+    write_labels(1)
+    Path("conf").write_text(OPTIONS + MINE + "--audio=audio\n--out=program\n" + LAYERS)
+    assert "ann-1: [" in cli("train", "conf", "--print-predictions").out
+    network, options = nnet.Network.from_config(LAYERS, rng=0), {"num_ceps": 10, "sample_frequency": 8000}
+    train_from_audio(network, "audio", "ark:labels.txt", out="python", num_epochs=1, learning_rate=1e-4, **options)
+    for name in ("final.raw", "mfcc.conf", "frame_subsampling_factor"):
+        assert Path("python", name).read_bytes() == Path("program", name).read_bytes()
+    nnet.train(network, "ark:feats.ark", "ark:labels.txt", out="python", num_epochs=1)
+    assert not Path("python/mfcc.conf").exists()  # it described the earlier model
+    with pytest.raises(nnet.ConfigError, match="unknown option 'num_cep'; did you mean 'num_ceps'"):
+        train_from_audio(network, "audio", "ark:labels.txt", num_cep=10)
 
 
 @pytest.mark.parametrize("flag", ["--feature-type=fbank", "--fbank-config=online/conf/mfcc.conf"])

@@ -48,6 +48,7 @@ __all__ = [
     "Flags",
     "Setting",
     "at_least",
+    "attribute_of",
     "boolean",
     "keywords",
     "one_of",

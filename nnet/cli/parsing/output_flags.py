@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
 from collections.abc import Iterable
 from typing import Any
 
-from nnet.cli.parsing.flags import Flags, Setting, to_table
+from nnet.cli.parsing.flags import Arguments, Flags, Setting, attribute_of, to_table
 from nnet.cli.parsing.imports import imported_name
 from nnet.errors import ConfigError, located, suggest
 from nnet.network import Network
@@ -43,8 +42,8 @@ class OutputFlags:
             flags.option(flag, "", "for that output", None if flag.startswith("objective.") else to_table)
         self.have_targets = any(flag.startswith("targets.") for flag in self._flags)
 
-    def keywords(self, args: Namespace, network: Network) -> dict[str, Any]:
-        """Those of `nnet.train`. Without --outputs, those that have targets of their own are trained too."""
+    def keywords(self, args: Arguments, network: Network) -> dict[str, Any]:
+        """The keywords of `nnet.train`. Without --outputs, outputs that have targets of their own are trained too."""
         own = {kind: self._own(kind, args, network) for kind in _FOR_EACH_OUTPUT}
         outputs = args.outputs or None
         if outputs is None and own["targets"]:
@@ -63,7 +62,7 @@ class OutputFlags:
             "valid_targets": by_output("valid-targets", args.valid_targets) or None,
         }
 
-    def _own(self, kind: str, args: Namespace, network: Network) -> dict[str, str]:
+    def _own(self, kind: str, args: Arguments, network: Network) -> dict[str, str]:
         """The values of one kind of flag, by output."""
         outputs = {Setting.parse(name).name: name for name in network.output_dims}  # as a flag spells them
         values = {}
@@ -72,7 +71,7 @@ class OutputFlags:
             if prefix == kind:
                 if output not in outputs:
                     raise ConfigError(f"--{flag}: the network has no output '{output}'{suggest(output, outputs)}")
-                values[outputs[output]] = getattr(args, flag.replace("-", "_").replace(".", "_"))
+                values[outputs[output]] = getattr(args, attribute_of(flag))
         return values
 
 

@@ -7,16 +7,11 @@ nnet-am-info --verbose=2 final.mdl     # with the singular values of the weights
 from __future__ import annotations
 
 from nnet.cli.parsing.flags import Flags
-from nnet.errors import located
-from nnet.formats.io.files import input_name
-from nnet.graph.describe import acoustic_info
-from nnet.network import read_acoustic_model
+from nnet.tasks.describe import describe_acoustic_model
 
 
 def main(argv: list[str]) -> None:
     flags = Flags("nnet-am-info", __doc__)
     flags.argument("mdl", "an acoustic model")
     args = flags.parse(argv)
-
-    with located(input_name(args.mdl)):
-        print(acoustic_info(read_acoustic_model(args.mdl), singular_values=args.verbose >= 2), end="")
+    print(describe_acoustic_model(args.mdl, singular_values=args.verbose >= 2), end="")

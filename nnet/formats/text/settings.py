@@ -16,9 +16,6 @@ from nnet.errors import ConfigError, located, suggest
 from nnet.formats.io.files import input_name, numbered_lines, read_text
 from nnet.formats.text.quoting import name_lookalikes, shown
 from nnet.options import Options
-from nnet.scalars import to_flag, to_float, to_int
-
-Convert = Callable[[str], Any]  # it raises ValueError with what it expected
 
 QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}  # the last two come from word processors
 
@@ -43,12 +40,6 @@ class Setting(NamedTuple):
         """As in Kaldi, `--Chunk_Size` is `--chunk-size`."""
         name, equals, value = text.strip().removeprefix("--").partition("=")
         return cls(name.strip().lower().replace("_", "-"), value.strip() if equals else None, place, folder)
-
-
-def converter_for(example: object) -> Convert:
-    """How to read values of the example's type."""
-    by_type: dict[type, Convert] = {bool: to_flag, int: to_int, float: to_float}
-    return by_type.get(type(example), str)
 
 
 def read_settings(

@@ -17,7 +17,6 @@ from nnet.formats.io.jobs import allow_replacing, locked, refuse_if_input
 from nnet.formats.io.stream import encode
 from nnet.network import Network
 from nnet.training.run import checkpoint
-from nnet.training.run.identity import differences as differences
 from nnet.training.run.metrics import Metrics
 
 # The first line of a conf that a run wrote. Such a conf describes that run's model, and is removed with it.

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from objectives.test_chain import acceptor, transcript
 from support import kaldi_chain_runs as kaldi_runs
+from support.chain_cases import acceptor, transcript
 from support.kaldi_chain_runs import PDFS, RUNS, STORED, XCONFIG
 
 import nnet

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from objectives.test_chain import PDFS, REFERENCE, judge, random_graph
+from support.chain_cases import PDFS, judge, random_graph
 from support.kaldi_chain_runs import STORED, XCONFIG
 
 import nnet
@@ -90,7 +90,7 @@ def test_splitting_undoes_merging(seed, sequences, frames):
     lattices, y = [lattice(rng, frames) for _ in range(sequences)], rng.normal(size=(frames, sequences, PDFS))
     objective = ChainObjective(DenominatorGraph(random_graph(rng, 3, 3), PDFS))
     (values, derivatives), (want_values, want) = (
-        judge(REFERENCE, objective, ChainSupervision(acceptors, frames, PDFS), y)
+        judge(nnet.get_device("reference"), objective, ChainSupervision(acceptors, frames, PDFS), y)
         for acceptors in (split_sequences(joined(lattices), sequences, frames), [joined([each]) for each in lattices])
     )
     assert values == pytest.approx(want_values, abs=1e-5)

@@ -1,0 +1,170 @@
+"""Training from audio. The features are computed once, into temporary tables that the trainer reads like any others."""
+
+from __future__ import annotations
+
+import inspect
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nnet.errors import ConfigError, NnetError
+from nnet.formats.io.jobs import allow_replacing, job
+from nnet.formats.tables.table import TableWriter
+from nnet.network import Network
+from nnet.options import split_keywords
+from nnet.outcomes import Outcomes
+from nnet.speech.audio.options import RecordingOptions
+from nnet.speech.audio.reading import Recording
+from nnet.speech.audio.recordings import find_recordings, read_utt2spk
+from nnet.speech.features.options import FEATURE_TYPES
+from nnet.speech.folders.folder import ModelFolder, read_folder
+from nnet.speech.folders.front_end import FrontEnd, front_end_of, read_front_end
+from nnet.speech.folders.layouts import find_layout
+from nnet.speech.folders.options import FRONT_END_OPTIONS, FileOptions
+from nnet.speech.folders.speakers import with_speakers
+from nnet.training.data.dataset import Data
+from nnet.training.options import TrainOptions
+from nnet.training.ranks import Ranks, join_job
+from nnet.training.run.folder import CONF_HEADING, is_from_a_run
+from nnet.training.run.metrics import Metrics
+from nnet.training.trainer import train
+
+_SUBSAMPLING_FILE = "frame_subsampling_factor"
+
+
+@job()
+def train_from_audio(
+    network: Network,
+    audio: str | Path,
+    targets: Data,
+    *,
+    model_dir: str | Path | None = None,
+    feature_type: str | None = None,
+    valid_audio: str | Path | None = None,
+    valid_segments: str | Path | None = None,
+    utt2spk: str | Path | None = None,
+    out: str | Path | None = None,
+    mpi: bool = False,
+    allow_pipes: bool | None = None,
+    **options: Any,
+) -> list[Metrics]:
+    """`nnet.train` on recordings. Where features are all that the network takes, `out` becomes a model folder.
+
+    Args:
+        audio, valid_audio: a sound file, a folder of them, a Kaldi data folder, or a table such as `scp:wav.scp`.
+        model_dir: a model folder, which gives the features, the i-vectors and the subsampling factor.
+        feature_type: without such a folder, `mfcc` (the default) or `fbank`.
+        utt2spk: each utterance's speaker, whose i-vector is carried from one utterance to the next.
+        **options: the keywords of `nnet.train`, and nnet-compute's flags for audio, such as `sample_frequency=8000`.
+    """
+    ranks = join_job() if mpi else Ranks()
+    keywords = {name: options.pop(name) for name in inspect.signature(train).parameters if name in options}
+    with ExitStack() as stack:
+        with ranks.starting():
+            recording, overrides, run = split_keywords(options, RecordingOptions, FRONT_END_OPTIONS, TrainOptions)
+            source = read_folder(model_dir, **overrides) if model_dir else read_front_end(feature_type, **overrides)
+            if isinstance(source, ModelFolder):
+                run.setdefault("frame_subsampling_factor", source.frame_subsampling_factor)
+            if keywords.get("ivectors") is not None:  # the caller's come before the front end's own
+                _front_end(source).extractor = None
+                if not run.get("online_ivector_period"):
+                    keywords["utt2spk"], utt2spk = utt2spk, None
+            subsampling = TrainOptions(**run).frame_subsampling_factor
+            if out is not None:
+                keywords["files"] = _model_files(Path(out), network, source, subsampling) | keywords.get("files", {})
+
+            # Both lists are read first, so that a fault in the second shows before the long work.
+            settings = RecordingOptions(**recording)
+            sets = {"": (audio, find_recordings(audio, settings.segments, settings.channel, allow_pipes))}
+            if valid_audio:
+                sets["valid_"] = (
+                    valid_audio,
+                    find_recordings(valid_audio, valid_segments, settings.channel, allow_pipes),
+                )
+            speakers = read_utt2spk(utt2spk) if utt2spk else None
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nnet-feats-")))
+            for prefix, (name, recordings) in sets.items():
+                feats, ivectors = scratch / f"{prefix}feats.ark", scratch / f"{prefix}ivectors.ark"
+                keywords[f"{prefix}feats"] = feats
+                if _write_inputs(source, str(name), recordings, speakers, feats, ivectors):
+                    keywords[f"{prefix}ivectors"] = ivectors
+                    run["online_ivector_period"] = _front_end(source).ivector_period
+        return train(network, targets=targets, out=out, mpi=mpi, allow_pipes=allow_pipes, **keywords, **run)
+
+
+def _front_end(source: ModelFolder | FrontEnd) -> FrontEnd:
+    return source.front_end if isinstance(source, ModelFolder) else source
+
+
+def _write_inputs(
+    source: ModelFolder | FrontEnd,
+    name: str,
+    recordings: Iterable[Recording],
+    speakers: Mapping[str, str] | None,
+    feats: Path,
+    ivectors: Path,
+) -> bool:
+    """Write the archives of the network's inputs, and say whether there are i-vectors."""
+    has_ivectors = False
+    with TableWriter(feats) as feats_writer, TableWriter(ivectors) as ivectors_writer, Outcomes(name) as outcomes:
+        for recording, speaker in with_speakers(outcomes.counted(recordings), speakers, _front_end(source)):
+            with outcomes.skipping():
+                inputs = source.inputs(recording, speaker=speaker)
+                feats_writer.write(recording.key, inputs.feats)
+                if inputs.ivectors is not None:
+                    ivectors_writer.write(recording.key, inputs.ivectors)
+                    has_ivectors = True
+    return has_ivectors
+
+
+def _model_files(out: Path, network: Network, source: ModelFolder | FrontEnd, subsampling: int) -> dict[str, str]:
+    """The files that make `out` a model folder. What it holds already must not give the new model other features."""
+    if network.transitions is None and (out / "final.mdl").exists():
+        raise ConfigError(f"{out}: its final.mdl would be run in place of the new final.raw; move it, or change --out")
+    front_end = _front_end(source)
+    features = front_end.features.options
+    feature_type = next(name for name, kind in FEATURE_TYPES.items() if type(features) is kind)
+    is_speaker_model = isinstance(source, ModelFolder) and source.layout.is_speaker_model
+    is_plain = not (front_end.extractor or front_end.cmvn or is_speaker_model or front_end.features.dim > features.dim)
+    confs = [out / f"{name}.conf" for name in FEATURE_TYPES]
+    has_users_conf = any(conf.exists() and not is_from_a_run(conf) for conf in confs)
+
+    files = {_SUBSAMPLING_FILE: f"{subsampling}\n"}
+    if is_plain and not has_users_conf:
+        files[f"{feature_type}.conf"] = CONF_HEADING + features.as_conf()
+    for name in files:
+        allow_replacing(out / name)  # it describes the model that is being replaced
+    if out.is_dir():
+        _refuse_other_features(out, front_end, feature_type if len(files) > 1 else None)
+    return files
+
+
+def _refuse_other_features(out: Path, trained: FrontEnd, conf_to_write: str | None) -> None:
+    """Compare training's front end with the one that `out` will have. `conf_to_write` is a feature type, or None."""
+    try:
+        layout, overrides = find_layout(out, FileOptions()), {}
+        if conf_to_write:
+            layout = replace(layout, feature_type=conf_to_write, feature_conf=None)
+            overrides = vars(trained.features.options)
+        elif layout.feature_conf and is_from_a_run(layout.feature_conf):
+            return  # the run removes that conf
+        found = front_end_of(layout, False, overrides)
+    except NnetError:
+        return  # nnet-compute will refuse such a folder too, so it gives no wrong result
+    if _essentials(found) != _essentials(trained):
+        files = ", ".join(
+            layout.shown(path) for path in (layout.feature_conf, layout.cmvn_conf, layout.cmvn_stats) if path
+        )
+        raise ConfigError(
+            f"{out}: its settings ({files or 'pitch'}) would give the new model other features than it is trained on; "
+            "move them, or change --out"
+        )
+
+
+def _essentials(front_end: FrontEnd) -> tuple[object, ...]:
+    """What decides the features, apart from dither's noise and whether audio may be resampled."""
+    options = replace(front_end.features.options, dither=0.0, allow_downsample=True, allow_upsample=True)
+    return options, front_end.features.dim, type(front_end.cmvn)

@@ -1,0 +1,1 @@
+"""From files to files: the Python function behind each program that converts a model, or runs one on a table."""
