@@ -70,12 +70,6 @@ class Loop(NamedTuple):
         for first, second in zip(self.first, self.second, strict=True):
             yield _extrapolated(first, second, number)
 
-    @property
-    def turns(self) -> int:
-        return self.iterations
-
-    turn = iteration
-
     def reads(self) -> list[Matrix]:
         pairs = zip(self.iteration(0), self.iteration(self.iterations - 1))
         return [_spanning(*ends) for first, last in pairs for ends in zip(first.reads(), last.reads())]

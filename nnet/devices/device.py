@@ -16,11 +16,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from nnet import limits
 from nnet.devices.arcs.graphs import Arcs
 from nnet.devices.kernels.expression import as_expr
+from nnet.devices.kernels.storage import BF16, FLOAT32, StorageType
 from nnet.devices.kernels.trace import MATRIX, Trace
 from nnet.devices.resources.guard import Guard
 from nnet.devices.resources.pool import Pool
 from nnet.devices.selection import Selection
 from nnet.errors import ConfigError, DeviceError
+from nnet.integers import ceil_div
 
 _CLEAR = Trace("clear", [MATRIX], [(0, as_expr(0.0), False)])
 buffer_numbers = count()
@@ -29,12 +31,24 @@ buffer_numbers = count()
 class Buffer:
     """A block of a device's memory, borrowed from the pool. It goes back when its last view is dropped."""
 
-    __slots__ = ("__weakref__", "capacity", "derived", "device", "number", "packings", "shared", "size", "storage")
+    __slots__ = (
+        "__weakref__",
+        "capacity",
+        "derived",
+        "device",
+        "number",
+        "packings",
+        "shared",
+        "size",
+        "storage",
+        "storage_type",
+    )
 
     def __init__(self, device: Device, storage: Any, capacity: int, size: int) -> None:
         self.device = device
         self.storage = storage  # whatever the device's `allocate` gives
-        self.capacity = capacity
+        self.storage_type = FLOAT32
+        self.capacity = capacity  # in floats
         self.size = size  # the numbers that were asked for
         self.derived: dict[Any, Any] | None = None  # a cache, such as packed weights, that lasts until the next write
         self.packings: MutableMapping[Any, Any] | None = None  # where those go, for as long as anything uses them
@@ -63,6 +77,10 @@ class Matrix:
     @property
     def device(self) -> Device:
         return self.buffer.device
+
+    @property
+    def storage_type(self) -> StorageType:
+        return self.buffer.storage_type
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -186,6 +204,11 @@ class Transposed(NamedTuple):
     matrix: Matrix
 
 
+def narrowest_type(*matrices: Matrix) -> StorageType:
+    """bf16 if any of the matrices is stored so. A product with such a matrix rounds both of its factors to bf16."""
+    return BF16 if any(matrix.storage_type is BF16 for matrix in matrices) else FLOAT32
+
+
 def mixed_devices(first: Device, second: Device) -> DeviceError:
     return DeviceError(f"matrices on {first.name} and on {second.name} cannot be used together")
 
@@ -201,10 +224,6 @@ class Repeat(NamedTuple):
     a: int = 0
     b: int = 0
     c: int = 0
-
-    @property
-    def turns(self) -> int:
-        return self.times
 
 
 class Command(Protocol):
@@ -335,6 +354,10 @@ class Device:
     uses_host_cores = True  # whether its commands run on the host's own processor
     sequences_side_by_side = True  # how sums over arcs lay out a frame; see arcs/graphs.py
     precisions: tuple[str, ...] = ("float32",)  # of products: those that it has instructions for
+    storage_types: tuple[StorageType, ...] = (FLOAT32,)
+    bf16_activations = False  # whether the precision bf16 also stores activations and their derivatives as bf16
+    prefers_large_products = False  # whether a filter's taps and a convolution's patches are worth copying together
+    has_blas = False  # a library's product, whose order of sums depends on where the factors lie
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -350,9 +373,23 @@ class Device:
         capacity, storage = self.pool.take(int(rows * cols))
         return Matrix(Buffer(self, storage, capacity, int(rows * cols)), 0, int(rows), int(cols), int(cols))
 
-    def zeros(self, rows: int, cols: int) -> Matrix:
+    def empty_as(self, storage_type: StorageType, rows: int, cols: int) -> Matrix:
+        """As `empty`, in one of the device's `storage_types`."""
+        if storage_type is FLOAT32:
+            return self.empty(rows, cols)
+        if storage_type not in self.storage_types:
+            raise DeviceError(f"{self.name} cannot store matrices as {storage_type.name}")
+        buffer = self.empty(1, self.floats_for(storage_type, int(rows * cols))).buffer
+        buffer.storage_type, buffer.size = storage_type, int(rows * cols)
+        return Matrix(buffer, 0, int(rows), int(cols), int(cols))
+
+    def floats_for(self, storage_type: StorageType, size: int) -> int:
+        """The room that `size` numbers of this type take, in the floats that `allocate` counts."""
+        return ceil_div(size * storage_type.size, FLOAT32.size)
+
+    def zeros(self, rows: int, cols: int, storage_type: StorageType = FLOAT32) -> Matrix:
         """A matrix of zeros."""
-        matrix = self.empty(rows, cols)
+        matrix = self.empty_as(storage_type, rows, cols)
         if matrix.size:
             self.commands.launch(_CLEAR, [matrix], matrix.rows, matrix.cols)
         return matrix
@@ -381,6 +418,10 @@ class Device:
     def launch(self, trace: Trace, operands: list[Any], rows: int, cols: int) -> None:
         """Run a kernel over rows x cols elements. An operand is a Matrix or a float, as `trace.kinds` says."""
         raise NotImplementedError
+
+    def issue_product(self, product: Product) -> None:
+        """Send the product to `commands`, or else other commands that do the same work better on this device."""
+        self.commands.multiply(product)
 
     def multiply(self, product: Product) -> None:
         """Compute a `Product`. Its `unrolled` parts will do, for a device with no strided batches."""

@@ -42,7 +42,7 @@ def assign(out: Matrix, source: Matrix | float, scale: Matrix | float = 1.0, add
 
 
 def copy(source: Matrix) -> Matrix:
-    """A new, contiguous matrix with the same numbers."""
+    """A new, contiguous matrix of float32 with the same numbers."""
     out = source.device.empty(source.rows, source.cols)
     assign(out, source)
     return out
@@ -106,7 +106,7 @@ def matmul(
             assign(part.c, part.addend or 0.0, part.beta)
     elif rows and cols and repeat.times:
         device.flops += 2 * rows * cols * depth * repeat.times
-        device.commands.multiply(product)
+        device.issue_product(product)
 
 
 def gather_rows(out: Matrix, source: Matrix, selection: Selection, scale: float = 1.0, add: bool = False) -> None:

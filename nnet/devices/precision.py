@@ -1,4 +1,4 @@
-"""The precisions to which a product's factors may be rounded. Sums and results are float32 in all of them."""
+"""The precisions to which a product's factors may be rounded. Sums are float32 in all of them."""
 
 from __future__ import annotations
 
@@ -50,6 +50,11 @@ def rounded_factors(left: np.ndarray, right: np.ndarray, precision: str) -> tupl
     if precision in _SIGNIFICANT_BITS:
         return _with_bits(left, _SIGNIFICANT_BITS[precision]), _with_bits(right, _SIGNIFICANT_BITS[precision])
     return left, right
+
+
+def rounded_to_bf16(values: np.ndarray) -> np.ndarray:
+    """The nearest numbers that bf16 can hold."""
+    return _with_bits(values, _SIGNIFICANT_BITS["bf16"])
 
 
 def _in_steps(values: np.ndarray, step: np.ndarray) -> np.ndarray:

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet.devices.arcs.semirings import LOG_PROBABILITIES
-from nnet.devices.device import ArcSums, Device, Matrix, Product
+from nnet.devices.device import ArcSums, Device, Matrix, Product, narrowest_type
+from nnet.devices.kernels.storage import BF16, FLOAT32, StorageType
 from nnet.devices.kernels.trace import Instruction, Trace
-from nnet.devices.precision import PRECISIONS, is_worth_rounding, rounded_factors
+from nnet.devices.precision import PRECISIONS, is_worth_rounding, rounded_factors, rounded_to_bf16
 from nnet.devices.selection import Selection
 
 # MurmurHash3's finaliser. Each round is h = (h ^ (h >> shift)) * factor.
@@ -33,6 +34,7 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "less_equal": np.less_equal,
     "equal": np.equal,
     "where": np.where,
+    "round_to_bf16": rounded_to_bf16,
 }
 
 
@@ -58,6 +60,10 @@ def shared_view(storage: np.ndarray, matrix: Matrix) -> np.ndarray:
 
 def _view(matrix: Matrix) -> np.ndarray:
     return host_view(matrix.buffer.storage, matrix)
+
+
+def _store(matrix: Matrix, values: ArrayLike) -> None:
+    _view(matrix)[...] = rounded_to_bf16(np.asarray(values, float)) if matrix.storage_type is BF16 else values
 
 
 def _mix(h: np.ndarray) -> np.ndarray:
@@ -97,6 +103,7 @@ def _evaluate(step: Instruction, args: list[np.ndarray], operands: list[Any], ro
 class ReferenceDevice(Device):
     dtype = np.float64
     precisions = (*PRECISIONS, "int16")
+    storage_types = FLOAT32, BF16
 
     def allocate(self, size: int) -> np.ndarray:
         return np.empty(size)
@@ -106,12 +113,16 @@ class ReferenceDevice(Device):
         _view(matrix).fill(np.nan)  # so that reading before writing shows
         return matrix
 
+    def floats_for(self, storage_type: StorageType, size: int) -> int:
+        """Every number takes a float64 here. Its type says only how it is rounded."""
+        return size
+
     def rounded(self, op: str, value: np.ndarray) -> np.ndarray:
         """The result of an operation, as it is kept. A subclass may model a coarser arithmetic."""
         return value
 
     def upload(self, matrix: Matrix, array: np.ndarray) -> None:
-        _view(matrix)[...] = array
+        _store(matrix, array)
 
     def share(self, matrix: Matrix) -> np.ndarray:
         return shared_view(matrix.buffer.storage, matrix)
@@ -129,7 +140,7 @@ class ReferenceDevice(Device):
             out, value = _view(operands[result.operand]), values[result.value]
             if result.summed:
                 value = np.broadcast_to(value, (rows, out.shape[1])).sum(axis=0)
-            out[...] = out + value if result.added else value
+            _store(operands[result.operand], out + value if result.added else value)
 
     @np.errstate(all="ignore")
     def multiply(self, product: Product) -> None:
@@ -138,16 +149,18 @@ class ReferenceDevice(Device):
             b = self.rounded("multiply", _view(part.b))
             left = a.T if part.transpose_a else a
             right = b.T if part.transpose_b else b
-            if is_worth_rounding(product):
+            if narrowest_type(product.a, product.b, product.c) is BF16:
+                left, right = rounded_factors(left, right, "bf16")
+            elif is_worth_rounding(product):
                 left, right = rounded_factors(left, right, product.precision)
             value = part.alpha * (left @ right)
-            _view(part.c)[...] = value if part.addend is None else value + part.beta * _view(part.addend)
+            _store(part.c, value if part.addend is None else value + part.beta * _view(part.addend))
 
     def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
         target, values = _view(out).swapaxes(0, axis), _view(source).swapaxes(0, axis)
         sums = np.zeros(target.shape)
         np.add.at(sums, selection.owners, values[selection.indices])
-        target[...] = target + scale * sums if add else scale * sums
+        _store(out, (target + scale * sums if add else scale * sums).swapaxes(0, axis))
 
     @np.errstate(all="ignore")
     def sum_arcs(self, sums: ArcSums) -> None:

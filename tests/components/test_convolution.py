@@ -1,6 +1,7 @@
 """TimeHeightConvolutionComponent against its definition, in the shapes that it computes as filters over time."""
 
 from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from nnet.components import Call, component_types
 from nnet.components.contract.across_time import Taps
 from nnet.devices import get_device
+from nnet.devices.reference import ReferenceDevice
 
 
 def convolution(device, times, heights, height_out, step, filters):
@@ -49,6 +51,25 @@ def patch_places(component, starts, rows):
 )
 @example(times=(-1, 0, 1), heights=(-1, 0, 1), height_out=20, step=1, filters=(16, 19), rows=44, sequences=2, margin=0)
 def test_it_equals_a_product_with_patches(device, times, heights, height_out, step, filters, rows, sequences, margin):
+    check_against_patches(device, times, heights, height_out, step, filters, rows, sequences, margin)
+
+
+@given(
+    times=st.sampled_from([(-1, 0, 1), (-2, 0), (0,)]),
+    heights=st.sampled_from([(-1, 0, 1), (0, 2), (0,)]),
+    step=st.integers(1, 3),
+    rows=st.sampled_from([1, 7]),
+    margin=st.sampled_from([0, 2]),
+    most_numbers=st.sampled_from([1, 400, 1 << 26]),
+)
+def test_a_gpu_gathers_the_patches_in_runs_of_any_length(times, heights, step, rows, margin, most_numbers):
+    device = ReferenceDevice("reference")
+    device.prefers_large_products = True
+    with patch("nnet.components.families.gathered_patches._MOST_NUMBERS", most_numbers):
+        check_against_patches(device, times, heights, 5, step, (3, 4), rows, 2, margin)
+
+
+def check_against_patches(device, times, heights, height_out, step, filters, rows, sequences, margin):
     component, rng = convolution(device, times, heights, height_out, step, filters), np.random.default_rng(1)
     starts = [(time - times[0]) * sequences for time in times]
     x, dx = rng.standard_normal((2, rows + starts[-1], component.input_dim))

@@ -8,43 +8,20 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from conftest import ROOT
-from support.devices import stand_in_cupy
+from support.devices.gpus import assert_lost, open_gpu, raising
 
 from nnet.devices import assign, kernel
 from nnet.devices.cpu import CpuDevice
 from nnet.devices.errors import OutOfMemoryError
-from nnet.devices.gpu.cuda.device import CudaDevice
 from nnet.devices.gpu.opencl.device import OpenClDevice
 from nnet.devices.gpu.opencl.drivers import opencl_hardware, pyopencl
 from nnet.devices.resources.cache import CodeCache
 from nnet.errors import DeviceError
 
 
-def raising(error):
-    def fail(*args, **options):
-        raise error
-
-    return fail
-
-
 @kernel
 def double(x):
     return x + x
-
-
-def open_gpu(kind, monkeypatch):
-    if kind == "opencl":
-        return OpenClDevice("opencl:0")
-    stand_in_cupy.install(monkeypatch)
-    return CudaDevice("cuda:0")
-
-
-def assert_lost(matrix, command):
-    with pytest.raises(DeviceError, match="injected"):
-        command()
-        matrix.numpy()
-    with pytest.raises(DeviceError, match="earlier failure"):
-        matrix.numpy()
 
 
 @pytest.mark.parametrize("part", ["_build", "_write", "_read", "_finish", "launch"])

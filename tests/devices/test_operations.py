@@ -4,25 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.devices.matrices import REFERENCE, draw, strided
 
 import nnet.devices as d
 from nnet.errors import DeviceError
 
-REFERENCE = d.get_device("reference")
 sizes = st.sampled_from([1, 2, 5, 16, 17, 48, 65, 130, 211])
-
-
-def strided(device, values):
-    """The values as a view in the middle of a matrix of NaNs."""
-    rows, cols = values.shape
-    view = device.matrix(np.full((rows + 2, cols + 5), np.nan))[1:-1, 2:-3]
-    view.set(values)
-    return view
-
-
-def draw(seed, *shapes):
-    rng = np.random.default_rng(seed)
-    return [rng.standard_normal(shape).astype(np.float32).astype(float) for shape in shapes]
 
 
 @given(sizes, sizes, sizes, st.booleans(), st.booleans(), st.sampled_from(["none", "c", "row"]))

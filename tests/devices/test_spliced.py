@@ -1,10 +1,17 @@
 """Products with the taps of a filter, which are views of one matrix."""
 
+from unittest.mock import patch
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nnet.devices import Repeat, Spliced, assign, get_device
+from nnet.devices.gpu.counting import CountingDevice
+from nnet.devices.reference import ReferenceDevice
+
+STARTS = st.sampled_from([(0, 1), (3, 0), (0, 2, 4), (6, 3, 0), (0, 0), (0, 1, 3, 5), (0, 1, 2, 3, 4), (0, 70)])
 
 
 def spliced(x, starts, rows):
@@ -12,12 +19,35 @@ def spliced(x, starts, rows):
 
 
 @given(
-    starts=st.sampled_from([(0, 1), (3, 0), (0, 2, 4), (6, 3, 0), (0, 0), (0, 1, 3, 5), (0, 1, 2, 3, 4), (0, 70)]),
+    starts=STARTS,
     rows=st.sampled_from([1, 5, 50, 131]),
     width=st.sampled_from([1, 7, 40]),
     cols=st.sampled_from([3, 16, 50]),
 )
 def test_the_three_products_with_taps(device, starts, rows, width, cols):
+    check_products(device, starts, rows, width, cols)
+
+
+@given(starts=STARTS, rows=st.sampled_from([1, 9, 50]), width=st.sampled_from([1, 7]), cols=st.sampled_from([3, 16]))
+def test_a_gpu_splices_the_narrow_side(starts, rows, width, cols):
+    device = ReferenceDevice("reference")
+    device.prefers_large_products = True
+    with patch("nnet.devices.taps._FEWEST_ROWS", 1):
+        check_products(device, starts, rows, width, cols)
+
+
+@pytest.mark.parametrize("width, cols", [(1536, 160), (160, 1536)])
+def test_on_cuda_each_product_of_a_tdnnf_layer_is_one_call_to_cublas(width, cols):
+    device = CountingDevice()
+    x, y = spliced(device.empty(8320, width), (0, 128), 8192), device.empty(8192, cols)
+    weights = device.empty(cols, 2 * width)
+    x.project(y, weights, plus=device.empty(1, cols))
+    x.add_product(y, weights)
+    x.weight_gradient(weights, y)
+    assert device.launches["cublas"] == 3 and not {"product", "nnet_fill"} & set(device.launches)
+
+
+def check_products(device, starts, rows, width, cols):
     rng = np.random.default_rng(0)
     x, dx = rng.standard_normal((2, rows + max(starts), width))
     w, dy, bias = (rng.standard_normal(shape) for shape in [(cols, len(starts) * width), (rows, cols), (1, cols)])

@@ -77,7 +77,6 @@ class BlockAffineComponent(Blockwise):
     bias_params: Matrix = parameter("BiasParams", VECTOR)
     _is_gradient = legacy("IsGradient", BOOL, into="is_gradient")
     _bias_stddev = config_key(1.0)
-    _replayable = True
 
     @property
     def input_dim(self) -> int:
@@ -132,7 +131,6 @@ class RepeatedAffineComponent(Blockwise):
     bias_params: Matrix = parameter("BiasParams", VECTOR)
     _is_gradient = legacy("IsGradient", BOOL, into="is_gradient")
     _bias_stddev = config_key(0.0)
-    _replayable = True
 
     @property
     def input_dim(self) -> int:

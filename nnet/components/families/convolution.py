@@ -1,4 +1,4 @@
-"""Convolution over time and height, as products of views: nothing is copied into patches."""
+"""Convolution over time and height. On a CPU it is products of views, and on a GPU one product of gathered patches."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from nnet.components.contract.flags import Property
 from nnet.components.contract.protocols import ExportsItself, OnnxGraph
 from nnet.components.contract.updatable import UpdatableComponent
 from nnet.components.families.block_affine import joint_gradient
+from nnet.components.families.gathered_patches import GatheredPatches
 from nnet.components.families.height_windows import HeightWindows
 from nnet.components.fields import BOOL, FLOAT, INT, INT_PAIRS, INTS, VECTOR, field, marker, parameter
 from nnet.components.options import Keywords, Options
@@ -96,7 +97,6 @@ class TimeHeightConvolutionComponent(ReadsOffsets, ExportsItself, UpdatableCompo
     _param_stddev = config_key(about="by default 1 / sqrt(the size of a filter)")
     _bias_stddev = config_key(0.0)
     _init_unit = config_key(False, about="whether to start as the identity")
-    _replayable = True
 
     @property
     def input_dim(self) -> int:
@@ -198,7 +198,7 @@ class TimeHeightConvolutionComponent(ReadsOffsets, ExportsItself, UpdatableCompo
 
     @cached_property
     def _windows(self) -> HeightWindows | None:
-        """The faster way, for the usual shape of convolution. Strips serve for any shape."""
+        """The faster way on a CPU, for the usual shape of convolution. Strips serve for any shape."""
         heights = range(self.pairs[0][1], self.pairs[-1][1] + 1)
         is_grid = len(self.time_offsets) > 1 and self.pairs == list(product(self.time_offsets, heights))
         step = self.height_subsample_out
@@ -207,8 +207,16 @@ class TimeHeightConvolutionComponent(ReadsOffsets, ExportsItself, UpdatableCompo
         windows = HeightWindows(self.num_filters_in, self.num_filters_out, self.height_out, step, heights)
         return windows if windows.suits() else None
 
+    @cached_property
+    def _patches(self) -> GatheredPatches:
+        offsets = tuple((self.time_offsets.index(time), height) for time, height in self.pairs)
+        return GatheredPatches(self.num_filters_in, self.height_in, self.height_out, self.height_subsample_out, offsets)
+
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
         taps, filters = call.at_offsets(x), self.num_filters_out
+        if y.device.prefers_large_products:
+            self._patches.propagate(taps, y, self.linear_params, self.bias_params)
+            return
         if self._windows and x.is_contiguous:
             self._windows.propagate(taps, y, self.linear_params, self.bias_params)
             return
@@ -222,15 +230,20 @@ class TimeHeightConvolutionComponent(ReadsOffsets, ExportsItself, UpdatableCompo
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         is_contiguous = all(matrix.is_contiguous for matrix in (x, dx) if matrix)
-        windows = self._windows if is_contiguous else None
+        patches = self._patches if dy.device.prefers_large_products else None
+        windows = self._windows if is_contiguous and not patches else None
         shares = windows.split_derivative(dy) if windows else []
-        if dx and windows:
+        if dx and patches:
+            patches.add_input_derivative(call.at_offsets(dx), dy, self.linear_params)
+        elif dx and windows:
             windows.add_input_derivative(call.at_offsets(dx), shares, self.linear_params)
         elif dx:
             self._add_input_derivative(dy, call.at_offsets(dx))
         if to_update and to_update.learning_rate:
             gradient, d_weights = joint_gradient(self.linear_params, dy.blocks(self.num_filters_out))
-            if windows:
+            if patches:
+                patches.add_gradient(d_weights, dy, call.at_offsets(x))
+            elif windows:
                 windows.add_gradient(d_weights, shares, call.at_offsets(x))
             else:
                 self._add_weight_gradient(d_weights, dy, call.at_offsets(x))

@@ -17,6 +17,7 @@ from nnet.components.options import Keywords, Options
 from nnet.components.standalone import require_alike
 from nnet.components.summary import settings, summarize_vector
 from nnet.devices import Expr, Matrix, assign, column_sum, kernel, log, maximum, row_sum, sqrt, where
+from nnet.devices.kernels.storage import BF16
 from nnet.devices.replay.recording import on_host
 
 _FLOOR = 2.0**-66  # of a row's mean square
@@ -59,7 +60,6 @@ class NormalizeComponent(Component):
     _dim = config_key(about="required, unless there is an input-dim")
     _input_dim = config_key(about="another name for dim")
     _block_dim = config_key(about="by default dim")
-    _replayable = True
 
     @property
     def properties(self) -> Property:
@@ -124,6 +124,11 @@ def _variance(x: Expr, mean: Expr, weight: Expr) -> Expr:
     """In a second pass, as E[x^2] - mean^2 cancels to noise in a column that hardly varies."""
     centred = x - mean
     return column_sum(centred * weight * centred)
+
+
+@kernel
+def _centred(mean: Expr, mean_square: Expr) -> Expr:
+    return maximum(mean_square - mean * mean, 0)
 
 
 @kernel
@@ -195,7 +200,6 @@ class BatchNormComponent(RunningStatistics):
 
     _inference: tuple[Matrix, Matrix] | None = None
     _warned = False
-    _replayable = True
 
     def __setattr__(self, name: str, value: object) -> None:
         """Whatever changes the statistics also sets the count, and so drops what was derived from them."""
@@ -257,8 +261,12 @@ class BatchNormComponent(RunningStatistics):
         x = x.blocks(self.block_dim)
         mean, variance, gain = (self.device.empty(1, x.cols) for _ in range(3))
         call.memo = _Standardization(mean, variance, gain)
-        _mean(x, 1 / x.rows, out=mean)
-        _variance(x, mean, 1 / x.rows, out=variance)
+        if x.storage_type is BF16:  # one pass will do: x's own rounding is far larger than what the sums lose
+            _mean_and_product(x, x, 1 / x.rows, out=(mean, variance))
+            _centred(mean, variance, out=variance)
+        else:
+            _mean(x, 1 / x.rows, out=mean)
+            _variance(x, mean, 1 / x.rows, out=variance)
         _gain(variance, self.epsilon, self.target_rms, out=gain)
         _standardize(x, mean, gain, out=y.blocks(x.cols))
 

@@ -135,7 +135,6 @@ class MaxpoolingComponent(SlidingBox):
     pool_x_step: int = field("PoolXStep", INT)
     pool_y_step: int = field("PoolYStep", INT)
     pool_z_step: int = field("PoolZStep", INT)
-    _replayable = True
 
     def _axes(self) -> tuple[_Axis, _Axis, _Axis]:
         return (
@@ -200,7 +199,6 @@ class ConvolutionComponent(UpdatableComponent, SlidingBox):
     _input_vectorization_order = config_key("zyx", about="or yzx; the first letter varies fastest")
     _param_stddev = config_key(about="by default 1 / sqrt(the size of a filter)")
     _bias_stddev = config_key(1.0)
-    _replayable = True
 
     def _axes(self) -> tuple[_Axis, _Axis, _Axis]:
         return (

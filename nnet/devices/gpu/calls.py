@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from nnet.devices.device import Matrix
-from nnet.devices.gpu.codegen.program import Program
+from nnet.devices.gpu.codegen.program import Formats, Program
 from nnet.devices.gpu.geometry import Geometry
+from nnet.devices.kernels.storage import BF16, StorageType
 from nnet.errors import DeviceError
 
 FLOAT_BYTES = 4
@@ -44,13 +45,50 @@ class DeviceCall(NamedTuple):
     program: Program | None  # None for a call to a library
 
 
-class BlasFactor(NamedTuple):
-    """A matrix as a BLAS takes it. All three numbers count floats."""
+class BlasMatrix(NamedTuple):
+    """A matrix as a BLAS takes it. The offset and the two distances count numbers."""
 
     storage: Any
+    storage_type: StorageType
     offset: int
     leading: int  # from one row to the next
     step: int  # from one product of a batch to the next
+
+    @classmethod
+    def of(cls, matrix: Matrix, step: int = 0) -> BlasMatrix:
+        leading = max(matrix.stride, matrix.cols)  # it must cover even a lone row
+        return cls(matrix.buffer.storage, matrix.storage_type, int(matrix.offset), int(leading), int(step))
+
+
+class Gemm(NamedTuple):
+    """c = alpha * a b + beta * c + bias, for a BLAS. a and b have one storage type, and the bias has that of c."""
+
+    precision: str
+    transpose_a: bool
+    transpose_b: bool
+    rows: int
+    cols: int
+    depth: int
+    alpha: float
+    beta: float
+    a: BlasMatrix
+    b: BlasMatrix
+    c: BlasMatrix
+    bias: BlasMatrix | None = None
+
+    def arguments(self) -> list[Any]:
+        """As one flat list, in which a loop can move the offsets."""
+        return [*self[:_GEMM_SETTINGS], *self.a, *self.b, *self.c, *(self.bias or ())]
+
+    @classmethod
+    def of(cls, arguments: list[Any]) -> Gemm:
+        size = len(BlasMatrix._fields)
+        matrices = [BlasMatrix(*arguments[at : at + size]) for at in range(_GEMM_SETTINGS, len(arguments), size)]
+        fields: list[Any] = [*arguments[:_GEMM_SETTINGS], *matrices]
+        return cls(*fields)
+
+
+_GEMM_SETTINGS = Gemm._fields.index("a")
 
 
 def launch_all(calls: list[DeviceCall]) -> None:
@@ -66,6 +104,8 @@ class Target(Protocol):
 
     def routine(self, write_program: Callable[..., Program], *settings: object, lanes: int) -> Routine: ...
 
+    def blas_adds_bias(self, gemm: Gemm) -> bool: ...
+
     def scratch(self, size: int) -> Matrix: ...
 
     def upload_tables(self, tables: Iterable[np.ndarray]) -> Matrix: ...
@@ -77,7 +117,12 @@ def call_to(routine: Routine, groups: int, arguments: list[Any]) -> DeviceCall:
 
 def first_byte(matrix: Matrix) -> int:
     """Where a matrix starts in its buffer. The offset may be a numpy integer, which cupy refuses in an address."""
-    return FLOAT_BYTES * int(matrix.offset)
+    return matrix.storage_type.size * int(matrix.offset)
+
+
+def formats_of(**matrices: Matrix) -> Formats:
+    """Which of a program's matrices are stored as bf16. The keywords are the names of their parameters."""
+    return Formats(frozenset(name for name, matrix in matrices.items() if matrix.storage_type is BF16))
 
 
 def layout(matrix: Matrix) -> tuple[Any, int, int]:

@@ -1,4 +1,4 @@
-"""The commands of a GPU, in terms of five calls to its driver."""
+"""The commands of a GPU, in terms of a few calls to its driver."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from nnet.devices.errors import OutOfMemoryError
 from nnet.devices.gpu.calls import (
     FLOAT_BYTES,
     DeviceCall,
+    Gemm,
     GroupTooLargeError,
     Launcher,
     Replay,
@@ -26,10 +27,12 @@ from nnet.devices.gpu.calls import (
 from nnet.devices.gpu.codegen.program import Program
 from nnet.devices.gpu.geometry import Geometry, power_of_two_within
 from nnet.devices.gpu.lowering import Lowering
+from nnet.devices.gpu.product_forms import issue_in_best_form
 from nnet.devices.gpu.replay import compiled as replay
 from nnet.devices.gpu.replay.batching import BUFFER_SLOTS, batch_program
 from nnet.devices.kernels.expression import Expr
 from nnet.devices.kernels.kernel import kernel
+from nnet.devices.kernels.storage import BF16, FLOAT32
 from nnet.devices.kernels.trace import Trace
 from nnet.devices.resources.guard import Guard
 from nnet.devices.selection import Selection
@@ -41,10 +44,15 @@ _FORKED = "a driver does not survive a fork; start the process with multiprocess
 _Result = TypeVar("_Result")
 
 
+def _is_plain(matrix: Matrix) -> bool:
+    """Whether a driver can copy the matrix to or from the host as it lies. Any other goes through a kernel."""
+    return matrix.is_contiguous and matrix.storage_type is FLOAT32
+
+
 def _is_one_copy(matrix: Matrix, array: np.ndarray) -> bool:
     """Whether the matrix's bytes, as they lie, are the array's."""
     is_plain_array = array.dtype == np.float32 and array.flags.c_contiguous and array.flags.writeable
-    return matrix.is_contiguous and is_plain_array and array.shape == matrix.shape
+    return _is_plain(matrix) and is_plain_array and array.shape == matrix.shape
 
 
 @kernel
@@ -67,6 +75,8 @@ class GpuDevice(Device):
 
     _forked: set[type] = set()  # the kinds that were open in a parent process; using one would hang
     batch_factor = 16
+    storage_types = FLOAT32, BF16
+    bf16_activations = True
     uses_host_cores = False
     sequences_side_by_side = False
     blas: Launcher | None = None  # a library's product, if there is one
@@ -82,6 +92,7 @@ class GpuDevice(Device):
         """`failures` are the exceptions that the driver raises."""
         super().__init__(name)
         self.geometry = geometry
+        self.prefers_large_products = geometry.is_gpu
         self.traffic = Traffic()
         self.guard = Guard(name, failures, is_out_of_memory)
         self._failures: tuple[type[Exception], ...] = (MemoryError, *failures)
@@ -174,7 +185,7 @@ class GpuDevice(Device):
 
     def upload(self, matrix: Matrix, array: np.ndarray) -> None:
         values = np.array(array, np.float32, order="C")
-        target = matrix if matrix.is_contiguous else self.empty(*matrix.shape)
+        target = matrix if _is_plain(matrix) else self.empty(*matrix.shape)
         with self.guard:
             self.traffic.uploads += 1
             self._write(target.buffer.storage, first_byte(target), values)
@@ -183,7 +194,7 @@ class GpuDevice(Device):
 
     def download(self, matrix: Matrix, array: np.ndarray) -> None:
         values = np.empty(matrix.shape, np.float32)  # the caller's array is touched only if all went well
-        source = matrix if matrix.is_contiguous else self.empty(*matrix.shape)
+        source = matrix if _is_plain(matrix) else self.empty(*matrix.shape)
         with self.guard:
             if source is not matrix:
                 _copy(matrix, out=source)
@@ -197,7 +208,7 @@ class GpuDevice(Device):
         array = np.empty(shape, np.float32) if out is None else out
         if not matrix.size:
             return lambda: array
-        source = matrix if matrix.is_contiguous else self.empty(*shape)
+        source = matrix if _is_plain(matrix) else self.empty(*shape)
         with self.guard:
             if source is not matrix:
                 _copy(matrix, out=source)
@@ -305,11 +316,22 @@ class GpuDevice(Device):
     def pick(self, narrow: Matrix, wide: Matrix, columns: Matrix, scale: float, put_back: bool) -> None:
         self._issue(Lowering.pick, narrow, wide, columns, scale, put_back)
 
+    @property
+    def has_blas(self) -> bool:  # type: ignore[override]
+        return self.blas is not None
+
+    def blas_adds_bias(self, gemm: Gemm) -> bool:
+        """Whether `blas` can take this product with its bias."""
+        return True
+
+    def issue_product(self, product: Product) -> None:
+        issue_in_best_form(product, self.geometry)
+
     def multiply(self, product: Product) -> None:
         self._issue(Lowering.multiply, product)
 
     def arrange(self, commands: list[Command]) -> list[Command]:
-        return replay.arrange(commands, has_blas=self.blas is not None)
+        return replay.arrange(commands, self.has_blas)
 
     def compile(self, commands: Sequence[Command]) -> Replay:
         return replay.CompiledList(self, commands)

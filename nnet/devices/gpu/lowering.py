@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import ctypes
+from functools import lru_cache
 from itertools import combinations
 from typing import Any, cast
 
-from nnet.devices.commands import Launch, matrices_of
 from nnet.devices.device import ArcSums, Command, Device, Matrix, Product
 from nnet.devices.gpu.arcs import arc_calls, pick_call
-from nnet.devices.gpu.calls import BlasFactor, DeviceCall, Launcher, Target, call_to, layout
-from nnet.devices.gpu.codegen.kernel_code import (
-    gather_program,
-    kernel_program,
-    needs_whole_rows,
-    sum_and_kernel_program,
-    sum_program,
-)
+from nnet.devices.gpu.calls import BlasMatrix, DeviceCall, Gemm, Launcher, Routine, Target, call_to, formats_of, layout
+from nnet.devices.gpu.codegen.gather_code import gather_program
+from nnet.devices.gpu.codegen.kernel_code import kernel_program, needs_whole_rows
 from nnet.devices.gpu.codegen.product_code import product_program
-from nnet.devices.gpu.geometry import Patches
-from nnet.devices.gpu.products import blas_batches, prefilled, suits_blas, without_overlap
-from nnet.devices.kernels.trace import Trace
+from nnet.devices.gpu.codegen.program import Formats
+from nnet.devices.gpu.codegen.sum_code import sum_program
+from nnet.devices.gpu.geometry import Patches, sum_patches
+from nnet.devices.gpu.products import blas_batches, is_aligned, suits_blas, without_overlap
+from nnet.devices.kernels.expression import Expr
+from nnet.devices.kernels.trace import MATRIX, SCALAR, Trace
 from nnet.devices.replay.rewrites.overlap import overlap
 from nnet.devices.selection import Selection
 from nnet.integers import ceil_div
+
+_SCALED = Trace("fill", [MATRIX, SCALAR, MATRIX], [(2, Expr("load", constant=0) * Expr("load", constant=1), False)])
+_with_totals_by_column = lru_cache(maxsize=4096)(Trace.with_totals_by_column)
 
 
 class Lowering:
@@ -63,46 +64,56 @@ class Lowering:
         return self._target.scratch(self._scratch_used).columns(start, rows * cols).blocks(cols)
 
     def launch(self, trace: Trace, operands: list[Any], rows: int, cols: int) -> None:
-        """A column sum takes two programs: each strip of patches leaves a row of partial sums, which are then added."""
+        """For a column sum or a total, each strip leaves a row of partial sums, and later calls add those up."""
+        geometry = self._geometry
+        trace, totals = _with_totals_by_column(trace)
         sums = [result for result in trace.results if result.summed]
-        patches = self._geometry.patches(rows, cols, needs_whole_rows(trace), summed=bool(sums))
-        parts = {result.operand: self._scratch(patches.down, operands[result.operand].cols) for result in sums}
-        placed = [parts.get(number, operand) for number, operand in enumerate(operands)]
-        arguments = _kernel_arguments(Launch(trace, placed, rows, cols), patches)
-        routine = self._target.routine(kernel_program, trace, lanes=self._geometry.lanes)
-        self._add_stage(call_to(routine, patches.down * patches.across, arguments))
+        whole_rows = needs_whole_rows(trace)
+        patches = geometry.patches(rows, cols, whole_rows, summed=bool(sums))
+        placed = list(operands)
+        for result in sums:
+            placed[result.operand] = self._scratch(patches.strips, cols if trace.kinds[result.operand] == MATRIX else 1)
 
-        endings = [self._finish_sum(operands[result.operand], parts[result.operand], result.added) for result in sums]
-        if any(overlap(operands[first.operand], operands[second.operand]) for first, second in combinations(sums, 2)):
-            for ending in endings:
-                self._add_stage(ending)
-        elif endings:
-            self._add_stage(*endings)
+        by_columns = geometry.is_gpu and not whole_rows
+        formats = _kernel_formats(trace, placed, by_columns and rows > 1)
+        lanes = geometry.lanes if by_columns else geometry.row_lanes(cols)
+        routine = self._target.routine(kernel_program, trace, formats, by_columns, lanes=lanes)
+        arguments: list[Any] = []
+        for operand in placed:
+            arguments += layout(operand) if isinstance(operand, Matrix) else [_single(operand)]
+        self._add_stage(_call_on_patches(routine, patches, by_columns, arguments))
 
-    def _finish_sum(self, out: Matrix, parts: Matrix, add: bool) -> DeviceCall:
-        routine = self._target.routine(sum_program, lanes=self._geometry.lanes)
-        arguments = [parts.cols, parts.rows, int(add), *layout(out), *layout(parts)]
-        return call_to(routine, ceil_div(out.cols, routine.lanes), arguments)
+        is_in_order = any(
+            overlap(operands[one.operand], operands[other.operand]) for one, other in combinations(sums, 2)
+        )
+        first_stage = last_stage = self._next_stage
+        for result in sums:
+            self._next_stage = last_stage if is_in_order else first_stage
+            parts = placed[result.operand]
+            self._add_up(operands[result.operand], parts.blocks(1) if result.operand in totals else parts, result.added)
+            last_stage = max(last_stage, self._next_stage)
+        self._next_stage = last_stage
 
-    def launch_pair(self, first: Launch, second: Launch) -> None:
-        """Two that `can_pair`: the second shares the launch that finishes the sum of the first."""
-        self.launch(*first)
-        (ending,) = self.stages.pop()
-        routine = self._target.routine(sum_and_kernel_program, second.trace, lanes=self._geometry.lanes)
-        patches = Patches(height=1, width=routine.lanes, down=1, across=ceil_div(second.cols, routine.lanes))
-        arguments = _kernel_arguments(second, patches) + ending.arguments[1:]
-        self.stages.append([call_to(routine, patches.across, arguments)])
+    def _add_up(self, out: Matrix, parts: Matrix, add: bool) -> None:
+        """The row `out` gets the sum of the rows of `parts`. Many rows are first added in strips, into fewer."""
+        routine = self._target.routine(sum_program, Formats(), lanes=self._geometry.lanes)
+        while (patches := sum_patches(*parts.shape, routine.lanes)).strips > 1:
+            fewer = self._scratch(patches.strips, parts.cols)
+            self._add_stage(_call_on_patches(routine, patches, False, [0, *layout(fewer), *layout(parts)]))
+            parts = fewer
+        routine = self._target.routine(sum_program, formats_of(out=out), lanes=routine.lanes)
+        patches = sum_patches(*parts.shape, routine.lanes)._replace(height=parts.rows)
+        self._add_stage(_call_on_patches(routine, patches, False, [int(add), *layout(out), *layout(parts)]))
 
     def gather(self, out: Matrix, source: Matrix, selection: Selection, axis: int, scale: float, add: bool) -> None:
-        target = self._target
+        target, geometry = self._target, self._geometry
         if target not in selection.uploaded:
             selection.uploaded[target] = target.upload_tables([selection.starts, selection.indices])
-        patches = self._geometry.patches(out.rows, out.cols)
-        arguments = _patch_arguments(out.rows, out.cols, patches)
-        arguments += *layout(out), *layout(source)
-        arguments += selection.uploaded[target].buffer.storage, len(selection.starts), int(add), _single(scale)
-        routine = target.routine(gather_program, axis, lanes=self._geometry.lanes)
-        self._add_stage(call_to(routine, patches.down * patches.across, arguments))
+        formats = formats_of(**{"out": out, "in": source})
+        routine = target.routine(gather_program, axis, formats, geometry.is_gpu, lanes=geometry.lanes)
+        arguments = [*layout(out), *layout(source), selection.uploaded[target].buffer.storage]
+        arguments += len(selection.starts), int(add), _single(scale)
+        self._add_stage(_call_on_patches(routine, geometry.patches(*out.shape), geometry.is_gpu, arguments))
 
     def sum_arcs(self, sums: ArcSums) -> None:
         for call in arc_calls(self._target, sums):
@@ -120,25 +131,39 @@ class Lowering:
                 self._multiply_tiled(part, part.depth)
 
     def _multiply_by_blas(self, product: Product, blas: Launcher) -> None:
-        fill, product = prefilled(product)
-        if isinstance(fill, Launch):
-            self.launch(*fill)
-        elif fill:
-            self._multiply_tiled(fill, depth=0)
         for part in blas_batches(product):
-            repeat = part.repeat
-            arguments = [part.precision, part.transpose_a, part.transpose_b, *part.c.shape, part.depth]
-            arguments += _single(part.alpha), _single(part.beta if part.addend else 0)
-            for matrix, step in ((part.a, repeat.a), (part.b, repeat.b), (part.c, repeat.c)):
-                leading = matrix.stride if matrix.rows > 1 else matrix.cols  # it must cover even a lone row
-                arguments += BlasFactor(matrix.buffer.storage, matrix.offset, leading, step)
-            self._add_stage(DeviceCall(blas, repeat.times, arguments, None))
+            c, addend, repeat = part.c, part.addend, part.repeat
+            settings = part.precision, part.transpose_a, part.transpose_b, int(c.rows), int(c.cols), int(part.depth)
+            matrices = BlasMatrix.of(part.a, repeat.a), BlasMatrix.of(part.b, repeat.b), BlasMatrix.of(c, repeat.c)
+            gemm = Gemm(*settings, _single(part.alpha), _single(part.beta if addend else 0), *matrices)
+            if addend and addend is not c:
+                gemm = self._with_bias(gemm, part, addend)
+            self._add_stage(DeviceCall(blas, repeat.times, gemm.arguments(), None))
+
+    def _with_bias(self, gemm: Gemm, product: Product, bias: Matrix) -> Gemm:
+        """The BLAS adds the bias as it stores each result, if it can. If not, c is first filled with the bias."""
+        c = product.c
+        is_usual = product.repeat.times == 1 and product.beta == 1 and bias.storage_type is c.storage_type
+        with_epilogue = gemm._replace(beta=0.0, bias=BlasMatrix.of(bias))
+        if (
+            is_usual
+            and all(map(is_aligned, (product.a, product.b, c, bias)))
+            and self._target.blas_adds_bias(with_epilogue)
+        ):
+            return with_epilogue
+        if product.repeat.times > 1:
+            self._multiply_tiled(product._replace(alpha=0.0), depth=0)
+        else:
+            self.launch(_SCALED, [bias, product.beta, c], c.rows, c.cols)
+        return gemm._replace(beta=1.0)
 
     def _multiply_tiled(self, product: Product, depth: int) -> None:
         """Of each sum, only the first `depth` terms are taken. The results are all apart, or all summed."""
         c, a, b, addend, repeat = product.c, product.a, product.b, product.addend, product.repeat
         tile = self._geometry.tile
-        routine = self._target.routine(product_program, tile, lanes=tile.threads)
+        routine = self._target.routine(
+            product_program, tile, formats_of(a=a, b=b, c=c, plus=addend or c), lanes=tile.threads
+        )
         tile = tile.within(routine.lanes)
         down, across = ceil_div(c.rows, tile.height), ceil_div(c.cols, tile.width)
         results, products_each = (repeat.times, 1) if repeat.c else (1, repeat.times)
@@ -150,28 +175,21 @@ class Lowering:
         self._add_stage(call_to(routine, results * down * across, arguments))
 
 
-def can_pair(first: Launch, second: Launch) -> bool:
-    """Whether the first has one column sum, and the second needs no more of it than each element's own column.
-
-    A batch-norm's variance and the scale that comes of it are such a pair.
-    """
-    sums = [out for result, out in zip(first.trace.results, first.writes()) if result.summed]
-    if len(sums) != 1 or sums[0].shape != (second.rows, second.cols):
-        return False
-    if needs_whole_rows(second.trace) or any(result.summed for result in second.trace.results):
-        return False
-    return all(matrix.same_view(sums[0]) or not overlap(matrix, sums[0]) for matrix in matrices_of(second))
+def _kernel_formats(trace: Trace, operands: list[Any], with_single_rows: bool) -> Formats:
+    matrices = {f"m{number}": operand for number, operand in enumerate(operands) if isinstance(operand, Matrix)}
+    formats = formats_of(**matrices)
+    if not with_single_rows:
+        return formats
+    read = (f"m{number}" for number in trace.reads)
+    return formats._replace(
+        single_rows=frozenset(name for name in read if name in matrices and matrices[name].rows == 1)
+    )
 
 
-def _kernel_arguments(launch: Launch, patches: Patches) -> list[Any]:
-    arguments = _patch_arguments(launch.rows, launch.cols, patches)
-    for operand in launch.operands:
-        arguments += layout(operand) if isinstance(operand, Matrix) else [_single(operand)]
-    return arguments
-
-
-def _patch_arguments(rows: int, cols: int, patches: Patches) -> list[Any]:
-    return [rows, cols, patches.height, patches.width, patches.across]
+def _call_on_patches(routine: Routine, patches: Patches, by_columns: bool, arguments: list[Any]) -> DeviceCall:
+    """Each patch gets a thread if the program goes `by_columns`, and otherwise a work-group."""
+    groups = ceil_div(patches.total, routine.lanes) if by_columns else patches.total
+    return call_to(routine, groups, [*patches, patches.across, *arguments])
 
 
 def _single(value: float) -> float:

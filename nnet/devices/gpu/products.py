@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nnet.devices.commands import Launch
-from nnet.devices.device import Product, Repeat
-from nnet.devices.kernels.expression import Expr
-from nnet.devices.kernels.trace import MATRIX, SCALAR, Trace
+from nnet.devices.device import Matrix, Product, Repeat
 from nnet.devices.replay.rewrites.overlap import overlap
 from nnet.integers import ceil_div
 
-_SMALL_PRODUCT = 1 << 25  # multiply-adds: a few microseconds of work
+ALIGNMENT = 16  # bytes; the fastest kernels for tensor cores need every row to start at a multiple of this
+_SMALL_PRODUCT = 1 << 25  # multiply-adds: about as long as a call to a BLAS takes at the least
 _SHORT_SUM = 96
 _FEW_COLUMNS = 32
 
-_FILL = Trace("fill", [MATRIX, SCALAR, MATRIX], [(2, Expr("load", constant=0) * Expr("load", constant=1), False)])
+
+def is_aligned(matrix: Matrix) -> bool:
+    size = matrix.storage_type.size
+    return matrix.offset * size % ALIGNMENT == matrix.stride * size % ALIGNMENT == 0
 
 
 def without_overlap(product: Product) -> Iterator[Product]:
@@ -35,35 +36,19 @@ def without_overlap(product: Product) -> Iterator[Product]:
 
 
 def suits_blas(product: Product) -> bool:
-    """The natural gradient has hundreds of small, thin products. The tiled program takes them, many in one launch.
+    """All large products do. The tiled program takes the natural gradient's small ones, many in one launch.
 
     The choice depends on the shape alone, so that a replay rounds as the plain commands do.
     """
     c, depth = product.c, product.depth
     if any(matrix.rows > 1 and matrix.stride < matrix.cols for matrix in (product.a, product.b, c)):
         return False  # a BLAS refuses rows that overlap
-    if c.cols <= _FEW_COLUMNS and c.rows > depth:
-        return False  # the time goes on reading the left factor, and its rows give enough work-groups
-    if c.size * depth > _SMALL_PRODUCT:
+    if c.size * depth * product.repeat.times > _SMALL_PRODUCT:
         return True
-    # What is left is for the BLAS only if a recurrence or a stream might wait for it, as it splits long sums.
+    # A small product is for the BLAS only if a recurrence or a stream might wait for it, and so it runs alone.
     is_thin = depth <= _SHORT_SUM or c.cols <= _FEW_COLUMNS
     is_gradient = product.transpose_a or c.cols % 2 == 1  # the column of a bias makes the width odd
     return not (is_thin or is_gradient)
-
-
-def prefilled(product: Product) -> tuple[Launch | Product | None, Product]:
-    """A BLAS can only add to c. So this gives what first puts beta * addend there, and the product that follows.
-
-    Several results are filled by a tiled product of no terms.
-    """
-    c, addend, repeat = product.c, product.addend, product.repeat
-    if addend is None or addend is c:
-        return None, product
-    rest = product._replace(addend=c, beta=1.0)
-    if repeat.times > 1 and repeat.c:
-        return product._replace(alpha=0.0), rest
-    return Launch(_FILL, [addend, product.beta, c], c.rows, c.cols), rest
 
 
 def blas_batches(product: Product) -> Iterator[Product]:

@@ -52,6 +52,19 @@ class Trace:
         """The same kernel with exp, log and tanh written out, for devices that compile it."""
         return Trace(self.name, self.kinds, self._outputs, DEFINITIONS | EXPANSIONS)
 
+    def with_totals_by_column(self) -> tuple[Trace, list[int]]:
+        """The same kernel, but that it leaves each `total` as a row of column sums; and the operands that get those.
+
+        A total then needs no work-group to see a whole row.
+        """
+        kinds, outputs, totals = list(self.kinds), [], []
+        for operand, expr, added in self._outputs:
+            if expr.op == "column_sum" and expr.args[0].op == "row_sum" and kinds[operand] == COLUMN:
+                expr, kinds[operand] = Expr("column_sum", *expr.args[0].args), MATRIX
+                totals.append(operand)
+            outputs.append((operand, expr, added))
+        return Trace(self.name, kinds, outputs, self._expansions) if totals else self, totals
+
     def stages(self) -> list[list[int]]:
         """The row reductions that each sweep before the last one computes."""
         found = [number for number, step in enumerate(self.code) if step.op in ROW_REDUCTIONS]

@@ -17,6 +17,7 @@ import numpy as np
 from nnet.devices.commands import Launch
 from nnet.devices.device import Buffer, Command, Device, Matrix, buffer_numbers
 from nnet.devices.kernels.expression import Expr
+from nnet.devices.kernels.storage import FLOAT32, StorageType
 from nnet.devices.kernels.trace import MATRIX, Trace
 from nnet.devices.replay.observing import Observer
 
@@ -32,8 +33,9 @@ class Temporary(Buffer):
 
     __slots__ = ()
 
-    def __init__(self, device: Device, size: int = 0) -> None:
+    def __init__(self, device: Device, size: int = 0, storage_type: StorageType = FLOAT32) -> None:
         super().__init__(device, None, 0, size)
+        self.storage_type = storage_type
 
     def __del__(self) -> None:
         pass
@@ -80,10 +82,6 @@ class CommandList:
         self._must_die: dict[int, weakref.ref[Buffer]] = {}
         self._variables = Temporary(device)
 
-    @property
-    def is_faithful(self) -> bool:
-        return self.can_replay
-
     def section(
         self, function: Callable[[dict[str, Matrix]], dict[str, Matrix]], inputs: dict[str, Matrix]
     ) -> dict[str, Matrix]:
@@ -127,7 +125,7 @@ class CommandList:
         if buffer.number < self._first_new_buffer:
             return matrix
         if buffer.number not in self._places:
-            self._places[buffer.number] = Temporary(self.device, buffer.size), 0
+            self._places[buffer.number] = Temporary(self.device, buffer.size, buffer.storage_type), 0
             self._must_die[buffer.number] = weakref.ref(buffer)
         temporary, start = self._places[buffer.number]
         return Matrix(temporary, start + matrix.offset, matrix.rows, matrix.cols, matrix.stride)

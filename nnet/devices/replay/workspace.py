@@ -6,28 +6,15 @@ One list runs at a time, so all the lists of a workspace share its slabs too. Th
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from functools import cache
 from itertools import zip_longest
 from typing import NamedTuple
 
 from nnet.devices.commands import Launch, matrices_of
 from nnet.devices.device import Buffer, Command, Device, Matrix
+from nnet.devices.kernels.storage import FLOAT32, StorageType
+from nnet.devices.replay.lifetimes import Lifetime, find_lifetimes
 from nnet.devices.replay.recording import Handover, Temporary
-
-
-@dataclass(eq=False)
-class _Lifetime:
-    """Of one temporary, or of several that take over from each other in place."""
-
-    first: int
-    last: int
-    size: int
-    buffers: list[Buffer] = field(default_factory=list)
-
-    @property
-    def mask(self) -> int:
-        """A bit for each command that it spans."""
-        return (1 << (self.last + 1)) - (1 << self.first)
 
 
 class Placement(NamedTuple):
@@ -41,7 +28,7 @@ def place(commands: list[Command]) -> Placement:
     busy: list[int] = []
     slab_of: dict[Buffer, int] = {}
     for lifetime in sorted(_lifetimes(commands), key=lambda each: -each.size):
-        mask = lifetime.mask
+        mask = (1 << (lifetime.last + 1)) - (1 << lifetime.first)  # a bit for each command that it spans
         slab = next((slab for slab in reversed(range(len(busy))) if not busy[slab] & mask), len(busy))
         if slab == len(busy):
             sizes.append(lifetime.size)
@@ -61,23 +48,16 @@ def _taking_before_giving(commands: list[Command]) -> Iterator[Command]:
             yield command
 
 
-def _lifetimes(commands: list[Command]) -> list[_Lifetime]:
+def _lifetimes(commands: list[Command]) -> list[Lifetime]:
     commands = list(_taking_before_giving(commands))
-    of_buffer: dict[Buffer, _Lifetime] = {}
-    for position, command in enumerate(commands):
-        for matrix in matrices_of(command):
-            buffer = matrix.buffer
-            if isinstance(buffer, Temporary):
-                if buffer not in of_buffer:
-                    of_buffer[buffer] = _Lifetime(position, position, buffer.size, [buffer])
-                of_buffer[buffer].last = position
+    of_buffer = find_lifetimes(commands)
     for position, command in enumerate(commands):
         if isinstance(command, Launch):
             _reuse_in_place(command, position, of_buffer)
     return list(dict.fromkeys(of_buffer.values()))
 
 
-def _reuse_in_place(launch: Launch, position: int, of_buffer: dict[Buffer, _Lifetime]) -> None:
+def _reuse_in_place(launch: Launch, position: int, of_buffer: dict[Buffer, Lifetime]) -> None:
     """A kernel's new result overwrites an input that dies there, and whose memory is in the cache."""
     matrices = [matrix for matrix in matrices_of(launch) if matrix.buffer in of_buffer]
     for result, out in zip(launch.trace.results, launch.writes()):
@@ -85,13 +65,29 @@ def _reuse_in_place(launch: Launch, position: int, of_buffer: dict[Buffer, _Life
         if result.summed or new is None or new.first != position:
             continue
         for old in (of_buffer[x.buffer] for x in launch.reads() if x.buffer in of_buffer):
-            layouts = {(x.offset, x.shape, x.stride) for x in matrices if of_buffer[x.buffer] in (old, new)}
+            layouts = {
+                (x.offset, x.shape, x.stride, x.storage_type) for x in matrices if of_buffer[x.buffer] in (old, new)
+            }
             takes_over = old.first < old.last == new.first < new.last
             if takes_over and len(layouts) == 1:  # so each element is read before it is overwritten
-                old.last, old.size = new.last, max(old.size, new.size)
+                old.size = max(old.size, new.size)
+                old.uses += new.uses
                 old.buffers += new.buffers
                 of_buffer |= dict.fromkeys(new.buffers, old)
                 break
+
+
+class _Retyped(Buffer):
+    """A slab's memory, read as numbers of another type."""
+
+    __slots__ = ("_slab",)
+
+    def __init__(self, slab: Buffer, storage_type: StorageType) -> None:
+        super().__init__(slab.device, slab.storage, slab.capacity, slab.size)
+        self.storage_type, self._slab = storage_type, slab
+
+    def __del__(self) -> None:
+        """The slab gives the memory back."""
 
 
 class Workspace:
@@ -118,10 +114,14 @@ class Workspace:
             self._sizes = [max(pair) for pair in zip_longest(placement.slab_sizes, self._sizes, fillvalue=0)]
             self._slabs = [self._device.empty(1, size).buffer for size in self._sizes]
 
+        @cache
+        def slab_as(number: int, storage_type: StorageType) -> Buffer:
+            return self._slabs[number] if storage_type is FLOAT32 else _Retyped(self._slabs[number], storage_type)
+
         def bound(matrix: Matrix) -> Matrix:
             if not isinstance(matrix.buffer, Temporary):
                 return matrix
-            slab = self._slabs[placement.slab_of[matrix.buffer]]
+            slab = slab_as(placement.slab_of[matrix.buffer], matrix.storage_type)
             return Matrix(slab, matrix.offset, matrix.rows, matrix.cols, matrix.stride)
 
         return [command.mapped(bound) for command in commands]

@@ -10,11 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.components import Component, Property, UpdatableComponent
-from nnet.components.contract.protocols import LinearMap
+from nnet.components.contract.across_time import ReadsOffsets
+from nnet.components.contract.protocols import LinearMap, is_replayable
+from nnet.devices.kernels.storage import BF16, FLOAT32
 from nnet.graph.topology import Stage
 from nnet.runtime.planning.links import ColumnBlock
 from nnet.runtime.planning.plan import Plan
 from nnet.runtime.planning.steps import NodePlan, PlanStep
+from nnet.runtime.precision.precisions import Precisions
 
 _MIN_SPLICE_WIDTH = 64  # narrower parts of an Append are copied together, as their products would be too shallow
 
@@ -64,6 +67,8 @@ class ActiveNode:
         if self.promises.simple and isinstance(component, LinearMap) and component.is_plain:
             self._choose_products(stage)
 
+        self.input_type = FLOAT32  # of any copy of its x, and of its dx
+        self.output_type = FLOAT32  # of its matrix, and of its derivative
         self.wants_derivative = False
         self.to_update: Component | None = None
         self.defers_update = False
@@ -127,6 +132,29 @@ def _is_whole_source(plan: Plan, node: ActiveNode, block: ColumnBlock) -> bool:
     link = block.links[0]
     is_unchanged = link.is_full and link.spacing == 1 and link.scale == 1 and block.width == plan.dim(link.source)
     return is_unchanged and np.array_equal(plan.keys(link.source), node.plan.keys)
+
+
+def choose_bf16_storage(plan: Plan, nodes: Mapping[str, ActiveNode], precisions: Precisions) -> None:
+    """Store a node as bf16 if every way from it to an output goes through a product that would round it anyway.
+
+    On the way there may be only components that work on each row by itself, or in place. So the scores at the end,
+    pooled statistics, the raw features and a recurrence's state all stay float32.
+    """
+    read_as_float32: set[str] = set()
+    for stage in reversed(plan.stages):
+        for name in stage.names:
+            node = nodes.get(name)
+            may_round = node and not stage.recurrent and precisions.name_for(node.plan.component) == "bf16"
+            if node and may_round and is_replayable(node.component):  # any other might hand its x to another library
+                is_filter = isinstance(node.component, ReadsOffsets) and node.promises.updatable
+                multiplies = is_filter or isinstance(node.component, LinearMap)
+                passes_on = node.promises.simple or node.promises.propagate_in_place
+                if name not in read_as_float32 and (multiplies or passes_on):
+                    node.input_type = node.output_type = BF16
+                elif multiplies:
+                    node.input_type = BF16
+            if not node or node.input_type is FLOAT32:
+                read_as_float32.update(plan.sources[name])
 
 
 def prepare_backward(

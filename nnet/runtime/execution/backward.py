@@ -78,7 +78,7 @@ class BackwardPass:
 
     def _derivative(self, name: str) -> Matrix:
         if name not in self._derivatives:
-            self._derivatives[name] = self._device.zeros(*self._forward.shape(name))
+            self._derivatives[name] = self._device.zeros(*self._forward.shape(name), self._forward.storage_type(name))
         return self._derivatives[name]
 
     def _house_derivatives(self, stage: SavedStage) -> None:
@@ -177,7 +177,7 @@ class BackwardPass:
         for block in blocks:
             dx = self._view_of_source(block)
             if dx is None:
-                dx = self._device.zeros(rows, block.width)
+                dx = self._device.zeros(rows, block.width, node.input_type)
                 to_scatter.append((dx, [block._replace(start=0)]))
             parts.append((block.start, dx))
         return Spliced(rows, node.component.input_dim, parts), to_scatter
@@ -195,11 +195,11 @@ class BackwardPass:
             view = self._view_of_source(blocks[0]) if len(step.blocks) == 1 else None
             if view and (not promises.input_contiguous or view.is_contiguous):
                 return view, []
-            dx = self._device.zeros(*shape)
+            dx = self._device.zeros(*shape, node.input_type)
         elif promises.backprop_in_place and spare_dy and spare_dy.shape == shape and spare_dy.is_contiguous:
             dx = spare_dy
         else:
-            dx = self._device.empty(*shape)
+            dx = self._device.empty_as(node.input_type, *shape)
         return dx, [(dx, blocks)]
 
     def _view_of_source(self, block: ColumnBlock) -> Matrix | None:
@@ -216,12 +216,15 @@ class BackwardPass:
         links = [(block, link) for block in blocks for link in block.backward_links if link.source in wanted]
         for number, (block, link) in enumerate(links, 1):
             columns = dx.columns(block.start, block.width)
+            storage_type = self._forward.storage_type(link.source)
             if link.source in self._derivatives or not self._covers_source(link, columns):
                 link.backprop(columns, self._derivative(link.source), self._sequences)
-            elif number == len(links) and link.scale == 1 and block.width == dx.cols:
+            elif (
+                number == len(links) and link.scale == 1 and block.width == dx.cols and dx.storage_type is storage_type
+            ):
                 self._derivatives[link.source] = dx  # no other link needs it, so there is nothing to copy
             else:
-                self._derivatives[link.source] = self._device.empty(*columns.shape)  # nothing to clear either
+                self._derivatives[link.source] = self._device.empty_as(storage_type, *columns.shape)  # nor to clear
                 link.backprop(columns, self._derivatives[link.source], self._sequences, add=False)
 
     def _covers_source(self, link: Link, columns: Matrix) -> bool:

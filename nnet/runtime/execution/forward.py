@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 from nnet.components import Call, Component
 from nnet.components.contract.protocols import is_replayable
 from nnet.devices import Device, Matrix, Spliced, contiguous, copy
+from nnet.devices.kernels.storage import FLOAT32, StorageType
 from nnet.devices.replay.loops import repeat
 from nnet.errors import ConfigError
 from nnet.graph.topology import Stage
 from nnet.indexes import Indexes
-from nnet.runtime.execution.active_node import ActiveNode, activate, prepare_backward
+from nnet.runtime.execution.active_node import ActiveNode, activate, choose_bf16_storage, prepare_backward
 from nnet.runtime.execution.profile import Profile
 from nnet.runtime.planning.links import ColumnBlock
 from nnet.runtime.planning.plan import Plan
 from nnet.runtime.planning.steps import PlanStep
-from nnet.runtime.precision.precisions import FLOAT32, Precisions
+from nnet.runtime.precision.precisions import Precisions
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -42,7 +43,7 @@ class PassOptions(NamedTuple):
     store_stats: bool
     exact: bool  # see `Call`
     at_inference: Collection[str] = ()  # the components that behave as at inference, even in training
-    precisions: Precisions = FLOAT32
+    precisions: Precisions = Precisions()
 
 
 class SavedStep(NamedTuple):
@@ -82,6 +83,8 @@ class ForwardPass:
                 raise ConfigError(f"'{name}' must have shape {self.shape(name)}, not {inputs[name].shape}")
 
         self.nodes = activate(plan)
+        if device.bf16_activations and options.precisions.usual == "bf16":
+            choose_bf16_storage(plan, self.nodes, options.precisions)
         self.wants_derivative: set[str] = set()  # names of nodes, inputs included
         if options.to_update or options.input_derivatives:
             self.wants_derivative = prepare_backward(plan, self.nodes, options.to_update, options.input_derivatives)
@@ -95,6 +98,10 @@ class ForwardPass:
     def shape(self, name: str) -> tuple[int, int]:
         """That of a node's matrix."""
         return len(self.plan.keys(name)) * self.sequences, self.plan.dim(name)
+
+    def storage_type(self, name: str) -> StorageType:
+        """That of a node's matrix, and of its derivative."""
+        return self.nodes[name].output_type if name in self.nodes else FLOAT32
 
     def new_call(self, layout: object = None) -> Call:
         return Call(self.options.training, self.options.rng, layout, self.options.exact)
@@ -118,7 +125,7 @@ class ForwardPass:
         self._protected.clear()
 
     def _run_output(self, name: str) -> None:
-        output, is_copy = self._gather(self.plan.nodes[name].whole, self.plan.dim(name))
+        output, is_copy = self._gather(self.plan.nodes[name].whole, self.plan.dim(name), FLOAT32)
         if name in self.plan.node_of_state and not is_copy and output.buffer.capacity - output.size > _WORTH_FREEING:
             output = copy(output)  # a stream's state is a few rows, which must not keep a whole batch's matrix alive
         self.outputs[name] = output
@@ -133,14 +140,14 @@ class ForwardPass:
         if (
             node.may_overwrite_x
             and isinstance(x, Matrix)
-            and x.shape == shape
+            and (x.shape, x.storage_type) == (shape, node.output_type)
             and (is_copy or self._may_overwrite(x, step, stage_number))
         ):
             y = x
         elif node.promises.propagate_adds:
-            y = self.device.zeros(*shape)
+            y = self.device.zeros(*shape, node.output_type)
         else:
-            y = self.device.empty(*shape)
+            y = self.device.empty_as(node.output_type, *shape)
         self._values[step.name] = y
         call = self._propagate(node, step, x, y)
         if node.wants_derivative:
@@ -153,15 +160,15 @@ class ForwardPass:
         is_last_reader = self.plan.last_read[source] == stage_number
         return is_last_reader and view.buffer not in self._protected and view.is_contiguous
 
-    # In a recurrence the nodes take turns, and each step fills some rows of its node's matrix
+    # In a recurrence the nodes alternate, and each step fills some rows of its node's matrix
 
     def _run_recurrence(self, stage: Stage) -> None:
         nodes = [self.nodes[name] for name in stage.names]
         self._start_matrices(nodes)
         schedule = self.plan.schedule(stage)
-        if self._may_skip_python(nodes) and schedule.period:
+        if self._may_skip_python(nodes) and schedule.loop:
             self._run_steps(schedule.prologue())
-            repeat(self.device, schedule.period.turns, lambda turn: self._run_steps(schedule.turn(turn)))
+            repeat(self.device, schedule.loop.iterations, lambda n: self._run_steps(schedule.iteration(n)))
             self._run_steps(schedule.epilogue())
         elif saved_steps := self._run_steps(schedule):
             self.tape.append(SavedStage(True, saved_steps, {node.plan.name: self._save_whole(node) for node in nodes}))
@@ -269,26 +276,25 @@ class ForwardPass:
         cols = node.component.input_dim
         if node.is_spliced:
             rows = len(step.inputs) * self.sequences
-            return Spliced(
-                rows, cols, [(block.start, self._block(block, rows)) for block in blocks if block.links]
-            ), False
-        x, is_copy = self._gather(step, cols)
+            parts = [(block.start, self._block(block, rows, node.input_type)) for block in blocks if block.links]
+            return Spliced(rows, cols, parts), False
+        x, is_copy = self._gather(step, cols, node.input_type)
         if node.promises.input_contiguous and not x.is_contiguous:
             return contiguous(x), True
         return x, is_copy
 
-    def _block(self, block: ColumnBlock, rows: int) -> Matrix:
+    def _block(self, block: ColumnBlock, rows: int, copy_type: StorageType) -> Matrix:
         matrix = block.view(self._values, self.sequences)
         if matrix is None:
-            matrix = self.device.empty(rows, block.width)
+            matrix = self.device.empty_as(copy_type, rows, block.width)
             block.read(matrix, self._values, self.sequences)
         return matrix
 
-    def _gather(self, step: PlanStep, cols: int) -> tuple[Matrix, bool]:
+    def _gather(self, step: PlanStep, cols: int, copy_type: StorageType) -> tuple[Matrix, bool]:
         """The step's descriptor as one matrix, and whether that is a copy."""
         if len(step.blocks) == 1 and (view := step.blocks[0].view(self._values, self.sequences)):
             return view, False
-        return self._read(step, self.device.empty(len(step.inputs) * self.sequences, cols)), True
+        return self._read(step, self.device.empty_as(copy_type, len(step.inputs) * self.sequences, cols)), True
 
     def _read(self, step: PlanStep, x: Matrix) -> Matrix:
         for block in step.blocks:

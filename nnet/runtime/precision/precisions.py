@@ -22,9 +22,12 @@ class Precisions:
     sensitive: frozenset[str] = frozenset()
     finer: str = "float32"
 
+    def name_for(self, component: str) -> str:
+        return self.finer if component in self.sensitive else self.usual
+
     def of(self, component: str) -> AbstractContextManager[None]:
         """Inside, products have this component's precision."""
-        precision = self.finer if component in self.sensitive else self.usual
+        precision = self.name_for(component)
         return _UNCHANGED if precision == "float32" else rounding_to(precision)
 
 

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from devices.test_failures import raising
 from support import toy_training as toy
 from support.devices import shapes, stand_in_cupy
+from support.devices.gpus import raising
 
 import nnet
 from nnet.cli.parsing.device_flags import open_device
@@ -23,8 +23,10 @@ from nnet.components import component_types
 from nnet.devices import assign, get_device, matmul
 from nnet.devices.device import Product, Repeat
 from nnet.devices.errors import BusyError, OutOfMemoryError
+from nnet.devices.gpu.calls import BlasMatrix, Gemm
 from nnet.devices.gpu.cuda import cublas
 from nnet.devices.gpu.cuda import drivers as cuda_drivers
+from nnet.devices.kernels.storage import BF16
 from nnet.errors import DeviceError
 from nnet.testing import check_component
 from nnet.training.step.stepper import Minibatch, Stepper
@@ -68,10 +70,22 @@ def test_training(machine):
     assert machine.contexts == {1}
 
 
-@pytest.mark.parametrize("shape", [shapes.products, shapes.repeated_products, shapes.products_of_taps])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        shapes.products,
+        shapes.repeated_products,
+        shapes.products_of_taps,
+        shapes.long_sums,
+        shapes.spliced_taps,
+        shapes.stored_as_bf16,
+    ],
+)
 def test_each_shape_of_product_by_cublas(shape, machine, monkeypatch):
     device = get_device("cuda:1")
     monkeypatch.setattr("nnet.devices.gpu.products._SMALL_PRODUCT", 0)
+    monkeypatch.setattr("nnet.devices.gpu.product_forms._WORTH_ALIGNING", 0)
+    monkeypatch.setattr("nnet.devices.gpu.product_forms._BLAS_LONGEST_SUM", 0)
     machine.products.clear()
     shape(device)
     assert machine.products
@@ -173,18 +187,43 @@ def test_wait_does_not_wait_for_a_gpu_to_be_installed(machine, pauses):
 @pytest.mark.parametrize(
     "driver_version, advice", [(12080, r'"\.\[cuda\]"'), (13000, r'"\.\[cuda13\]"'), (11080, "CUDA 12 or later")]
 )
-@pytest.mark.parametrize("broken", ["NVRTC", "cuBLAS", "numbers"])
+@pytest.mark.parametrize("broken", ["NVRTC", "cuBLAS"])
 def test_a_broken_installation_fails_as_the_device_opens(broken, driver_version, advice, machine, monkeypatch):
     machine.driver_version = driver_version
     if broken == "NVRTC":
         monkeypatch.setattr(stand_in_cupy, "RawKernel", raising(RuntimeError("CuPy failed to load\nlibnvrtc.so.12")))
-    elif broken == "cuBLAS":
-        monkeypatch.setattr(cublas, "library", raising(OSError("libcublas.so.12")))
     else:
-        monkeypatch.setattr(stand_in_cupy.Blas, "GemmEx", lambda *args: None)
+        monkeypatch.setattr(cublas, "library", raising(OSError("libcublas.so.12")))
     monkeypatch.setattr(time, "sleep", raising(AssertionError("it waits")))
-    with pytest.raises(DeviceError, match=f"cuda:1 does not work: .*(lib|wrong numbers).*{advice}"):
+    with pytest.raises(DeviceError, match=f"cuda:1 does not work: .*lib.*{advice}"):
         use_gpu("wait")
+
+
+@pytest.mark.parametrize(
+    "owner, call, named",
+    [
+        (stand_in_cupy.Blas, "GemmEx", "a replayed product of float32"),
+        (stand_in_cupy.BlasLt, "Matmul", "a product of float32 with a bias"),
+        (stand_in_cupy.Graph, "launch", "a replayed product of float32"),
+        (stand_in_cupy.RawKernel, "run", "shared memory"),
+    ],
+)
+def test_a_call_that_does_the_wrong_thing_is_named_as_the_device_opens(owner, call, named, machine, monkeypatch):
+    monkeypatch.setattr(owner, call, lambda *args: None)
+    with pytest.raises(DeviceError, match=f"cuda:1 does not work: .*{named} gave wrong numbers"):
+        get_device("cuda:1")
+
+
+@pytest.mark.parametrize("has_epilogues", [True, False])
+def test_a_bias_is_added_in_the_product_where_cublaslt_can(has_epilogues, machine):
+    machine.has_epilogues = has_epilogues
+    device = get_device("cuda:1")
+    x, y, biases = device.matrix(np.ones((40, 100))), device.empty(40, 40), device.matrix(np.arange(44))
+    machine.epilogues = 0
+    for start in (4, 1):  # the second is not aligned
+        matmul(y, x, x.T, plus=biases.columns(start, 40))
+        assert (y.numpy() == 100 + start + np.arange(40)).all()
+    assert machine.epilogues == has_epilogues
 
 
 def test_the_pool_is_freed_when_memory_runs_out(machine):
@@ -285,16 +324,33 @@ def test_the_stand_in_has_cupys_own_names_constants_and_parameters():
     assert not cuda_drivers.is_busy(cupy.cuda.runtime.CUDARuntimeError(35))
 
 
-def test_cupys_own_cublas_has_our_prototypes_and_constants():
-    """It loads without a GPU too, and comes with its header."""
+@pytest.mark.parametrize("name, header_name", [("cublas", "cublas_api.h"), ("cublasLt", "cublasLt.h")])
+def test_cupys_own_cublas_has_our_prototypes_and_constants(name, header_name):
+    """It loads without a GPU too, and comes with its headers."""
     pytest.importorskip("cupy")
-    library = cublas.library()
-    header = (Path(library._name).parents[1] / "include/cublas_api.h").read_text()
-    sizes = {"long long int": 8, "size_t": 8, "cublasHandle_t": 8, "cudaStream_t": 8}  # the rest are ints and enums
-    for name, ours in cublas.PROTOTYPES.items():
-        declared = re.sub(r"/\*.*?\*/", "", re.search(rf"CUBLASWINAPI\s+{name}\((.*?)\);", header, re.DOTALL)[1])
-        kinds = [parameter.strip().rsplit(" ", 1)[0] for parameter in declared.split(",")]
-        assert [8 if "*" in kind else sizes.get(kind, 4) for kind in kinds] == list(map(ctypes.sizeof, ours)), name
-    for precision, suffix in {"float32": "", "bf16": "_FAST_16BF", "tf32": "_FAST_TF32"}.items():
-        assert f"CUBLAS_COMPUTE_32F{suffix} = {cublas.COMPUTE_TYPES[precision]}," in header
-    assert cuda_drivers.is_out_of_memory(RuntimeError(library.cublasGetStatusName(3).decode()))
+    header = (Path(cublas.library(name)._name).parents[1] / "include" / header_name).read_text()
+    header = re.sub(r"/\*.*?\*/|//[^\n]*", "", header, flags=re.DOTALL)
+    wide = (
+        r".*[*[]|.*(long long|size_t|int64_t|(Handle|Stream|Desc|Layout|Preference)_t)"  # the rest are ints and enums
+    )
+    for function, ours in cublas.PROTOTYPES[name].items():
+        declared = re.search(rf"CUBLASWINAPI\s+{function}\((.*?)\);", header, re.DOTALL)[1]
+        sizes = [8 if re.match(wide, parameter.strip()) else 4 for parameter in declared.split(",")]
+        assert sizes == list(map(ctypes.sizeof, ours)), function
+    for constant, value in cublas.CONSTANTS.items():
+        if constant.startswith(f"{name.upper()}_"):
+            assert f"{constant} = {value}," in header
+    assert cuda_drivers.is_out_of_memory(RuntimeError(cublas.library("cublas").cublasGetStatusName(3).decode()))
+
+
+def test_the_real_cublaslt_takes_our_descriptors(monkeypatch):
+    """They are made on the host, and the library checks the size of each attribute. Only the search needs a GPU."""
+    pytest.importorskip("cupy")
+    real, searches = cublas.library("cublasLt"), []
+    monkeypatch.setattr(real, "cublasLtCreate", lambda handle: 0)
+    monkeypatch.setattr(real, "cublasLtMatmulAlgoGetHeuristic", lambda *arguments: searches.append(arguments))
+    matrix = BlasMatrix(None, BF16, 0, 64, 0)
+    gemm = Gemm("bf16", False, True, 8, 16, 32, 1.0, 0.0, matrix, matrix, matrix, matrix)
+    assert cublas._BiasEpilogue(stream=0, workspace=256).plan(gemm) is None and len(searches) == 1
+    with pytest.raises(RuntimeError, match="INVALID_VALUE"):
+        cublas._set(real.cublasLtMatmulDescSetAttribute, searches[0][1], "DESC_EPILOGUE", ctypes.c_uint64(4))

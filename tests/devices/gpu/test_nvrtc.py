@@ -7,18 +7,20 @@ from itertools import product
 
 import numpy as np
 import pytest
-from objectives.test_chain import judge, random_case
 from support import toy_training as toy
+from support.chain_cases import judge, random_case
 from support.devices import shapes
 from support.devices.nvrtc import compile_for_a_gpu, library
 
 import nnet
 from nnet.components import component_types
 from nnet.devices import LOG_PROBABILITIES, PROBABILITIES
-from nnet.devices.gpu.codegen.arc_code import arc_program
-from nnet.devices.gpu.codegen.kernel_code import gather_program, kernel_program, sum_and_kernel_program, sum_program
+from nnet.devices.gpu.codegen.arc_code import ArcForm, arc_program, pick_program
+from nnet.devices.gpu.codegen.gather_code import gather_program
+from nnet.devices.gpu.codegen.kernel_code import kernel_program, needs_whole_rows
 from nnet.devices.gpu.codegen.product_code import product_program
-from nnet.devices.gpu.codegen.program import CUDA, FLOAT
+from nnet.devices.gpu.codegen.program import CUDA, FLOAT, Formats
+from nnet.devices.gpu.codegen.sum_code import sum_program
 from nnet.devices.gpu.geometry import gpu_geometry
 from nnet.devices.gpu.replay.batching import BUFFER_SLOTS, batch_program
 from nnet.devices.kernels.expression import as_expr
@@ -29,6 +31,7 @@ from nnet.testing import check_component
 
 GEOMETRY = gpu_geometry(max_threads=1024)
 WIDEST = Trace("widest", [MATRIX] * 32, [(0, as_expr(0.0), False)])  # as many operands as a merged kernel may have
+ALL_HALVES = Formats(frozenset({"m0", "m1", "m2", "in", "out", "a", "b", "c", "plus"}))
 
 
 class Collector(ReferenceDevice):
@@ -97,13 +100,19 @@ def programs():
         if kernel not in called:
             run_on_plain_matrices(kernel, device)
     lanes, tile = GEOMETRY.lanes, GEOMETRY.tile
-    found = [kernel_program(trace, lanes) for trace in device.traces]
-    found += [sum_and_kernel_program(WIDEST, lanes)]
-    found += [sum_program(lanes), gather_program(0, lanes), gather_program(1, lanes)]
-    found += [product_program(tile, tile.threads)]
-    for semiring, recursion in product((PROBABILITIES, LOG_PROBABILITIES), (False, True)):
-        found.append(arc_program(semiring, recursion, tile.threads))
-    found += [batch_program(program, slots=0) for program in found[::10] + found[-8:-4]]  # all get the same preamble
+    found = []
+    for number, whole in enumerate([WIDEST, *device.traces]):
+        trace, _ = whole.with_totals_by_column()
+        formats = ALL_HALVES if number % 4 == 0 else Formats()
+        found.append(kernel_program(trace, formats, not needs_whole_rows(trace), lanes))
+    for formats in (Formats(), ALL_HALVES):
+        found += [sum_program(formats, lanes), product_program(tile, formats, tile.threads)]
+        found += [gather_program(axis, formats, True, lanes) for axis in (0, 1)]
+    found += [batch_program(program, slots=0) for program in found[::10] + found[-8:]]  # all get the same preamble
+    forms = {}, {"sliced": True, "shared_floats": 13312}, {"sliced": True, "wide": True}
+    for semiring, recursion, form in product((PROBABILITIES, LOG_PROBABILITIES), (False, True), forms):
+        found.append(arc_program(ArcForm(semiring, recursion, **form), 1024))
+    found += [pick_program(put_back, lanes) for put_back in (False, True)]
     return list({program.source(""): program for program in found}.values())
 
 

@@ -53,9 +53,10 @@ def test_a_shape_is_clean(shape, oclgrind):
         ("row_reductions", "BARRIER;", "", "data race at global memory"),
         ("products", "BARRIER;", "", "data race at local memory"),
         ("chain_passes", "BARRIER;", "", "data race"),
-        ("gathers_and_scatters", "out + out_offset + row * out_stride", "out + out_offset", "Write-write data race"),
+        ("gathers_and_scatters", "out_offset + row * out_stride", "out_offset", "data race"),
+        ("sums_in_several_rounds", "BARRIER;", "", "data race at local memory"),
         ("batches", "group -= batch_row[0];", "group = 0;", "data race"),
-        ("elementwise", "row < bottom", "row < bottom + 64", "Invalid read"),
+        ("elementwise", "first + k : first;", "first + k : first + 64;", "Invalid read"),
     ],
 )
 def test_a_planted_fault_is_found(shape, right, wrong, finding, oclgrind):

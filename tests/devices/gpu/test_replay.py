@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from devices.test_failures import assert_lost, open_gpu, raising
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.devices import shapes, stand_in_cupy
+from support.devices.gpus import assert_lost, open_gpu, raising
 from support.devices.shapes import Commands
 
 import nnet
@@ -33,9 +33,9 @@ output-layer name=output dim=4
 """
 
 
-@pytest.fixture(params=["opencl", "stand-in"])
+@pytest.fixture(params=["opencl", "gpu-form", "stand-in"])
 def gpu(request, monkeypatch):
-    return d.get_device("opencl") if request.param == "opencl" else open_gpu("stand-in", monkeypatch)
+    return d.get_device("opencl") if request.param == "opencl" else open_gpu(request.param, monkeypatch)
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_a_replay_has_the_bits_of_the_plain_commands(gpu):
     assert_replays_match(gpu, compiled(gpu, routine), matrices)
 
 
-@pytest.mark.parametrize("like_cuda, launches", [(True, 7), (False, 4)])
+@pytest.mark.parametrize("like_cuda, launches", [(True, 6), (False, 4)])
 def test_layers_share_their_launches_and_a_replay_needs_nothing_new(like_cuda, launches):
     device = CountingDevice(like_cuda)
     run = compiled(device, layers(device)[0])
@@ -191,7 +191,7 @@ def test_cuda_launches_one_graph_from_the_second_replay_on(cuda, caplog):
         machine.launches = 0
         run()
         counts.append(machine.launches)
-    assert counts == [7, 1, 1] and not machine.violations and not caplog.text
+    assert counts == [6, 1, 1] and not machine.violations and not caplog.text
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,16 @@ As a script, it runs the shapes that it is given on `opencl`. That is how they g
 """
 
 import sys
+from unittest.mock import patch
 
 import numpy as np
-from devices.test_arcs import check_recursion, check_sums
-from devices.test_operations import REFERENCE, draw, strided
+from support.devices.arc_checks import check_gpu_forms
+from support.devices.matrices import REFERENCE, draw, strided
 
 import nnet.devices as d
 from nnet.devices.commands import Gather, Launch
 from nnet.devices.gpu.device import GpuDevice
+from nnet.devices.kernels.storage import BF16, FLOAT32
 
 
 @d.kernel
@@ -42,15 +44,16 @@ def grand_total(x):
     return d.total(x * x)
 
 
-def compare(device, shapes, command):
-    """Outputs may be inputs too, so all the matrices are compared."""
+def compare(device, shapes, command, halves=(), tolerance=1e-4):
+    """Outputs may be inputs too, so all the matrices are compared. Those numbered in `halves` are stored as bf16."""
     results = []
     for on in (device, REFERENCE):
-        matrices = [strided(on, values) for values in draw(0, *shapes)]
+        types = [BF16 if number in halves else FLOAT32 for number in range(len(shapes))]
+        matrices = [strided(on, values, kind) for values, kind in zip(draw(0, *shapes), types)]
         command(*matrices)
         results.append([matrix.numpy() for matrix in matrices])
     for got, want in zip(*results):
-        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
 
 
 def elementwise(device):
@@ -154,26 +157,54 @@ def batches(device):
     compare(device, shapes, replay)
 
 
-def kernels_after_sums(device):
-    """The first kernel on a row shares the launch that ends the sum. The second reads other columns, and may not."""
+def sums_in_several_rounds(device):
+    """With few partial sums for each thread, those of a column or a total are first added up in strips."""
+    with patch("nnet.devices.gpu.geometry._GPU_TERMS", 2), patch("nnet.devices.gpu.geometry._CPU_TERMS", 2):
+        shapes = (150, 19), (1, 19), (1, 19)
+        compare(device, shapes, lambda x, squares, sums: summed(x, out=(None, squares, d.added(sums))))
+        compare(device, [(150, 19), (1, 1)], lambda x, total: grand_total(x, out=total))
 
-    def routine(x, sums, y):
-        summed(x, out=(None, d.added(sums[:, :70]), None))
-        d.assign(y, sums[:, :70], 0.5)
-        summed(x, out=(None, d.added(sums[:, :70]), None))
-        d.assign(y, sums[:, 1:], add=True)
 
-    def replay(x, sums, y):
-        x.device.compile(Commands(x.device, lambda: routine(x, sums, y)))()
+def long_sums(device):
+    """They are split into equal parts and a shorter one."""
+    with patch("nnet.devices.gpu.product_forms._SHORTEST_PART", 16):
+        compare(device, [(3, 5), (70, 3), (70, 5)], lambda c, a, b: d.matmul(c, a.T, b, 0.5, plus=c, beta=2.0))
+        compare(device, [(3, 5), (3, 64), (5, 64), (1, 5)], lambda c, a, b, bias: d.matmul(c, a, b.T, plus=bias))
 
-    compare(device, [(9, 70), (1, 71), (1, 70)], replay)
+
+def spliced_taps(device):
+    """A filter's three products, spliced on the side of the input and then on that of the output."""
+
+    def filtered(x, weights, y, bias):
+        taps = d.Spliced(8, 2 * x.cols, [(0, x[2:]), (x.cols, x[:8])])
+        taps.project(y, weights, plus=bias)
+        taps.add_product(y, weights)
+        taps.weight_gradient(weights, y, 0.01, add=True)
+
+    with patch("nnet.devices.taps._FEWEST_ROWS", 8):
+        for inputs, outputs in ((3, 5), (5, 3)):
+            compare(device, [(10, inputs), (outputs, 2 * inputs), (8, outputs), (1, outputs)], filtered)
+
+
+def stored_as_bf16(device):
+    """Each kind of program loads and stores it. A result that lies on a tie may round either way."""
+    if BF16 not in device.storage_types:
+        return
+    selection = d.Selection.of([[2, 1], [0, -1], [4, 3], [-1, -1], [1, 1]], 5)
+
+    def routine(x, down, sums, picked, y, weights):
+        summed(x, out=(x, sums, None))
+        column_scaled(x, down, out=(x, down))
+        d.gather_rows(picked, x, selection, 0.5, add=True)
+        d.matmul(y, picked, weights.T, 0.1, plus=y)
+
+    shapes = (5, 9), (5, 1), (1, 9), (5, 9), (5, 3), (3, 9)
+    compare(device, shapes, routine, halves=range(5), tolerance=2**-7)
 
 
 def chain_passes(device):
     """The denominator's forward pass and the numerator's backward one, with the sums that give their occupancies."""
-    for shared, in_logs in ((True, False), (False, True)):
-        check_recursion(device, 2, shared, in_logs, backward=in_logs)
-        check_sums(device, 2, shared, in_logs)
+    check_gpu_forms(device)
 
 
 SHAPES = {
@@ -187,7 +218,10 @@ SHAPES = {
         repeated_products,
         products_of_taps,
         batches,
-        kernels_after_sums,
+        sums_in_several_rounds,
+        long_sums,
+        spliced_taps,
+        stored_as_bf16,
         chain_passes,
     )
 }

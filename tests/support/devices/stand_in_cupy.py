@@ -21,9 +21,10 @@ import numpy as np
 import pytest
 
 from nnet.devices.gpu.codegen.program import CUDA
-from nnet.devices.gpu.cuda.cublas import PROTOTYPES, WORKSPACE_BYTES
+from nnet.devices.gpu.cuda.cublas import CONSTANTS, PROTOTYPES, WORKSPACE_BYTES
 from nnet.devices.gpu.opencl.device import OpenClDevice
 from nnet.devices.gpu.opencl.drivers import opencl_hardware, pyopencl
+from nnet.devices.precision import rounded_to_bf16
 from nnet.errors import DeviceError
 
 SHARED_BYTES, USUAL_SHARED_BYTES = 227 << 10, 48 << 10  # of a work-group: if it asks, as on an H100, and if not
@@ -46,7 +47,9 @@ class Machine:
         self.launches = 0  # of kernels, products and graphs
         self.stream_waits = 0
         self.products = []  # the compute type and the shape of each that cuBLAS was given
-        self.handles = []  # cuBLAS's, which are numbers in this list
+        self.has_epilogues = True  # whether cuBLASLt finds a kernel for a product with a bias
+        self.epilogues = 0  # the products that it was given
+        self.handles = []  # cuBLAS's handles and descriptors, which are numbers in this list
         self.streams = []  # likewise
 
 
@@ -81,7 +84,9 @@ def install(monkeypatch, free=(2**30,)):
     host = host or OpenClDevice(opencl_cpu())
     machine, thread = Machine(free), Thread()
     monkeypatch.setitem(sys.modules, "cupy", sys.modules[__name__])
-    monkeypatch.setattr("nnet.devices.gpu.cuda.cublas.library", lambda: blas)
+    monkeypatch.setattr(
+        "nnet.devices.gpu.cuda.cublas.library", lambda name: {"cublas": blas, "cublasLt": blas_lt}[name]
+    )
     monkeypatch.setattr("nnet.devices.choice._opened", {})
     return machine
 
@@ -330,69 +335,155 @@ class RawKernel:
         self.function(host._queue, (grid[0] * block[0],), block, *args).wait()
 
 
-def column_major(address, rows, cols, leading):
-    if leading < max(1, rows):
+FLOAT32, BF16 = 0, 14  # CUDA_R_32F and CUDA_R_16BF
+SIZES = {FLOAT32: 4, BF16: 2}
+
+
+def column_major(address, kind, leading, rows, cols):
+    """A view of the matrix, whose numbers are integers if they are bf16."""
+    size = SIZES[kind]
+    if leading < max(1, rows) or address % size:
         raise RuntimeError("CUBLAS_STATUS_INVALID_VALUE")
-    memory = device_bytes(address, 4 * (leading * (cols - 1) + rows))
-    return np.ndarray((rows, cols), np.float32, memory, strides=(4, 4 * leading))
+    memory = device_bytes(address, size * (leading * (cols - 1) + rows))
+    return np.ndarray((rows, cols), np.uint16 if kind == BF16 else np.float32, memory, strides=(size, size * leading))
 
 
-class Blas:
-    """libcublas, as ctypes shows it. Each argument must suit its prototype."""
+def as_floats(view):
+    return view if view.dtype == np.float32 else (view.astype(np.uint32) << 16).view(np.float32)
+
+
+def queue_products(stream, compute_type, transposes, m, n, k, alpha, beta, batch, bias=None):
+    """`batch` has the (address, type, leading dimension) of A, B and C, for each product."""
+    kinds = tuple(kind for _, kind, _ in batch[0])
+    is_for_bf16 = compute_type == CONSTANTS["CUBLAS_COMPUTE_32F"] and machine.generation >= 8
+    if kinds != (FLOAT32,) * 3 and not (kinds[:2] == (BF16, BF16) and is_for_bf16):
+        raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+    if (compute_type, m, n, k) not in machine.products:
+        not_during_capture("cuBLAS's loading of a kernel")
+        machine.products.append((compute_type, m, n, k))
+
+    def run():
+        """As on a GPU, no product of a batch sees the result of another."""
+        results = []
+        for a, b, c in batch:
+            left = as_floats(column_major(*a, k, m).T if transposes[0] else column_major(*a, m, k))
+            right = as_floats(column_major(*b, n, k).T if transposes[1] else column_major(*b, k, n))
+            out = column_major(*c, m, n)
+            result = alpha * (left @ right) + (beta * as_floats(out) if beta else 0)
+            results.append((out, result + as_floats(column_major(bias, kinds[2], m, m, 1)) if bias else result))
+        for out, result in results:
+            out[...] = rounded_to_bf16(result).view(np.uint32) >> 16 if kinds[2] == BF16 else result
+
+    stream.submit(run)
+
+
+class Library:
+    """A library as ctypes shows it. Each argument must suit its prototype."""
 
     def __getattr__(self, name):
-        function = getattr(self, name.removeprefix("cublas"))
+        function = getattr(self, name.removeprefix(self.prefix))
 
         def call(*arguments):
-            for kind, argument in zip(PROTOTYPES[name], arguments, strict=True):
+            for kind, argument in zip(PROTOTYPES[self.prefix][name], arguments, strict=True):
                 kind.from_param(argument)
             return function(*arguments) or 0
 
         return call
 
+
+def create(pointer, **state):
+    machine.handles.append(Namespace(**state))
+    pointer._obj.value = len(machine.handles)
+
+
+def state_of(handle):
+    return machine.handles[handle.value - 1]
+
+
+class Blas(Library):
+    prefix = "cublas"
+
     def Create_v2(self, handle):
-        handle._obj.value = len(machine.handles) + 1
-        machine.handles.append(Namespace(gpu=current_gpu(), stream=None, workspace=None))
+        create(handle, gpu=current_gpu(), stream=None, workspace=None, mode=0)
 
     def SetStream_v2(self, handle, stream):
-        state = machine.handles[handle.value - 1]
-        state.stream, state.workspace = machine.streams[stream], None
+        state_of(handle).stream, state_of(handle).workspace = machine.streams[stream], None
 
     def SetWorkspace_v2(self, handle, workspace, size):
-        assert machine.blocks[workspace][1].nbytes >= size
-        machine.handles[handle.value - 1].workspace = workspace
+        state_of(handle).workspace = device_bytes(workspace, size)
+
+    def SetMathMode(self, handle, mode):
+        state_of(handle).mode = mode
 
     def GemmEx(self, handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc, *how):
         factors = A, Atype, lda, 0, B, Btype, ldb, 0
         self.GemmStridedBatchedEx(handle, transa, transb, m, n, k, alpha, *factors, beta, C, Ctype, ldc, 0, 1, *how)
 
     def GemmStridedBatchedEx(self, handle, transa, transb, m, n, k, alpha, *rest):
-        A, Atype, lda, strideA, B, Btype, ldb, strideB, beta, C, Ctype, ldc, strideC, count, compute_type, _ = rest
-        state, alpha, beta = machine.handles[handle.value - 1], alpha._obj.value, beta._obj.value
-        assert state.gpu == current_gpu() and Atype == Btype == Ctype == cuda.runtime.CUDA_R_32F
-        assert min(strideA, strideB, strideC) >= 0
+        A, B, beta, C, (count, compute_type, _) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
+        state = state_of(handle)
+        assert state.gpu == current_gpu() and min(A[3], B[3], C[3]) >= 0
+        assert state.mode == CONSTANTS["CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION"]
         if state.workspace is None:
             not_during_capture("cuBLAS's allocation of a workspace")
-        if (compute_type, m, n, k) not in machine.products:
-            not_during_capture("cuBLAS's loading of a kernel")
-            machine.products.append((compute_type, m, n, k))
-
-        def run():
-            """As on a GPU, no product of a batch sees the result of another."""
-            results = []
-            for number in range(count):
-                a, b, c = A + 4 * number * strideA, B + 4 * number * strideB, C + 4 * number * strideC
-                left = column_major(a, k, m, lda).T if transa else column_major(a, m, k, lda)
-                right = column_major(b, n, k, ldb).T if transb else column_major(b, k, n, ldb)
-                out = column_major(c, m, n, ldc)
-                results.append((out, alpha * (left @ right) + (beta * out if beta else 0)))
-            for out, result in results:
-                out[...] = result
-
-        state.stream.submit(run)
+        batch = [
+            [(address + SIZES[kind] * number * stride, kind, leading) for address, kind, leading, stride in (A, B, C)]
+            for number in range(count)
+        ]
+        queue_products(state.stream, compute_type, (transa, transb), m, n, k, alpha._obj.value, beta._obj.value, batch)
 
 
-blas = Blas()
+class BlasLt(Library):
+    prefix = "cublasLt"
+
+    def Create(self, handle):
+        create(handle, gpu=current_gpu())
+
+    def MatrixLayoutCreate(self, layout, kind, rows, cols, leading):
+        create(layout, kind=kind, shape=(rows, cols), leading=leading)
+
+    def MatmulDescCreate(self, description, compute_type, scale_type):
+        assert scale_type == FLOAT32
+        create(description, compute_type=compute_type)
+
+    def MatmulPreferenceCreate(self, preference):
+        create(preference)
+
+    def set_attribute(self, prefix, handle, attribute, value, size):
+        (name,) = [name for name, number in CONSTANTS.items() if name.startswith(prefix) and number == attribute]
+        assert size == (8 if name.endswith(("POINTER", "WORKSPACE_BYTES")) else 4)
+        setattr(state_of(handle), name.removeprefix(prefix), value._obj.value)
+
+    def MatmulDescSetAttribute(self, *arguments):
+        self.set_attribute("CUBLASLT_MATMUL_DESC_", *arguments)
+
+    def MatmulPreferenceSetAttribute(self, *arguments):
+        self.set_attribute("CUBLASLT_MATMUL_PREF_", *arguments)
+
+    def MatmulAlgoGetHeuristic(self, handle, description, A, B, C, D, preference, wanted, results, found):
+        if not machine.has_epilogues:
+            return CONSTANTS["CUBLAS_STATUS_NOT_SUPPORTED"]
+        found._obj.value = 1
+        results._obj.algo[:2] = description.value, preference.value
+
+    def Matmul(self, handle, description, alpha, A, a, B, b, beta, C, c, D, d, algorithm, workspace, size, stream):
+        how, limits = state_of(description), machine.handles[algorithm._obj.algo[1] - 1]
+        assert state_of(handle).gpu == current_gpu() and algorithm._obj.algo[0] == description.value
+        assert CONSTANTS["CUBLASLT_EPILOGUE_BIAS"] == how.EPILOGUE and (C, c) == (D, d)
+        device_bytes(workspace, size)
+        a, b, d = map(state_of, (a, b, d))
+        (m, k), (depth, n) = a.shape[:: -1 if how.TRANSA else 1], b.shape[:: -1 if how.TRANSB else 1]
+        matrices = [(A, a.kind, a.leading), (B, b.kind, b.leading), (D, d.kind, d.leading)]
+        for name, (address, kind, leading) in zip("ABD", matrices):
+            alignment = getattr(limits, f"MIN_ALIGNMENT_{name}_BYTES", 256)
+            assert address % alignment == SIZES[kind] * leading % alignment == how.BIAS_POINTER % 16 == 0
+        assert (m, n, k) == (*d.shape, depth) and size >= limits.MAX_WORKSPACE_BYTES
+        machine.epilogues += 1
+        product = (how.TRANSA, how.TRANSB), m, n, k, alpha._obj.value, beta._obj.value, [matrices], how.BIAS_POINTER
+        queue_products(machine.streams[stream], how.compute_type, *product)
+
+
+blas, blas_lt = Blas(), BlasLt()
 
 
 def properties(device):
@@ -414,7 +505,7 @@ cuda = Namespace(
         ctxGetCurrent=lambda: int(thread.has_context),
     ),
     runtime=Namespace(
-        CUDA_R_32F=0,
+        CUDA_R_32F=FLOAT32,
         driverGetVersion=lambda: machine.driver_version,
         free=free,
         getDeviceCount=lambda: len(machine.free),

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+from nnet.devices.cpu.codegen.arguments import SumArguments, read_arguments
 from nnet.devices.cpu.codegen.emitter import Emitter, Variable
 from nnet.devices.cpu.host import Host
 from nnet.devices.kernels.trace import COLUMN, MATRIX, SCALAR, Instruction, Result, Trace
@@ -27,14 +28,9 @@ def kernel_source(trace: Trace, host: Host) -> str:
 
 
 def sum_source(host: Host) -> str:
-    """Finish a column sum, in double precision. A task's rows are those that the strips have left.
-
-    Arguments: the number of columns, whether to add to the result, its address, and (address, stride) of those rows.
-    """
+    """Finish a column sum, in double precision. A task's rows are those that the strips have left."""
     e = Emitter(host)
-    cols, add = e.argument(), e.argument()
-    out = e.argument("ptr")
-    parts, stride = e.argument("ptr"), e.argument()
+    cols, add, out, (parts, stride) = read_arguments(e, SumArguments)
     doubles = f"<{e.lanes} x double>"
 
     def finish(column: str, mask: str | None) -> None:

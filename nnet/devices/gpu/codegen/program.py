@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 # Only MULTIPLY_ADD may fuse a product with a sum. Otherwise a kernel would round differently when merged with the next.
+# TO_BF16 rounds to the nearest, and a tie to even. A CUDA GPU that lacks the instruction is never given bf16.
 CUDA_OPTIONS = ("--fmad=false",)
 CUDA = """\
 #define KERNEL(size) extern "C" __global__ __launch_bounds__(size) void
@@ -21,6 +22,13 @@ CUDA = """\
 #define AS_FLOAT __uint_as_float
 #define AS_BITS __float_as_uint
 typedef long long Index;
+__device__ __forceinline__ unsigned short TO_BF16(float value) {
+    unsigned short half = 0;
+    #if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    #endif
+    return half;
+}
 """
 
 OPENCL = """\
@@ -42,6 +50,10 @@ __attribute__((always_inline)) float MULTIPLY_ADD(float a, float b, float c) {
     #pragma OPENCL FP_CONTRACT ON
     return a * b + c;
 }
+__attribute__((always_inline)) unsigned short TO_BF16(float value) {
+    const unsigned bits = AS_BITS(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
 """
 
 POINTER, INDEX, FLOAT = "GLOBAL float*", "Index", "float"
@@ -57,6 +69,25 @@ def matrix(name: str) -> list[Parameter]:
     return [(POINTER, name), *indexes(f"{name}_offset {name}_stride")]
 
 
+class Formats(NamedTuple):
+    """What a program knows of its matrices, by the names of their parameters, when it is compiled."""
+
+    halves: frozenset[str] = frozenset()  # stored as bf16; their pointers are still passed as pointers to floats
+    single_rows: frozenset[str] = frozenset()  # broadcast down the rows
+
+    def load(self, name: str, index: str) -> str:
+        """An expression for one of the matrix's numbers, as a float."""
+        if name in self.halves:
+            return f"AS_FLOAT((unsigned)((GLOBAL const unsigned short*){name})[{index}] << 16)"
+        return f"{name}[{index}]"
+
+    def store(self, name: str, index: str, value: str) -> str:
+        """A statement that sets one of the matrix's numbers."""
+        if name in self.halves:
+            return f"((GLOBAL unsigned short*){name})[{index}] = TO_BF16({value});"
+        return f"{name}[{index}] = {value};"
+
+
 class Program(NamedTuple):
     """One kernel, which runs as a line of work-groups of `lanes` threads. Shapes are always arguments."""
 
@@ -65,6 +96,7 @@ class Program(NamedTuple):
     parameters: list[Parameter]
     body: str  # in which `group` is the number of the work-group
     shared_floats: int = 0  # the size of the array `shared_room`, which may be past CUDA's usual 48 KiB
+    formats: Formats = Formats()
 
     def source(self, dialect: str) -> str:
         parameters = ", ".join(f"{kind} {name}" for kind, name in self.parameters)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
 from nnet.devices.device import Matrix
 from nnet.devices.errors import BusyError
-from nnet.devices.gpu.calls import FLOAT_BYTES, DeviceCall, Launcher, Replay, first_byte
+from nnet.devices.gpu.calls import FLOAT_BYTES, DeviceCall, Gemm, Launcher, Replay, first_byte
 from nnet.devices.gpu.codegen.program import Program
 from nnet.devices.gpu.cuda.context import Allocation, Context
 from nnet.devices.gpu.cuda.cublas import WORKSPACE_BYTES, Cublas
@@ -24,6 +24,7 @@ from nnet.devices.gpu.cuda.queue import Queue
 from nnet.devices.gpu.cuda.trial import try_out
 from nnet.devices.gpu.device import GpuDevice
 from nnet.devices.gpu.geometry import gpu_geometry
+from nnet.devices.kernels.storage import FLOAT32
 from nnet.errors import DeviceError
 
 _AMPERE = 8  # the first generation whose tensor cores take bf16 and tf32
@@ -48,10 +49,14 @@ class CudaDevice(GpuDevice):
         super().__init__(name, gpu_geometry(gpu.max_threads, gpu.shared_memory), failures, is_out_of_memory)
         self._staged: deque[tuple[Any, Any]] = deque()  # (event, host memory) of the copies still under way
         self._downloads: deque[tuple[Any, object]] = deque()  # (event, matrices and arrays), on the second stream
-        self._host_arrays: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()  # page-locked, by their ids
+        self._host_bytes = 0  # in the page-locked arrays that callers hold
+        self._dropped_host_bytes: deque[int] = deque()  # finalisers append here, without the guard
         self.blas = self._multiply
         self.address_of = attrgetter("address")
-        self.precisions = ("float32", "tf32", "bf16") if gpu.generation >= _AMPERE else ("float32",)
+        if gpu.generation >= _AMPERE:
+            self.precisions = ("float32", "tf32", "bf16")
+        else:
+            self.storage_types = (FLOAT32,)
         try:
             self._queue = Queue(self._context)
             self._workspace = self._reserve(WORKSPACE_BYTES)
@@ -116,11 +121,13 @@ class CudaDevice(GpuDevice):
         """Page-locked, unless callers hold too much such memory already, or the driver has no more."""
         size = int(rows * cols)
         with self.guard:
-            held = sum(array.nbytes for array in self._host_arrays.values())
-            if size and held + FLOAT_BYTES * size <= _MAX_HOST_ARRAYS:
+            while self._dropped_host_bytes:
+                self._host_bytes -= self._dropped_host_bytes.pop()
+            if size and self._host_bytes + FLOAT_BYTES * size <= _MAX_HOST_ARRAYS:
                 with suppress(*FAILURES), self._context.selected():
                     _, values = self._pinned(size)
-                    self._host_arrays[id(values)] = values
+                    self._host_bytes += values.nbytes
+                    weakref.finalize(values, self._dropped_host_bytes.append, values.nbytes)
                     return values.reshape(rows, cols)
         return super().host_array(rows, cols)
 
@@ -150,6 +157,8 @@ class CudaDevice(GpuDevice):
 
     def share(self, matrix: Matrix) -> Any:
         """The other library has its own stream, so its user must synchronise the two."""
+        if matrix.storage_type is not FLOAT32:
+            raise BufferError(f"a matrix of {matrix.storage_type.name} cannot be shared; np.asarray gives a copy")
         self.synchronize()
         storage, gpu = matrix.buffer.storage, self._context.number
         with self._context.selected():
@@ -170,7 +179,11 @@ class CudaDevice(GpuDevice):
             self._downloads.clear()
 
     def _multiply(self, count: int, arguments: list[Any]) -> None:
-        self._queue.submit(partial(self._cublas.multiply, count, arguments))
+        self._queue.submit(partial(self._cublas.multiply, int(count), Gemm.of(arguments)))
+
+    def blas_adds_bias(self, gemm: Gemm) -> bool:
+        with self.guard, self._context.selected():
+            return self._cublas.adds_bias(gemm)
 
     def bind(self, calls: list[DeviceCall]) -> Replay:
         return GraphReplay(self._capturer, calls)

@@ -1,35 +1,78 @@
 """Each kind of call to CUDA's libraries, tried on small numbers as a device opens.
 
-NVRTC and cuBLAS load their parts only when needed, so a broken installation would otherwise show in mid-job.
+NVRTC and cuBLAS load their parts only when needed, so a broken installation would otherwise show in mid-job. All the
+numbers are small integers, so the results are exact in any order of sums, and in bf16.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
+from nnet.devices.device import Matrix, Product, Repeat
 from nnet.devices.gpu.calls import call_to, launch_all
 from nnet.devices.gpu.codegen.program import POINTER, Program
 from nnet.devices.gpu.device import GpuDevice
-from nnet.devices.operations import assign, matmul
+from nnet.devices.kernels.storage import BF16, StorageType
+from nnet.devices.operations import copy
 from nnet.errors import DeviceError
 
-_SIZE = 128  # of a product that goes to cuBLAS
+_ROWS, _DEPTH, _COLS = 24, 104, 40  # of a product that goes to cuBLAS; they differ, so that a mix-up shows
+_Case = tuple[str, Matrix, np.ndarray]  # what was tried, its result, and the right one
 
 
 def try_out(device: GpuDevice) -> None:
     """Raise if a call fails, or gives wrong numbers."""
-    values = np.arange(_SIZE**2).reshape(_SIZE, -1) % 7
-    x, square = device.matrix(values), device.empty(*values.shape)
-    matmul(square, x, x)
-    assign(square, x, 10.0, add=True)
+    cases = [_largest_group(device)]
+    for storage_type in device.storage_types:
+        cases += _products(device, storage_type)
+    if BF16 in device.storage_types:
+        ties = _stored(device, BF16, np.array([[257, 259, -257.5]]))
+        cases.append(("rounding to bf16", copy(ties), np.array([[256, 260, -258]])))
+    results = [device.host_array(*matrix.shape) for _, matrix, _ in cases]
+    device.start_downloads([(matrix, result) for (_, matrix, _), result in zip(cases, results)])()
+    for (what, _, expected), result in zip(cases, results):
+        if not np.array_equal(result, expected):
+            raise DeviceError(f"{what} gave wrong numbers")
+
+
+def _stored(device: GpuDevice, storage_type: StorageType, values: np.ndarray) -> Matrix:
+    matrix = device.empty_as(storage_type, *values.shape)
+    matrix.set(values)
+    return matrix
+
+
+def _products(device: GpuDevice, storage_type: StorageType) -> Iterator[_Case]:
+    """A product with a bias, one that adds to float32, and a batch; each three times, the last two as a graph."""
+    a = np.arange(_ROWS * _DEPTH).reshape(_ROWS, _DEPTH) % 3 - 1
+    b = np.arange(_COLS * _DEPTH).reshape(_COLS, _DEPTH) % 5 // 2 - 1
+    bias = np.arange(_COLS)[None]
+    left, right, row = (_stored(device, storage_type, values) for values in (a, b, bias))
+    biased, added, batch = (
+        device.empty_as(storage_type, _ROWS, _COLS),
+        device.zeros(_ROWS, _COLS),
+        device.empty(_ROWS, _COLS),
+    )
+    plain = Product(added, left, right, False, True, 1.0, added, 1.0, Repeat())
+    half = _ROWS // 2
+    halves = plain._replace(
+        c=batch[:half], a=left[:half], addend=None, repeat=Repeat(2, a=half * _DEPTH, c=half * _COLS)
+    )
+    replay = device.compile(device.arrange([plain._replace(c=biased, addend=row), plain, halves]))
+    for _ in range(3):
+        replay()
+    yield f"a product of {storage_type.name} with a bias", copy(biased), a @ b.T + bias
+    yield f"a replayed product of {storage_type.name}", added, 3 * a @ b.T
+    yield f"a batch of products of {storage_type.name}", batch, a @ b.T
+
+
+def _largest_group(device: GpuDevice) -> _Case:
     geometry, last_lane = device.geometry, device.empty(1, 1)
     routine = device.routine(_largest_group_program, geometry.shared_floats, lanes=geometry.max_lanes)
     with device.guard:
         launch_all([call_to(routine, 1, [last_lane.buffer.storage])])
-    downloaded = device.host_array(*square.shape)
-    device.start_downloads([(square, downloaded)])()
-    if not np.array_equal(downloaded, values @ values + 10 * values) or last_lane.item() != routine.lanes - 1:
-        raise DeviceError("a kernel and a product gave wrong numbers")
+    return "a work-group with all the shared memory", last_lane, np.array([[routine.lanes - 1]])
 
 
 def _largest_group_program(shared_floats: int, lanes: int) -> Program:

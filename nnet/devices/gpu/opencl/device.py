@@ -56,7 +56,9 @@ class OpenClDevice(GpuDevice):
         super().__init__(name, geometry or _geometry_for(hardware), (cl.Error,), is_out_of_memory)
         self._hardware = hardware
         self.uses_host_cores = bool(hardware.type & cl.device_type.CPU)
-        if self.geometry.lanes == 1:
+        if self.geometry.is_gpu:
+            self.precisions = ("float32", "bf16")  # which halves the bytes that kernels move
+        else:
             self.batch_factor = 1
         self._cache = CodeCache()
         self._compiler = hardware.platform.version, hardware.name, hardware.version, hardware.driver_version

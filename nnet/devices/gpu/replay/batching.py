@@ -42,7 +42,7 @@ group -= batch_row[0];"""
     parameters = [(POINTER, "batch_table"), (INDEX, "batch_size")]
     parameters += [(POINTER, f"batch_buffer{slot}") for slot in range(slots)]
     body = "\n".join([*lines, program.body])
-    return Program(f"{program.name}_batch", program.lanes, parameters, body)
+    return Program(f"{program.name}_batch", program.lanes, parameters, body, program.shared_floats, program.formats)
 
 
 def argument_table(program: Program, calls: list[DeviceCall], locate: Callable[[Any], int]) -> np.ndarray:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
-from nnet.devices.commands import Gather, Launch, Loop
+from nnet.devices.commands import Gather, Launch, Loop, matrices_of
 from nnet.devices.device import Command, Matrix, Product
 from nnet.devices.gpu.calls import DeviceCall, Launcher, Replay, Routine, Target
 from nnet.devices.gpu.codegen.kernel_code import kernel_text
 from nnet.devices.gpu.codegen.program import Program
-from nnet.devices.gpu.lowering import Lowering, can_pair
-from nnet.devices.gpu.products import prefilled, suits_blas
+from nnet.devices.gpu.lowering import Lowering
+from nnet.devices.gpu.products import suits_blas
 from nnet.devices.gpu.replay.batching import BUFFER_SLOTS, argument_table, buffers_of, within_slots
 from nnet.devices.gpu.replay.loops import LoopCalls
 from nnet.devices.gpu.replay.schedule import Batch, batched
@@ -34,22 +34,15 @@ class ReplayTarget(Target, Protocol):
 
 
 def arrange(commands: list[Command], has_blas: bool) -> list[Command]:
-    """The same work in batches. A bias that is put in place for a BLAS is a command of its own, and may join one."""
-    pieces: list[Command] = []
-    for command in commands:
-        if has_blas and isinstance(command, Product) and suits_blas(command):
-            fill, rest = prefilled(command)
-            pieces += [fill, rest] if isinstance(fill, Launch) else [command]
-        else:
-            pieces.append(command)
-    barriers = [number for number, piece in enumerate(pieces) if not isinstance(piece, _MOVABLE)]
-    return batched(pieces, [_kind(piece, has_blas) for piece in pieces], barriers)
+    """The same work in batches."""
+    barriers = [number for number, command in enumerate(commands) if not isinstance(command, _MOVABLE)]
+    return batched(commands, [_kind(command, has_blas) for command in commands], barriers)
 
 
 def _kind(command: Command, has_blas: bool) -> Hashable | None:
     """Commands of one kind run the same program."""
     if isinstance(command, Launch):
-        return kernel_text(command.trace)
+        return kernel_text(command.trace), *(matrix.storage_type for matrix in matrices_of(command))
     if isinstance(command, Gather):
         return Gather, command.axis
     if isinstance(command, Product) and not (has_blas and suits_blas(command)):
@@ -66,15 +59,9 @@ class CompiledList:
         self._tables: list[Matrix] = []
         self._parts: list[Replay] = []
         self._unbound: list[DeviceCall] = []
-        waiting = deque(commands)
-        while waiting:
-            command = waiting.popleft()
-            following = waiting[0] if waiting else None
+        for command in commands:
             if isinstance(command, Loop):
                 self._add_loop(command)
-            elif isinstance(command, Launch) and isinstance(following, Launch) and can_pair(command, following):
-                self._add_pair(command, following)
-                waiting.popleft()
             else:
                 self._add_batch(command.commands if isinstance(command, Batch) else [command])
         self._bind()
@@ -93,7 +80,7 @@ class CompiledList:
     def _add_loop(self, loop: Loop) -> None:
         calls = LoopCalls(loop.iterations, self._calls_in_order(loop.first), self._calls_in_order(loop.second))
         if len(calls) <= MAX_UNROLLED:
-            self._unbound += [call for number in range(loop.iterations) for call in calls.turn(number)]
+            self._unbound += [call for number in range(loop.iterations) for call in calls.iteration(number)]
         else:
             self._bind()
             self._parts.append(calls.launch)
@@ -105,11 +92,6 @@ class CompiledList:
             lowering.run(command)
             calls += lowering.calls
         return calls
-
-    def _add_pair(self, first: Launch, second: Launch) -> None:
-        lowering = Lowering(self._device)
-        lowering.launch_pair(first, second)
-        self._unbound += lowering.calls
 
     def _add_batch(self, commands: list[Command]) -> None:
         lowering = Lowering(self._device)

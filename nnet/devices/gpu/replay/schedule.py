@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.devices.device import Buffer, Command, Device, Matrix
+from nnet.devices.replay.lifetimes import Lifetime, find_lifetimes
 from nnet.devices.replay.rewrites.overlap import overlap
 
 _MAX_ACCESSES = 256  # that are told apart in one buffer; it keeps the time linear
@@ -74,36 +75,24 @@ def _add_barriers(before: list[set[int]], barriers: list[int]) -> None:
 
 
 class _Memory:
-    """An estimate of the temporaries' memory. A temporary is a buffer that is written before it is read."""
+    """The memory that the temporaries take as the commands are put in a new order, and the most that they may."""
 
     def __init__(self, commands: list[Command]) -> None:
-        self._uses_left: dict[Buffer, int] = defaultdict(int)
-        self._temporaries: list[list[Buffer]] = []  # of each command
-        self._sizes: dict[Buffer, int] = defaultdict(int)
-        first_use: dict[Buffer, int] = {}
-        last_use: dict[Buffer, int] = {}
-        lasting: set[Buffer] = set()
-        for number, command in enumerate(commands):
-            lasting.update(matrix.buffer for matrix in command.reads() if matrix.buffer not in first_use)
-            matrices = [*command.reads(), *command.writes()]
-            for matrix in matrices:
-                self._sizes[matrix.buffer] = max(self._sizes[matrix.buffer], matrix.end)
-            buffers = {matrix.buffer for matrix in matrices} - lasting
-            self._temporaries.append(list(buffers))
-            for buffer in buffers:
-                first_use.setdefault(buffer, number)
-                last_use[buffer] = number
-                self._uses_left[buffer] += 1
-        self._profile = np.zeros(len(commands), np.int64)  # at each command, in the given order
-        for buffer, first in first_use.items():
-            self._profile[first : last_use[buffer] + 1] += self._sizes[buffer]
+        self._temporaries: list[list[Lifetime]] = [[] for _ in commands]  # those that each command names
+        self._uses_left: dict[Lifetime, int] = {}
+        self._profile = np.zeros(len(commands), np.int64)  # the memory at each command, in the given order
+        for lifetime in find_lifetimes(commands).values():
+            self._uses_left[lifetime] = len(lifetime.uses)
+            self._profile[lifetime.first : lifetime.last + 1] += lifetime.size
+            for position in lifetime.uses:
+                self._temporaries[position].append(lifetime)
         self._peak = int(self._profile.max(initial=0))
         self._budget = int(_GROWTH * self._peak) + _SLACK
-        self._begun: set[Buffer] = set()
+        self._begun: set[Lifetime] = set()
         self._live = 0
 
     def _need(self, number: int) -> int:
-        return sum(self._sizes[buffer] for buffer in self._temporaries[number] if buffer not in self._begun)
+        return sum(each.size for each in self._temporaries[number] if each not in self._begun)
 
     def has_room(self, number: int) -> bool:
         need = self._need(number)
@@ -124,10 +113,10 @@ class _Memory:
         self._begun.update(self._temporaries[number])
 
     def end(self, number: int) -> None:
-        for buffer in self._temporaries[number]:
-            self._uses_left[buffer] -= 1
-            if not self._uses_left[buffer]:
-                self._live -= self._sizes[buffer]
+        for lifetime in self._temporaries[number]:
+            self._uses_left[lifetime] -= 1
+            if not self._uses_left[lifetime]:
+                self._live -= lifetime.size
 
 
 def batched(commands: list[Command], kinds: list[Hashable | None], barriers: list[int]) -> list[Command]:

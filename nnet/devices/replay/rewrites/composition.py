@@ -9,6 +9,7 @@ from typing import NamedTuple
 from nnet.devices.commands import Launch
 from nnet.devices.device import Matrix
 from nnet.devices.kernels.expression import Expr
+from nnet.devices.kernels.storage import BF16
 from nnet.devices.kernels.trace import Trace
 
 _TRACES_KEPT = 4096
@@ -19,6 +20,7 @@ class _Source(NamedTuple):
 
     is_result: bool
     number: int
+    is_rounded: bool = False  # a result that would have been stored as bf16, and loaded again
 
 
 class _Part(NamedTuple):
@@ -53,7 +55,7 @@ def _composed(launches: list[tuple[Launch, Collection[int]]]) -> Launch:
 
     def source_of(operand: Matrix | float) -> _Source:
         if (number := _find(operand, written_before)) is not None:
-            return _Source(True, number)
+            return _Source(True, number, written_before[number].storage_type is BF16)
         if (number := _find(operand, inputs)) is None:
             number = len(inputs)
             inputs.append(operand)
@@ -81,9 +83,10 @@ def _compose(parts: tuple[_Part, ...]) -> tuple[Trace, list[int]]:
         step = trace.code[instruction]
         if step.op != "load":
             return Expr(step.op, *(value(part, arg) for arg in step.args), constant=step.constant)
-        is_result, number = sources[step.constant]
+        is_result, number, is_rounded = sources[step.constant]
         if is_result:
-            return value(part - 1, parts[part - 1].trace.results[number].value)
+            result = value(part - 1, parts[part - 1].trace.results[number].value)
+            return Expr("round_to_bf16", result) if is_rounded else result
         input_kinds[number] = trace.kinds[step.constant]
         return Expr("load", constant=list(input_kinds).index(number))
 

@@ -37,7 +37,7 @@ def forward_copies(commands: list[Command]) -> list[Command]:
 
 
 def _as_copy(launch: Launch) -> _Copy | None:
-    """If it only fills a temporary with zeros, or with another matrix of its shape."""
+    """If it only fills a temporary with zeros, or with another matrix of its shape and type."""
     target = launch.writes()[0]
     if not isinstance(target.buffer, Temporary):
         return None
@@ -45,7 +45,8 @@ def _as_copy(launch: Launch) -> _Copy | None:
         case [0] | [0, 0 | 1]:
             return _Copy(target, None)
         case [Matrix() as source] | [Matrix() as source, 1] if source.shape == target.shape:
-            return None if overlap(source, target) else _Copy(target, source)
+            is_exact = source.storage_type is target.storage_type
+            return _Copy(target, source) if is_exact and not overlap(source, target) else None
     return None
 
 
@@ -92,7 +93,7 @@ class _KnownCopies:
         if isinstance(command, Gather):
             return command._replace(source=self._original(command.source, command))
         if isinstance(command, Product):
-            if command.repeat.times == 1:
+            if command.repeat.times == 1 and not command.a.device.has_blas:
                 command = command._replace(a=self._original(command.a, command))
             if command.addend is command.c and command.has_one_result and self._is_zero(command.c):
                 command = command._replace(addend=None)
