@@ -135,6 +135,17 @@ def test_the_cache_ignores_damaged_files_and_those_that_others_could_write(tmp_p
     assert not CodeCache().usable
 
 
+def test_the_cache_keeps_the_latest_files_of_one_kind(tmp_path, monkeypatch):
+    monkeypatch.setenv("NNET_CACHE_DIR", str(tmp_path))
+    kernels, others = CodeCache(), CodeCache("others")
+    kernels.put("a", b"code")
+    for age, key in enumerate("bca"):
+        others.put(key, b"data")
+        os.utime(others.folder / key, (0, 100 - age))
+    others.keep_latest(2)
+    assert [others.get(key) for key in "abc"] == [None, b"data", b"data"] and kernels.get("a") == b"code"
+
+
 @pytest.mark.parametrize("folder", ["empty", "file/below"])
 def test_processes_share_a_new_cache_or_do_without_one(folder, tmp_path):
     (tmp_path / "file").touch()

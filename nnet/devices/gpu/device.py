@@ -32,7 +32,7 @@ from nnet.devices.gpu.replay import compiled as replay
 from nnet.devices.gpu.replay.batching import BUFFER_SLOTS, batch_program
 from nnet.devices.kernels.expression import Expr
 from nnet.devices.kernels.kernel import kernel
-from nnet.devices.kernels.storage import BF16, FLOAT32
+from nnet.devices.kernels.storage import BF16, FLOAT32, StorageType
 from nnet.devices.kernels.trace import Trace
 from nnet.devices.resources.guard import Guard
 from nnet.devices.selection import Selection
@@ -75,7 +75,7 @@ class GpuDevice(Device):
 
     _forked: set[type] = set()  # the kinds that were open in a parent process; using one would hang
     batch_factor = 16
-    storage_types = FLOAT32, BF16
+    storage_types: tuple[StorageType, ...] = (FLOAT32, BF16)
     bf16_activations = True
     uses_host_cores = False
     sequences_side_by_side = False
@@ -184,7 +184,8 @@ class GpuDevice(Device):
         return super().empty(rows, cols)
 
     def upload(self, matrix: Matrix, array: np.ndarray) -> None:
-        values = np.array(array, np.float32, order="C")
+        is_constant = array.flags.owndata and not array.flags.writeable  # so the driver may read it later
+        values = np.ascontiguousarray(array, np.float32) if is_constant else np.array(array, np.float32, order="C")
         target = matrix if _is_plain(matrix) else self.empty(*matrix.shape)
         with self.guard:
             self.traffic.uploads += 1

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk."""
+"""What is slow to make, such as a compiled kernel, kept on disk."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 
 class CodeCache:
-    """Files of machine code, each led by its checksum. Whatever goes wrong here only costs a compilation.
+    """Files of one `kind`, each led by its checksum. Whatever goes wrong here only costs making a file again.
 
     Code that others could have written must not run, so both the folder and the file must be private.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, kind: str = "kernels") -> None:
         root = os.environ.get("NNET_CACHE_DIR") or platformdirs.user_cache_dir("nnet", appauthor=False)
-        self.folder = Path(root, "kernels").absolute()
+        self.folder = Path(root, kind).absolute()
         self.usable = False
         with contextlib.suppress(OSError):
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -54,3 +54,11 @@ class CodeCache:
         except OSError:
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+    def keep_latest(self, count: int) -> None:
+        """Delete all but the files that were written last."""
+        if self.usable:
+            with contextlib.suppress(OSError):
+                newest_first = sorted(self.folder.iterdir(), key=lambda path: -path.stat().st_mtime_ns)
+                for path in newest_first[count:]:
+                    path.unlink(missing_ok=True)
