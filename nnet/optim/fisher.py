@@ -79,8 +79,8 @@ def in_threads(function: Callable[[np.ndarray], T], arrays: Sequence[np.ndarray]
 def decompose(grams: np.ndarray, threads: int) -> tuple[np.ndarray, np.ndarray]:
     """For each matrix of a stack: its eigenvalues from large to small, and its eigenvectors as rows."""
     shares = np.array_split(grams, min(threads, len(grams)))
-    values, vectors = map(np.concatenate, zip(*in_threads(np.linalg.eigh, shares, len(shares))))
-    return values[:, ::-1], vectors.swapaxes(1, 2)[:, ::-1]
+    values, vectors = zip(*in_threads(np.linalg.eigh, shares, len(shares)))
+    return np.concatenate(values)[:, ::-1], np.concatenate([each.swapaxes(1, 2)[:, ::-1] for each in vectors])
 
 
 def advance(
@@ -100,10 +100,11 @@ def advance(
     spectrum = Spectrum(old.dim, np.maximum(roots - rho, floor), np.maximum(rho, floor))
     rotation = vectors / roots[:, :, None]
 
-    ill_conditioned = values[:, 0] > _LARGEST_CONDITION * values[:, -1]
-    # gram[i, j] is off by rounding * |Y_i| * |Y_j|.
-    skew = rounding * np.einsum("nij,nij,njj->ni", rotation, rotation, grams).max(axis=1)
-    return Advance(spectrum, rotation, (values[:, -1] < lowest[:, 0]) | (ill_conditioned & (skew > _TOLERATED_SKEW)))
+    skewed = values[:, -1] < lowest[:, 0]
+    for number in np.flatnonzero(values[:, 0] > _LARGEST_CONDITION * values[:, -1]):
+        # gram[i, j] is off by rounding * |Y_i| * |Y_j|.
+        skewed[number] |= rounding * (rotation[number] ** 2 @ grams[number].diagonal()).max() > _TOLERATED_SKEW
+    return Advance(spectrum, rotation, skewed)
 
 
 def orthonormalised(rows: np.ndarray) -> np.ndarray:

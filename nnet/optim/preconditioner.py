@@ -322,7 +322,8 @@ def _solve(rank: int, reports: Mapping[Preconditioner, np.ndarray]) -> _Solution
 
     shrinkage = new.shrinkage(alpha)
     lengths = np.sqrt(shrinkage)[:, :, None]
-    numbers = np.concatenate([lengths * rotation, shrinkage[:, None], (new.d + new.rho)[:, None]], axis=1)
+    blocks = lengths * rotation, shrinkage[:, None], (new.d + new.rho)[:, None]
+    numbers = np.concatenate(blocks, axis=1, dtype=device.dtype)
     return _Solution(estimates, numbers, {estimates[number]: lengths[number] for number in np.flatnonzero(is_skewed)})
 
 

@@ -19,14 +19,14 @@ def bundled(matrices: Sequence[Matrix]) -> Matrix:
 
 
 def unbundled(bundle: np.ndarray, matrices: Sequence[Matrix]) -> list[np.ndarray]:
-    """From the host's copy of a bundle, float64 arrays with the shapes of these matrices."""
-    values = bundle.ravel().astype(np.float64)
+    """Views of the host's copy of a bundle, with the shapes of these matrices."""
+    values = bundle.ravel()
     return [values[start : start + each.size].reshape(each.shape) for start, each in zip(_starts(matrices), matrices)]
 
 
 def fetch(matrices: Sequence[Matrix]) -> list[np.ndarray]:
     """Float64 copies of matrices that are on one device, with one wait for it."""
-    return unbundled(bundled(matrices).numpy(), matrices) if matrices else []
+    return unbundled(bundled(matrices).numpy().astype(np.float64), matrices) if matrices else []
 
 
 def _starts(matrices: Sequence[Matrix]) -> Iterator[int]:

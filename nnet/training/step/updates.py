@@ -35,6 +35,7 @@ class Update:
         if not optimizer.is_natural:
             self.delta.set_as_gradient()
         self._trained = list(zip(trained_leaves(component), trained_leaves(self.delta)))
+        self._accumulators = [twin.accumulator for _, twin in self._trained]
         self._with_rates = list(dict([(component, self.delta), *self._trained]).items())
         self._with_statistics = [
             (member, twin, fields)
@@ -49,7 +50,7 @@ class Update:
 
     @property
     def preconditioners(self) -> list[Preconditioner]:
-        return [each for _, twin in self._trained for each in twin.accumulator.preconditioners.values()]
+        return [each for accumulator in self._accumulators for each in accumulator.preconditioners.values()]
 
     def prepare(self, is_step_back: bool) -> None:
         """Follow the model's learning rates. The preconditioners do not learn from backstitch's step back."""
@@ -63,7 +64,7 @@ class Update:
         return tuple(twin.learning_rate != 0 for _, twin in self._with_rates)
 
     def is_idle(self, momentum: float) -> bool:
-        return not (any(self.learning()) or momentum or self._with_statistics)
+        return not (self.delta.learning_rate or momentum or self._with_statistics or any(self.learning()))
 
     def slots(self) -> Iterator[Slot]:
         for number, (member, twin) in enumerate(self._trained):
