@@ -225,14 +225,17 @@ def _deliver(plan: Plan, outputs: Mapping[str, Matrix], batch: list[_Advance]) -
         rows = outputs[state_out(name)].numpy().reshape(len(keys), sequences, -1)
         states.append(rows.swapaxes(0, 1).reshape(sequences, -1))
     count, frames_fed = len(plan.outputs["output"]), len(plan.inputs.get("input", ()))
+    downloads = []  # all are started before any is waited for, so that a GPU is waited for once
     for number, (advance, state) in enumerate(zip(batch, np.concatenate(states, axis=1))):
         start = len(advance.rows) - advance.remaining
         stream, y = advance.stream, outputs["output"][number::sequences]
         stream._scaling.apply(y)  # after the states are read, as one of them may be a view of these rows
-        y.numpy(out=advance.rows[start : start + count])
+        downloads.append(y.device.start_download(y, advance.rows[start : start + count]))
         advance.remaining -= count
         stream._outputs_given += count
         stream._state = state.copy()  # a view would keep the states of the whole batch alive
         stream._waiting = stream._waiting[frames_fed:]
         if not advance.remaining:
             stream._waiting = stream._waiting.copy()  # a view would keep all of a long push alive
+    for wait in downloads:
+        wait()
