@@ -2,7 +2,7 @@ from .audio.reading import Audio as Audio
 from .audio.reading import Recording as Recording
 from .audio.reading import read_audio as read_audio
 from .audio.recordings import find_recordings as find_recordings
-from .features.mel import Features as Features
+from .features.extraction import Features as Features
 from .features.options import FbankOptions as FbankOptions
 from .features.options import MfccOptions as MfccOptions
 from .features.tables import write_features as write_features
@@ -13,3 +13,4 @@ from .folders.streams import finish_all as finish_all
 from .folders.streams import push_all as push_all
 from .ivectors.online import Speaker as Speaker
 from .ivectors.tables import write_ivectors as write_ivectors
+from .pitch.options import PitchOptions as PitchOptions

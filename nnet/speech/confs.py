@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from nnet.errors import located
+from nnet.errors import ConfigError, located
 from nnet.formats.text.settings import keywords_of, read_settings
 from nnet.options import Options
 
@@ -30,6 +30,14 @@ def read_options(kind: type[AnyOptions], conf: Path | None, overrides: Mapping[s
     """From a conf, if there is one. Those of `overrides` that are options of this class come before it."""
     with located(str(conf or "")):
         return kind(**{**read_keywords(conf, kind), **among(overrides or {}, kind)})
+
+
+def refuse_other_types(keywords: Iterable[str], feature_type: str, types: Mapping[str, type[Options]]) -> None:
+    """A keyword of another type of features would be ignored in silence."""
+    declared = {name: each for kind in types.values() for name, each in kind.declared().items()}
+    for name in keywords:
+        if name in declared and name not in types[feature_type].declared():
+            raise ConfigError(f"--{declared[name].flag} is no option of {feature_type} features")
 
 
 def first_existing(*paths: Path) -> Path | None:

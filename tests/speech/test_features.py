@@ -9,7 +9,7 @@ from support.speech_cases import FEATURES, assert_tables_agree, relative_error, 
 import nnet
 from nnet.speech import Audio, FbankOptions, Features, MfccOptions, write_features, write_ivectors
 from nnet.speech.features.cmvn import subtract_sliding_mean
-from nnet.speech.features.mel import FeatureStream
+from nnet.speech.features.extraction import FeatureStream
 from nnet.speech.resample import Resampler, resample
 
 SIGNAL = speech(0.2, 8000, 1).astype(np.float32)

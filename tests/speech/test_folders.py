@@ -170,8 +170,6 @@ def test_one_error_lists_all_sizes_that_disagree(work, cli):
 @pytest.mark.parametrize(
     ("folder", "files", "message"),
     [
-        ("vosk", {"conf/pitch.conf": ""}, "needs pitch features"),
-        ("online", {"conf/online.conf": "--add-pitch=true"}, "needs pitch features"),
         ("online", {"conf/online.conf": "--feature-type=plp"}, "--feature-type=plp"),
         ("vosk", {"conf/mfcc.conf": "--num-cep=3"}, "mfcc.conf:1: unknown option --num-cep; did you mean '--num-ceps'"),
         ("vosk", {"conf/model.conf": "--frame-subsampling-factor=x"}, "model.conf:1: --frame-subsampling-factor=x"),

@@ -51,6 +51,20 @@ IVECTORS = {
     "greedy": "--greedy-ivector-extractor --ivector-period=50",
 }
 
+PITCH_CONF = "--sample-frequency=8000\n--delta-pitch-noise-stddev=0\n"
+FIRST_PASS = "--simulate-first-pass-online --frames-per-chunk"
+
+# name: the type, and flags
+PITCH = {
+    "raw": ("raw-pitch", ""),
+    "centred": ("raw-pitch", "--snip-edges=false --min-f0=70 --max-f0=300"),
+    "chunked": ("raw-pitch", "--frames-per-chunk=30"),
+    "latent": ("raw-pitch", f"{FIRST_PASS}=7 --max-frames-latency=20 --nccf-ballast-online"),
+    "processed": ("pitch", "--config=pitch.conf"),
+    "aishell": ("pitch", f"--config=pitch.conf {FIRST_PASS}=10 --normalization-right-context=25"),
+    "delayed": ("pitch", "--config=pitch.conf --delay=3 --add-raw-log-pitch --add-pov-feature=false --delta-window=3"),
+}
+
 ACOUSTIC = """
 input name=ivector dim=20
 input name=input dim=10
@@ -98,6 +112,12 @@ apply-cmvn-sliding --center --cmn-window=300 ark:feats.ark ark:- | select-voiced
 ivector-subtract-global-mean $x/xvectors_train/mean.vec ark:xvectors.ark ark:- |
   transform-vec $x/xvectors_train/transform.mat ark:- ark:- | ivector-normalize-length ark:- ark:whitened.ark
 rm acc vad.ark
+
+process-kaldi-pitch-feats --delta-pitch-noise-stddev=0 \
+  "ark:compute-kaldi-pitch-feats --sample-frequency=8000 scp:wav.scp ark:- |" ark:pitch-in-two-steps.ark
+dump="online2-wav-dump-features --chunk-length=0.2 --mfcc-config=decoder.conf"
+$dump "ark:echo a a |" scp:44100.scp ark:decoder-from-44100.ark
+$dump --add-pitch --online-pitch-config=pitch.conf "ark:echo a ann-2 |" scp:wav.scp ark:decoder-pitch.ark
 """
 
 
@@ -152,6 +172,9 @@ def write_inputs(folder):
         "utt2utt": "".join(f"{key} {key}\n" for key in SECONDS),
         "spk2utt": "ann ann-1 ann-2 ann-3\nbob bob-1 bob-2\n",
         "extractor.conf": extractor_conf("online"),
+        "pitch.conf": PITCH_CONF,
+        "pitch.scp": "a audio/ann-1.wav\nb audio/ann-2.wav\n",
+        "decoder.conf": MFCC_CONF + "--dither=0\n--allow-downsample\n",
         "variance.conf": "--norm-vars\n--cmn-window=90\n--speaker-frames=40\n--global-frames=20\n--skip-dims=0:3\n",
         "online/frame_subsampling_factor": "3\n",
         "online/conf/mfcc.conf": MFCC_CONF,
@@ -186,6 +209,9 @@ def run_kaldi(folder):
     script = RECIPE
     for name, (kind, rate, flags) in FEATURES.items():
         script += f"compute-{kind}-feats --dither=0 {flags} scp:{rate}.scp ark:feats-{name}.ark\n"
+    for name, (kind, flags) in PITCH.items():
+        program = "compute-kaldi-pitch-feats" if kind == "raw-pitch" else "compute-and-process-kaldi-pitch-feats"
+        script += f"{program} --sample-frequency=8000 {flags} scp:pitch.scp ark:pitch-{name}.ark\n"
     for name, flags in IVECTORS.items():
         script += (
             f"ivector-extract-online2 --config=extractor.conf {flags} ark:spk2utt ark:feats.ark ark:iv-{name}.ark\n"

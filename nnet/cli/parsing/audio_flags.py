@@ -10,8 +10,8 @@ from nnet.cli.parsing.flags import Arguments, Flags
 from nnet.cli.parsing.flags import keywords as given_options
 from nnet.speech.audio.options import AUDIO_HELP as AUDIO_HELP
 from nnet.speech.audio.options import RecordingOptions
-from nnet.speech.confs import read_options
-from nnet.speech.features.options import FEATURE_TYPES, FeatureOptions, refuse_other_types
+from nnet.speech.confs import read_options, refuse_other_types
+from nnet.speech.features.options import FEATURE_TYPES, FeatureOptions
 from nnet.speech.folders.options import FRONT_END_OPTIONS as FOLDER_KINDS
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def feature_options(args: Arguments, feature_type: str, conf: Path | None) -> FeatureOptions:
     """From the flags that were set, over the file `conf` if there is one."""
-    refuse_other_types(given := given_options(args, *FOLDER_KINDS), feature_type)
+    refuse_other_types(given := given_options(args, *FOLDER_KINDS), feature_type, FEATURE_TYPES)
     return read_options(FEATURE_TYPES[feature_type], conf, given)
 
 

@@ -1,28 +1,23 @@
-"""MFCC and filterbank features, as Kaldi computes them, of a whole recording or of a stream."""
+"""MFCC and filterbank features, as Kaldi computes them."""
 
 from __future__ import annotations
 
-import zlib
-
 import numpy as np
 
-from nnet.errors import ConfigError
-from nnet.speech.audio.reading import AudioLike, Sound, as_utterance
 from nnet.speech.features import filters
 from nnet.speech.features.options import FbankOptions, FeatureOptions, MfccOptions
 from nnet.speech.forks import fork_waits
-from nnet.speech.resample import Resampler
-from nnet.speech.rows import append_rows, overlapping_rows
+from nnet.speech.rows import overlapping_rows
 
 _EPSILON = float(np.finfo(np.float32).eps)  # the floor under every logarithm
 _BLOCK = 1 << 16  # numbers in the frames that are transformed together, few enough to stay in the cache
 
 
-class Features:
-    """Turns sound into rows of features. It holds no state, so streams and threads can share it."""
+class MelTransform:
+    """Turns frames of samples into rows of features."""
 
     def __init__(self, options: FeatureOptions) -> None:
-        self.options, self.dim = options, options.dim
+        self.options = options
         self._window = filters.window(options)
         self._uses_power = not isinstance(options, FbankOptions) or options.use_power
         self._uses_log = not isinstance(options, FbankOptions) or options.use_log_fbank
@@ -30,18 +25,6 @@ class Features:
         self._filters = filters.mel_filters(options)
         if self._uses_power:  # a row for the real part and one for the imaginary, so that the product adds them
             self._filters = np.repeat(self._filters, 2, axis=0)
-
-    def compute(self, audio: AudioLike, sample_rate: int | None = None) -> np.ndarray:
-        """[frames, dim] for a file, a `Recording`, an `Audio`, or samples: floats from -1 to 1, or 16-bit."""
-        utterance = as_utterance(audio, sample_rate, self.options.rate)
-        with utterance.open() as sound:
-            return self.of_sound(sound, utterance.key)
-
-    def of_sound(self, sound: Sound, key: str) -> np.ndarray:
-        stream, rows = FeatureStream(self, sound.rate, key), np.zeros((0, self.dim), np.float32)
-        for samples, is_last in sound.marked_blocks():
-            append_rows(rows, stream.push(samples, is_last))
-        return rows
 
     @fork_waits()
     def of_frames(self, frames: np.ndarray) -> np.ndarray:
@@ -82,27 +65,20 @@ class Features:
         return padded
 
 
-class FeatureStream:
-    """The features of one utterance, whose samples come in pieces of any length. The key seeds the dither."""
+class MelStream:
+    """The features of one utterance, whose samples come in pieces of any length."""
 
-    def __init__(self, features: Features, sample_rate: int, key: str = "") -> None:
-        options = self._options = features.options
-        self._features = features
-        self._resampler = _resampler(sample_rate, options)
-        self._framer = _Framer(options)
-        self._noise = None
-        if options.dither:
-            self._noise = np.random.default_rng(zlib.crc32(key.encode(errors="surrogateescape")))
+    def __init__(self, transform: MelTransform, seed: int) -> None:
+        self._transform, self._options = transform, transform.options
+        self._framer = _Framer(transform.options)
+        self._noise = np.random.default_rng(seed) if transform.options.dither else None
 
-    def push(self, samples: np.ndarray, last: bool = False) -> np.ndarray:
-        """The rows that these samples complete; all the rest, if they are the `last`."""
-        if self._resampler:
-            samples = self._resampler.push(samples, last)
+    def push(self, samples: np.ndarray, last: bool) -> np.ndarray:
         frames = self._framer.push(samples, last)
         rows = np.empty((len(frames), self._options.dim), np.float32)
         step = max(_BLOCK // self._options.fft_size, 1)
         for start in range(0, len(frames), step):
-            rows[start : start + step] = self._features.of_frames(self._dithered(frames[start : start + step]))
+            rows[start : start + step] = self._transform.of_frames(self._dithered(frames[start : start + step]))
         return rows
 
     def _dithered(self, frames: np.ndarray) -> np.ndarray:
@@ -113,17 +89,6 @@ class FeatureStream:
         noisy *= self._options.dither
         noisy += frames
         return noisy
-
-
-def _resampler(rate: int, options: FeatureOptions) -> Resampler | None:
-    if rate == options.rate:
-        return None
-    if not (options.allow_upsample if rate < options.rate else options.allow_downsample):
-        flag = "--allow-upsample" if rate < options.rate else "--allow-downsample"
-        raise ConfigError(
-            f"the sample rate is {rate} Hz, but --sample-frequency is {options.rate}; {flag} resamples it"
-        )
-    return Resampler(rate, options.rate)
 
 
 class _Framer:

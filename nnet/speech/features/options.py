@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from nnet.errors import ConfigError
-from nnet.options import Options, TableName, option
+from nnet.options import Options, option
 from nnet.speech.audio.samples import MAX_RATE, MIN_RATE, checked_rate
 
 WINDOWS = ("povey", "hamming", "hanning", "sine", "blackman", "rectangular")
 _MAX_WINDOW = 1 << 16  # samples
 
 
-class FeatureOptions(Options):
-    """What MFCC and filterbank features share."""
-
-    IGNORED_FLAGS = frozenset({"debug-mel", "max-feature-vectors"})
+class FrameOptions(Options):
+    """What all features share."""
 
     sample_frequency: float = option(
         16000.0, "the sample rate, in Hz, at which features are made", at_least=MIN_RATE, at_most=MAX_RATE
@@ -26,7 +22,41 @@ class FeatureOptions(Options):
     allow_upsample: bool = option(False, "resample audio of a lower rate")
     frame_length: float = option(25.0, "in milliseconds", at_least=0, at_most=10_000)
     frame_shift: float = option(10.0, "in milliseconds", at_least=0, at_most=10_000)
-    snip_edges: bool = option(True, "make only frames that fit; if false, mirror the ends of the signal")
+    snip_edges: bool = option(True, "make only frames that fit; if false, centre them, and extend the signal")
+
+    @property
+    def rate(self) -> int:
+        return int(self.sample_frequency)
+
+    @property
+    def framed_rate(self) -> int:
+        """The rate of the signal that is cut into frames."""
+        return self.rate
+
+    @property
+    def window_size(self) -> int:
+        """In samples, as is `shift`."""
+        return int(self.framed_rate * 0.001 * float(np.float32(self.frame_length)))
+
+    @property
+    def shift(self) -> int:
+        return int(self.framed_rate * 0.001 * float(np.float32(self.frame_shift)))
+
+    @property
+    def top_freq(self) -> float:
+        """The highest frequency, in Hz, that the features depend on."""
+        raise NotImplementedError
+
+    @property
+    def dim(self) -> int:
+        raise NotImplementedError
+
+
+class FeatureOptions(FrameOptions):
+    """What MFCC and filterbank features share."""
+
+    IGNORED_FLAGS = frozenset({"debug-mel", "max-feature-vectors"})
+
     dither: float = option(
         1.0, "the standard deviation of noise added to each frame, seeded by the key", at_least=0, at_most=32768
     )
@@ -60,29 +90,12 @@ class FeatureOptions(Options):
             )
 
     @property
-    def rate(self) -> int:
-        return int(self.sample_frequency)
-
-    @property
-    def window_size(self) -> int:
-        """In samples, as is `shift`."""
-        return int(self.rate * 0.001 * float(np.float32(self.frame_length)))
-
-    @property
-    def shift(self) -> int:
-        return int(self.rate * 0.001 * float(np.float32(self.frame_shift)))
-
-    @property
     def fft_size(self) -> int:
         return 1 << (self.window_size - 1).bit_length() if self.round_to_power_of_two else self.window_size
 
     @property
     def top_freq(self) -> float:
         return self.high_freq if self.high_freq > 0 else self.rate / 2 + self.high_freq
-
-    @property
-    def dim(self) -> int:
-        raise NotImplementedError
 
 
 class MfccOptions(FeatureOptions):
@@ -114,27 +127,3 @@ class FbankOptions(FeatureOptions):
 
 
 FEATURE_TYPES: dict[str, type[FeatureOptions]] = {"mfcc": MfccOptions, "fbank": FbankOptions}
-
-
-def refuse_other_types(keywords: Iterable[str], feature_type: str) -> None:
-    """A keyword of another type of features would be ignored in silence."""
-    declared = {name: each for kind in FEATURE_TYPES.values() for name, each in kind.declared().items()}
-    for name in keywords:
-        if name in declared and name not in FEATURE_TYPES[feature_type].declared():
-            raise ConfigError(f"--{declared[name].flag} is no option of {feature_type} features")
-
-
-class FeatureTableOptions(Options):
-    """What nnet-features does beyond computing each utterance's features."""
-
-    type: str = option("mfcc", ", ".join(FEATURE_TYPES), choices=tuple(FEATURE_TYPES))
-    subtract_mean: bool = option(False, "subtract each utterance's mean")
-    min_duration: float = option(0.0, "skip recordings of fewer seconds")
-    vtln_map: TableName = option("", "a text table with a warp factor for each utterance or speaker")
-    utt2spk: TableName = option("", "the speaker of each utterance, if --vtln-map is by speaker")
-    write_utt2dur: str = option("", "a table to write the durations to, such as ark,t:utt2dur")
-    output_format: str = option("kaldi", "only kaldi: HTK's files are not written", choices=("kaldi",))
-
-    def check(self) -> None:
-        if self.utt2spk and not self.vtln_map:
-            raise ConfigError("--utt2spk is only for a --vtln-map that is by speaker")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,16 +13,38 @@ import numpy as np
 from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.io.jobs import job
 from nnet.formats.tables.table import TableWriter
-from nnet.options import split_keywords
+from nnet.options import Options, TableName, option, split_keywords
 from nnet.outcomes import Outcomes
 from nnet.speech.audio.options import RecordingOptions
 from nnet.speech.audio.reading import Recording, Sound
 from nnet.speech.audio.recordings import find_recordings, read_utt2spk, word_lines
-from nnet.speech.confs import read_options
-from nnet.speech.features.mel import Features
-from nnet.speech.features.options import FEATURE_TYPES, FeatureTableOptions, MfccOptions, refuse_other_types
+from nnet.speech.confs import read_options, refuse_other_types
+from nnet.speech.features.extraction import Features
+from nnet.speech.features.options import FEATURE_TYPES, FrameOptions, MfccOptions
+from nnet.speech.pitch.options import PitchOptions, RawPitchOptions
 
-FEATURE_TABLE_OPTIONS = (FeatureTableOptions, RecordingOptions, *FEATURE_TYPES.values())
+_TYPES: dict[str, type[FrameOptions]] = {**FEATURE_TYPES, "pitch": PitchOptions, "raw-pitch": RawPitchOptions}
+
+
+class FeatureTableOptions(Options):
+    """What nnet-features does beyond computing each utterance's features."""
+
+    type: str = option("mfcc", ", ".join(_TYPES), choices=tuple(_TYPES))
+    subtract_mean: bool = option(False, "subtract each utterance's mean")
+    min_duration: float = option(0.0, "skip recordings of fewer seconds")
+    vtln_map: TableName = option("", "a text table with a warp factor for each utterance or speaker")
+    utt2spk: TableName = option("", "the speaker of each utterance, if --vtln-map is by speaker")
+    write_utt2dur: str = option("", "a table to write the durations to, such as ark,t:utt2dur")
+    output_format: str = option("kaldi", "only kaldi: HTK's files are not written", choices=("kaldi",))
+
+    def check(self) -> None:
+        if self.utt2spk and not self.vtln_map:
+            raise ConfigError("--utt2spk is only for a --vtln-map that is by speaker")
+        if self.vtln_map and self.type not in FEATURE_TYPES:
+            raise ConfigError("--vtln-map is no option of pitch features")
+
+
+FEATURE_TABLE_OPTIONS = (FeatureTableOptions, RecordingOptions, *_TYPES.values())
 
 
 @job()
@@ -41,13 +62,13 @@ def write_features(
     """
     for_table, for_recordings, *_ = split_keywords(options, *FEATURE_TABLE_OPTIONS)
     settings, part = FeatureTableOptions(**for_table), RecordingOptions(**for_recordings)
-    refuse_other_types(options, settings.type)
-    unwarped = Features(read_options(FEATURE_TYPES[settings.type], Path(config) if config else None, options))
+    refuse_other_types(options, settings.type, _TYPES)
+    unwarped = Features(read_options(_TYPES[settings.type], Path(config) if config else None, options))
     warps = _read_warps(settings) if settings.vtln_map else None
 
     @lru_cache(maxsize=64)
     def warped(warp: float) -> Features:
-        return Features(replace(unwarped.options, vtln_warp=warp))
+        return Features(type(unwarped.options)(**{**vars(unwarped.options), "vtln_warp": warp}))
 
     recordings = find_recordings(audio, part.segments, part.channel, allow_pipes)
     with ExitStack() as stack:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from nnet.speech.features.options import FeatureOptions
 from nnet.speech.folders.folder import ModelFolder
 
 
@@ -18,12 +19,15 @@ def describe_folder(folder: ModelFolder) -> str:
 
 def _audio(folder: ModelFolder) -> dict[str, str]:
     layout, options = folder.layout, folder.front_end.features.options
+    assert isinstance(options, FeatureOptions)
+    pitch = folder.front_end.features.pitch
     band = f"{options.num_mel_bins} mel bins from {options.low_freq:g} to {options.top_freq:g} Hz"
     frames = f"{options.frame_length:g} ms every {options.frame_shift:g} ms"
     source = layout.shown(layout.feature_conf) if layout.feature_conf else "Kaldi's defaults"
     return {
         "sample-rate": f"{options.rate} Hz (other rates are resampled)",
         "features": f"{options.dim} {layout.feature_type} of {band}, {frames}, dither {options.dither:g} ({source})",
+        "pitch": f"{pitch.dim} features ({_listed(folder, layout.pitch_conf)})" if pitch else "none",
     }
 
 

@@ -24,7 +24,8 @@ from nnet.speech.audio.samples import LiveScaler, checked_rate
 from nnet.speech.confs import among, read_options
 from nnet.speech.features.vad import VadOptions
 from nnet.speech.folders.front_end import FrontEnd, Inputs, front_end_of
-from nnet.speech.folders.layouts import Layout, find_layout
+from nnet.speech.folders.layout import Layout
+from nnet.speech.folders.layouts import find_layout
 from nnet.speech.folders.options import FRONT_END_OPTIONS, XVECTOR_OPTIONS, FileOptions, XvectorOptions
 from nnet.speech.folders.pieces import OnFailure, PieceComputer, joined
 from nnet.speech.folders.recurrent import RecurrentComputer
@@ -33,6 +34,7 @@ from nnet.speech.folders.streams import AudioStream, LiveFrontEnd
 from nnet.speech.folders.xvectors import Whitener, speech_frames, with_extract_config
 from nnet.speech.ivectors.extractor import require_sizes
 from nnet.speech.ivectors.online import Speaker
+from nnet.speech.resample import resample
 
 _PITCH_DIMS = (3, 4)  # columns that Kaldi's pitch features add
 _BIDIRECTIONAL_CHUNKS: dict[str, Any] = {  # with which Kaldi's BLSTM recipes decode
@@ -66,7 +68,7 @@ def read_folder(
     assert network is not None
     if layout.extract_config:
         network = with_extract_config(network, layout.extract_config)
-    front_end = front_end_of(layout, needs_ivectors, options)
+    front_end = front_end_of(layout, network.input_dims, options)
     with located(str(layout.folder)):
         require_sizes(_mismatches(layout, front_end, network))
         factor = layout.subsampling_factor(network) if frame_subsampling_factor is None else frame_subsampling_factor
@@ -81,16 +83,17 @@ def _require_files(layout: Layout, missing: list[Path]) -> None:
 
 
 def _mismatches(layout: Layout, front_end: FrontEnd, network: Network) -> list[str]:
-    dim, takes, extractor = front_end.features.options.dim, network.input_dims, front_end.extractor
-    found = extractor.mismatches(dim) if extractor else []
+    dim, takes, extractor = front_end.features.dim, network.input_dims, front_end.extractor
+    found = extractor.mismatches(front_end.features.options.dim) if extractor else []
     if front_end.cmvn and front_end.cmvn.dim != dim:
         found.append(f"the features have {dim} dimensions, but {layout.cmvn_stats} has {front_end.cmvn.dim}")
     if "input" not in takes:
         found.append(f"{layout.network} has no input node 'input'")
     elif takes["input"] != dim:
-        hint = " (perhaps with pitch, which nnet does not compute)" if takes["input"] - dim in _PITCH_DIMS else ""
+        hint = " (perhaps with pitch, but there is no pitch.conf)" if takes["input"] - dim in _PITCH_DIMS else ""
         source = layout.feature_conf or f"Kaldi's default {layout.feature_type}"
-        found.append(f"{source} gives {dim} features, but {layout.network} takes {takes['input']}{hint}")
+        pitch = " with pitch" if front_end.features.pitch else ""
+        found.append(f"{source}{pitch} gives {dim} features, but {layout.network} takes {takes['input']}{hint}")
     if "ivector" in takes and (not extractor or extractor.dim != takes["ivector"]):
         given = f"{extractor.files.ivector_extractor} gives {extractor.dim}" if extractor else "there is no extractor"
         found.append(f"{layout.network} takes i-vectors of {takes['ivector']} dimensions, but {given}")
@@ -131,6 +134,10 @@ class ModelFolder:
     def frame_shift(self) -> float:
         """Seconds between frames of features. Between outputs there are `frame_subsampling_factor` of them."""
         return self.front_end.features.options.shift / self.sample_rate
+
+    def resample(self, samples: np.ndarray, sample_rate: int) -> np.ndarray:
+        """To the model's rate, as its decoder would. The scale of the samples stays as it is."""
+        return resample(samples, sample_rate, self.sample_rate, self.front_end.features.bandwidth)
 
     def inputs(self, audio: AudioLike, sample_rate: int | None = None, speaker: Speaker | None = None) -> Inputs:
         """The features and the online i-vectors that the network takes. A speaker model takes voiced frames only."""

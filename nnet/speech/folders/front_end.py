@@ -12,15 +12,18 @@ import numpy as np
 from nnet.errors import ConfigError, located
 from nnet.options import split_keywords
 from nnet.speech.audio.reading import AudioLike, as_utterance
-from nnet.speech.confs import among, read_options
+from nnet.speech.confs import among, read_keywords, read_options, refuse_other_types
 from nnet.speech.features.cmvn import Cmvn, CmvnStream, OnlineCmvn, UtteranceCmvnStream
-from nnet.speech.features.mel import Features, FeatureStream
-from nnet.speech.features.options import FEATURE_TYPES, refuse_other_types
-from nnet.speech.folders.layouts import ExtractorLayout, Layout, read_extractor_conf
+from nnet.speech.features.extraction import Features, FeatureStream
+from nnet.speech.features.options import FEATURE_TYPES
+from nnet.speech.folders.layout import ExtractorLayout, Layout
+from nnet.speech.folders.layouts import read_extractor_conf
 from nnet.speech.folders.options import FRONT_END_OPTIONS, FileOptions
 from nnet.speech.ivectors.extractor import IvectorExtractor, require_sizes
 from nnet.speech.ivectors.online import IvectorStream, Speaker
 from nnet.speech.ivectors.options import IvectorOptions
+from nnet.speech.pitch.options import PitchOptions
+from nnet.speech.resample import OFFLINE_BANDWIDTH, ONLINE_BANDWIDTH
 from nnet.speech.rows import append_rows
 
 
@@ -78,18 +81,21 @@ class FrontEnd:
 class FrontEndStream:
     """One utterance, whose samples come in pieces of any length. The key seeds the dither."""
 
-    def __init__(self, front_end: FrontEnd, sample_rate: int, key: str, speaker: Speaker | None) -> None:
+    def __init__(
+        self, front_end: FrontEnd, sample_rate: int, key: str, speaker: Speaker | None, live: bool = False
+    ) -> None:
         front_end.check_bandwidth(sample_rate)
         self._speaker = speaker
-        self._features = FeatureStream(front_end.features, sample_rate, key)
+        self._features = FeatureStream(front_end.features, sample_rate, key, live)
+        self._dim_without_pitch = front_end.features.options.dim
         self._cmvn = _cmvn_stream(front_end.cmvn, speaker or Speaker()) if front_end.cmvn else None
         self.ivectors = IvectorStream(front_end.extractor, speaker) if front_end.extractor else None
 
     def push(self, samples: np.ndarray, last: bool) -> np.ndarray:
-        """The network's features that these samples complete. `ivectors` takes them too, as they were computed."""
+        """The network's features that these samples complete. `ivectors` takes them too, without pitch or CMVN."""
         feats = self._features.push(samples, last)
         if self.ivectors:
-            self.ivectors.push(feats, last)
+            self.ivectors.push(feats[:, : self._dim_without_pitch], last)
         return self._cmvn.push(feats, last) if self._cmvn else feats
 
     def update_speaker(self) -> None:
@@ -106,13 +112,16 @@ def _cmvn_stream(cmvn: Cmvn, speaker: Speaker) -> CmvnStream | UtteranceCmvnStre
     return UtteranceCmvnStream(cmvn, speaker.input_cmvn, speaker.input_cmvn_is_complete)
 
 
-def front_end_of(layout: Layout, needs_ivectors: bool, overrides: Mapping[str, Any]) -> FrontEnd:
-    """A folder's own. It resamples whatever it is given."""
+def front_end_of(layout: Layout, takes: Mapping[str, int], overrides: Mapping[str, Any]) -> FrontEnd:
+    """A folder's own, for a network that `takes` inputs of these dimensions. It resamples whatever it is given."""
     overrides = {"allow_downsample": True, "allow_upsample": True, **overrides}
     with located(str(layout.folder)):
-        refuse_other_types(overrides, layout.feature_type)
-    features = _features(layout.feature_type, layout.feature_conf, overrides)
-    extractor = _extractor(layout.extractor, overrides) if needs_ivectors and layout.extractor else None
+        refuse_other_types(overrides, layout.feature_type, FEATURE_TYPES)
+    bandwidth = ONLINE_BANDWIDTH if layout.is_online else OFFLINE_BANDWIDTH
+    features = _features(layout.feature_type, layout.feature_conf, overrides, bandwidth)
+    if layout.offers_pitch and takes.get("input", 0) > features.dim:
+        features = _with_pitch(features, layout.pitch_conf, overrides)
+    extractor = _extractor(layout.extractor, overrides) if "ivector" in takes and layout.extractor else None
     if layout.cmvn_stats:
         return FrontEnd(features, extractor, OnlineCmvn(layout.cmvn_conf, layout.cmvn_stats))
     cmvn = Cmvn(layout.cmvn_conf, features.dim) if layout.cmvn_conf else None
@@ -126,8 +135,10 @@ def read_front_end(feature_type: str | None = None, **options: Any) -> FrontEnd:
     if files.feature_type and feature_type not in (None, files.feature_type):
         raise ConfigError(f"--feature-type={feature_type} cannot go with --{files.feature_type}-config")
     feature_type = files.feature_type or feature_type or "mfcc"
-    refuse_other_types(options, feature_type)
-    features = _features(feature_type, files.mfcc_config or files.fbank_config, options)
+    refuse_other_types(options, feature_type, FEATURE_TYPES)
+    features = _features(feature_type, files.mfcc_config or files.fbank_config, options, OFFLINE_BANDWIDTH)
+    if files.online_pitch_config:
+        features = _with_pitch(features, files.online_pitch_config, options)
     if not files.ivector_extraction_config:
         return FrontEnd(features)
     extractor = _extractor(read_extractor_conf(files.ivector_extraction_config), options)
@@ -135,9 +146,17 @@ def read_front_end(feature_type: str | None = None, **options: Any) -> FrontEnd:
     return FrontEnd(features, extractor)
 
 
-def _features(feature_type: str, conf: Path | None, overrides: Mapping[str, Any]) -> Features:
+def _features(feature_type: str, conf: Path | None, overrides: Mapping[str, Any], bandwidth: float) -> Features:
     with located(str(conf or "")):
-        return Features(read_options(FEATURE_TYPES[feature_type], conf, overrides))
+        return Features(read_options(FEATURE_TYPES[feature_type], conf, overrides), bandwidth=bandwidth)
+
+
+def _with_pitch(features: Features, conf: Path | None, overrides: Mapping[str, Any]) -> Features:
+    """Flags that move the frames move those of both kinds."""
+    framing = {name: overrides[name] for name in ("sample_frequency", "frame_shift", "snip_edges") if name in overrides}
+    keywords = {"sample_frequency": features.options.rate, **read_keywords(conf, PitchOptions), **framing}
+    with located(str(conf or "")):
+        return Features(features.options, PitchOptions(**keywords), features.bandwidth)
 
 
 def _extractor(layout: ExtractorLayout, overrides: Mapping[str, Any]) -> IvectorExtractor:

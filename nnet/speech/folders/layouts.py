@@ -2,165 +2,27 @@
 
 from __future__ import annotations
 
-import logging
 import os
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.io.files import read_text
 from nnet.formats.text.settings import keywords_of, read_settings
 from nnet.limits import MAX_CONTEXT, MAX_ELEMENTS
-from nnet.network import Network
 from nnet.options import Options, option
 from nnet.scalars import to_int
 from nnet.speech.confs import among, first_existing, named_by_conf, read_keywords, relocated
 from nnet.speech.features.options import FEATURE_TYPES
+from nnet.speech.folders.layout import ExtractorLayout, Layout
 from nnet.speech.folders.options import FileOptions
 from nnet.speech.ivectors.extractor import ExtractorFiles
 from nnet.speech.ivectors.options import ExtractorFileOptions, IvectorOptions
 
-_GRAPH_FILES = (
-    "HCLG.fst",
-    "HCLr.fst",
-    "Gr.fst",
-    "disambig_tid.int",
-    "words.txt",
-    "word_boundary.int",
-    "tree",
-    "den.fst",
-)
-_PHONE_FILES = tuple(
-    f"{name}.{suffix}"
-    for name in ("word_boundary", "align_lexicon", "optional_silence", "silence", "disambig")
-    for suffix in ("int", "txt", "csl")
-)
-_LANG_FILES = (
-    *_GRAPH_FILES,
-    *(
-        "phones.txt",
-        "optional_silence.int",
-        "silence.csl",
-        "align_lexicon.int",
-        "align_lexicon.txt",
-        "num_pdfs",
-        "lexicon.txt",
-        "lexiconp.txt",
-    ),
-    *("frame_subsampling_factor", "cmvn_opts", "online_cmvn"),
-)
-_RESCORING_FILES = (  # Vosk's
-    *("rescore/G.carpa", "rescore/G.fst", "rnnlm/final.raw", "rnnlm/word_feats.txt"),
-    *("rnnlm/feat_embedding.final.mat", "rnnlm/special_symbol_opts.conf"),
-)
-_VOSK_MAX_COUNT = 100
-_NO_PITCH = "this model needs pitch features, which nnet does not compute"
-
-
-@dataclass
-class ExtractorLayout:
-    files: ExtractorFiles
-    settings: dict[str, Any]  # those of IvectorOptions
-
-
-@dataclass
-class Layout:
-    """A path that is not None is needed, though it may not exist: see `missing`."""
-
-    folder: Path
-    kind: str
-    network: Path
-    feature_type: str = "mfcc"
-    feature_conf: Path | None = None
-    cmvn_stats: Path | None = None  # if the network takes online CMVN
-    cmvn_conf: Path | None = None  # its options; or, without `cmvn_stats`, those of apply-cmvn
-    extractor: ExtractorLayout | None = None
-    stated_subsampling: int | None = None
-    other_files: list[Path] = field(default_factory=list)
-    optional_files: list[Path] = field(default_factory=list)  # others that the folder's own decoder reads
-    # For x-vectors
-    is_speaker_model: bool = False
-    extract_config: Path | None = None
-    vad_conf: Path | None = None
-    mean: Path | None = None
-    transform: Path | None = None
-    max_chunk_size: int | None = None  # the most frames that the network pools
-    min_chunk_size: int = 25
-
-    @property
-    def frame_subsampling_factor(self) -> int:
-        return self.stated_subsampling or 1
-
-    def subsampling_factor(self, network: Network) -> int:
-        """The one that the folder states; failing that, 3 for a chain model, as in nearly all of Kaldi's recipes."""
-        if self.stated_subsampling or not _is_chain_model(network):
-            return self.stated_subsampling or 1
-        logging.getLogger("nnet").info(
-            "%s: a chain model that states no frame-subsampling-factor: taking 3", self.folder
-        )
-        return 3
-
-    def missing(self, needs_ivectors: bool) -> list[Path]:
-        return [path for path in self._needed(needs_ivectors) if not os.path.isfile(path)]
-
-    def _needed(self, with_ivectors: bool) -> list[Path]:
-        needed = [self.network, *self.other_files, self.feature_conf, self.cmvn_stats, self.cmvn_conf, self.vad_conf]
-        if with_ivectors and self.extractor:
-            needed += self.extractor.files
-        return list(dict.fromkeys(filter(None, needed)))
-
-    def graph_folder(self) -> Path | None:
-        """The first place that holds HCLG.fst or HCLr.fst. Kaldi's recipes leave theirs in graph_tgsmall/ or so."""
-        homes = (self.folder, self.network.parent)
-        places = [place for home in homes for place in (home / "graph", home, *sorted(home.glob("*graph*")))]
-        return next((place for place in places if first_existing(place / "HCLG.fst", place / "HCLr.fst")), None)
-
-    def graph(self) -> Path:
-        """HCLG.fst, or HCLr.fst with Gr.fst beside it."""
-        place = self.graph_folder()
-        if place is None:
-            expected = "HCLG.fst, or HCLr.fst and Gr.fst, in it or in graph/"
-            raise FormatError(f"{self.folder}: there is no decoding graph: expected {expected}")
-        if not first_existing(place / "HCLG.fst", place / "Gr.fst"):
-            raise FormatError(f"{place}: it has HCLr.fst, but not the Gr.fst that goes with it")
-        return first_existing(place / "HCLG.fst") or place / "HCLr.fst"
-
-    def find(self, *names: str) -> Path | None:
-        """The first of these files, such as `tree` or `words.txt`, that is with the graph, the network or the lang."""
-        homes = (
-            self.graph_folder() or self.folder / "graph",
-            self.network.parent,
-            self.folder,
-            self.folder / "data/lang",
-        )
-        paths = (place / name for name in names for home in homes for place in (home, home / "phones"))
-        return next(filter(os.path.isfile, paths), None)
-
-    def graph_files(self) -> list[Path]:
-        return [path for name in _GRAPH_FILES if (path := self.find(name))]
-
-    def decoder_files(self) -> list[Path]:
-        """Every file that a decoder, or nnet, reads from this folder. A conf may name one that lies outside it."""
-        files = [*self._needed(with_ivectors=True), *self.optional_files, *map(self.find, _LANG_FILES)]
-        if place := self.graph_folder():
-            files += [*(place / name for name in _GRAPH_FILES), *(place / "phones" / name for name in _PHONE_FILES)]
-        files += [self.folder / name for name in _RESCORING_FILES]
-        return list(dict.fromkeys(path for path in files if path and os.path.isfile(path)))
-
-    def shown(self, path: Path) -> str:
-        return str(path.relative_to(self.folder) if path.is_relative_to(self.folder) else path)
-
-
-def _is_chain_model(network: Network) -> bool:
-    """Its phones can last a single frame, and it has no priors. A hybrid model's phones last three or more."""
-    if "output-xent" in network.output_dims:
-        return True
-    if network.transitions is None or (len(network.priors) and np.ptp(network.priors) > 0):
-        return False
-    return all(len(hmm) - 1 in dict(hmm[0].transitions) for hmm in network.transitions.topology.entries if hmm)
+_MAX_COUNT = 100  # of i-vectors, in Vosk and from prepare_online_decoding.sh
+_FEATURE_CONFS = ("mfcc.conf", "fbank.conf")
+_HIRES_CONFS = ("mfcc_hires.conf", "mfcc-hires.conf", "fbank_hires.conf")  # in a recipe, mfcc.conf is the GMM's
+_PITCH_CONFS = ("online_pitch.conf", "pitch.conf")
 
 
 def find_layout(folder: Path, given: FileOptions | None = None) -> Layout:
@@ -169,8 +31,12 @@ def find_layout(folder: Path, given: FileOptions | None = None) -> Layout:
         raise FormatError(f"{folder}: {'this is not a model folder' if folder.exists() else 'there is no such folder'}")
     if (folder / "am").is_dir() or (folder / "conf/model.conf").exists():
         layout = _vosk(folder)
-    elif (folder / "conf/online.conf").exists() or (folder / "ivector_extractor").is_dir():
-        layout = _kaldi_online(folder)
+    elif (folder / "conf/online.conf").exists():
+        layout = _kaldi_online(folder, folder)
+    elif _is_zamia(folder):
+        layout = _zamia(folder)
+    elif first_existing(*(folder / name for name in ("ivector_extractor", "ivector_extractor.conf"))):
+        layout = _active_grammar(folder)
     elif nnet_dir := _xvector_nnet_dir(folder):
         layout = _kaldi_xvector(folder, nnet_dir)
     elif (folder / "final.ext.raw").exists() or (
@@ -196,6 +62,7 @@ def _find_training_settings(layout: Layout) -> None:
         layout.stated_subsampling = _number_in(stated)
     if not layout.cmvn_stats:
         layout.cmvn_conf = found("cmvn_opts")
+        layout.optional_files.append(layout.folder / "conf/online_cmvn.conf")  # which cmvn_opts may name
         if found("online_cmvn"):
             layout.cmvn_stats = found("global_cmvn.stats") or home / "global_cmvn.stats"
 
@@ -203,6 +70,8 @@ def _find_training_settings(layout: Layout) -> None:
 def _use_given_files(layout: Layout, given: FileOptions) -> None:
     if given.feature_type:
         layout.feature_type, layout.feature_conf = given.feature_type, given.mfcc_config or given.fbank_config
+    if given.online_pitch_config:
+        layout.offers_pitch, layout.pitch_conf = True, given.online_pitch_config
     if given.ivector_extraction_config:
         layout.extractor = read_extractor_conf(given.ivector_extraction_config)
     layout.vad_conf = given.vad_config or layout.vad_conf
@@ -222,11 +91,43 @@ def _number_in(path: Path, least: int = 1, most: int = MAX_CONTEXT) -> int | Non
     raise ConfigError(f"{path}: expected a whole number from {least} to {most}")
 
 
-def _find_features(layout: Layout, *places: Path) -> None:
-    """mfcc.conf or fbank.conf, in the first of these folders that has one."""
-    confs = [place / f"{kind}.conf" for place in places for kind in FEATURE_TYPES]
-    layout.feature_conf = first_existing(*confs) or confs[0]
-    layout.feature_type = layout.feature_conf.stem
+def _first_in(places: Iterable[Path], *names: str) -> Path | None:
+    return first_existing(*(place / name for place in places for name in names))
+
+
+def _find_features(layout: Layout, places: list[Path], names: tuple[str, ...] = _FEATURE_CONFS) -> None:
+    layout.feature_conf = _first_in(places, *names) or places[0] / names[0]
+    layout.feature_type = "fbank" if layout.feature_conf.name.startswith("fbank") else "mfcc"
+    layout.pitch_conf = _first_in(places, *(("pitch.conf",) if layout.is_vosk else _PITCH_CONFS))
+    layout.offers_pitch = layout.pitch_conf is not None
+
+
+def _find_extractor(places: list[Path]) -> ExtractorLayout:
+    """Each file by its usual name, in the first of these folders that has it."""
+
+    def found(*names: str) -> Path:
+        return first_existing(*(place / name for name in names for place in places)) or places[0] / names[0]
+
+    files = ExtractorFiles(
+        lda_matrix=found("final.mat"),
+        global_cmvn_stats=found("global_cmvn.stats"),
+        cmvn_config=found("online_cmvn.conf"),
+        splice_config=found("splice.conf", "splice_opts"),
+        diag_ubm=found("final.dubm"),
+        ivector_extractor=found("final.ie"),
+    )
+    return ExtractorLayout(files, {"max_count": _MAX_COUNT})
+
+
+def _use_recipes_extractor(layout: Layout, places: list[Path]) -> None:
+    """Its conf gives the settings. The paths in that are another machine's, and are not read."""
+    layout.extractor = extractor = _find_extractor(places)
+    if conf := _first_in(places, "ivector_extractor.conf"):
+        extractor.settings = among(read_keywords(conf, ExtractorFileOptions, IvectorOptions), IvectorOptions)
+        layout.other_files.append(conf)
+    if marker := _first_in(places, "online_cmvn_iextractor"):
+        extractor.settings.setdefault("online_cmvn_iextractor", True)
+        layout.other_files.append(marker)
 
 
 class _DecoderOptions(Options):
@@ -251,9 +152,10 @@ def _read_decoder_conf(conf: Path) -> _DecoderOptions:
 
 def _vosk(folder: Path) -> Layout:
     model_conf = folder / "conf/model.conf"
-    layout = Layout(folder, "Vosk model", folder / "am/final.mdl", other_files=[model_conf])
-    _find_features(layout, folder / "conf")
-    _find_vosk_extras(layout, folder / "conf", folder / "am")
+    layout = Layout(folder, "Vosk model", folder / "am/final.mdl", is_vosk=True, other_files=[model_conf])
+    _find_features(layout, [folder / "conf"])
+    layout.cmvn_stats = first_existing(folder / "am/global_cmvn.stats")
+    layout.extractor = _find_extractor([folder / "ivector"])
     layout.stated_subsampling = _read_decoder_conf(model_conf).frame_subsampling_factor
     return layout
 
@@ -261,70 +163,81 @@ def _vosk(folder: Path) -> Layout:
 def _flat(folder: Path) -> Layout:
     """Vosk's older layout, or any network with its mfcc.conf."""
     network = first_existing(folder / "final.mdl", folder / "final.raw") or folder / "final.mdl"
-    if not network.exists():
-        _refuse_outer_folder(folder)
     is_vosk = network.suffix == ".mdl" and (folder / "mfcc.conf").exists()
-    layout = Layout(folder, "Vosk model, older layout" if is_vosk else "model folder", network)
-    layout.stated_subsampling = _number_in(folder / "frame_subsampling_factor") or (3 if is_vosk else None)
-    _find_features(layout, folder, folder / "conf")
-    _find_vosk_extras(layout, folder, folder)
-    _find_xvector_extras(layout, folder, [folder, folder / "conf"])
-    if not is_vosk and (folder / "cmvn_opts").exists():  # training leaves global statistics whether it used them or not
-        layout.cmvn_stats = None
+    kind = "Vosk model, older layout" if is_vosk else "model folder"
+    layout = Layout(folder, kind, network, is_vosk=is_vosk, is_online=is_vosk)
+    places = [folder, folder / "conf"]
+    _find_features(layout, places, (*_FEATURE_CONFS, *_HIRES_CONFS))
+    if not (network.exists() and _first_in(places, *_FEATURE_CONFS, *_HIRES_CONFS)):
+        _refuse_neighbouring_folder(folder, network.exists())
+    _find_xvector_extras(layout, folder, places)
+    layout.extractor = _find_extractor([folder / "ivector"])
+    if is_vosk:
+        layout.stated_subsampling = _number_in(folder / "frame_subsampling_factor") or 3
+    if is_vosk or not (folder / "cmvn_opts").exists():  # training leaves global statistics whether it used them or not
+        layout.cmvn_stats = first_existing(folder / "global_cmvn.stats")
     return layout
 
 
-def _refuse_outer_folder(folder: Path) -> None:
-    """An archive is often unpacked into a folder of its own name."""
-    for name in ("am/final.mdl", "final.mdl", "final.raw", "final.ext.raw", "exp/*/extract.config"):
+def _refuse_neighbouring_folder(folder: Path, has_network: bool) -> None:
+    """An archive is often unpacked into a folder of its own name; and Zamia's model/ is not the whole model."""
+    if has_network and folder.name == "model" and _is_zamia(folder.parent):
+        raise FormatError(f"{folder}: this is only a part of a model folder; did you mean {folder.parent}?")
+    names = ("am/final.mdl", "model/final.mdl", "final.mdl", "final.raw", "final.ext.raw", "exp/*/extract.config")
+    for name in () if has_network else names:
         for path in sorted(folder.glob(f"*/{name}")):
             inner = folder / path.relative_to(folder).parts[0]
             raise FormatError(f"{folder}: this folder holds no model itself; did you mean {inner}?")
 
 
-def _find_vosk_extras(layout: Layout, conf_dir: Path, am_dir: Path) -> None:
-    if (conf_dir / "pitch.conf").exists():
-        raise ConfigError(f"{conf_dir / 'pitch.conf'}: {_NO_PITCH}")
-    layout.cmvn_stats = first_existing(am_dir / "global_cmvn.stats")
-    files = _extractor_files(layout.folder / "ivector", layout.folder / "ivector")
-    layout.extractor = ExtractorLayout(files, {"max_count": _VOSK_MAX_COUNT})
+def _is_zamia(folder: Path) -> bool:
+    has_network = (folder / "model/final.mdl").exists() and not _first_in([folder], "final.mdl", "final.raw")
+    return has_network and _first_in([folder], "conf", "extractor", "online/conf") is not None
 
 
-def _extractor_files(models: Path, confs: Path) -> ExtractorFiles:
-    return ExtractorFiles(
-        lda_matrix=models / "final.mat",
-        global_cmvn_stats=models / "global_cmvn.stats",
-        cmvn_config=confs / "online_cmvn.conf",
-        splice_config=confs / "splice.conf",
-        diag_ubm=models / "final.dubm",
-        ivector_extractor=models / "final.ie",
-    )
+def _zamia(folder: Path) -> Layout:
+    """A recipe's files, as Zamia and Rhasspy ship them. Rhasspy's training adds online/, and decodes with that."""
+    if (folder / "online/conf/online.conf").exists():
+        layout = _kaldi_online(folder, folder / "online")
+    else:
+        layout = Layout(folder, "", folder)
+        _find_features(layout, [folder / "conf"], (*_HIRES_CONFS, *_FEATURE_CONFS))
+        names = ("extractor", "ivectors_test_hires/conf")
+        places = [home / name for home in (folder, folder / "model") for name in names]
+        _use_recipes_extractor(layout, [*places, folder / "conf"])
+    layout.kind, layout.network = "Zamia or Rhasspy model", folder / "model/final.mdl"
+    return layout
 
 
-def _kaldi_online(folder: Path) -> Layout:
-    online_conf = folder / "conf/online.conf"
-    layout = Layout(folder, "Kaldi online-decoding folder", folder / "final.mdl", other_files=[online_conf])
+def _active_grammar(folder: Path) -> Layout:
+    """What prepare_online_decoding.sh makes, without online.conf. Its converter puts all the files in one folder."""
+    layout = Layout(folder, "kaldi-active-grammar model", folder / "final.mdl")
+    _find_features(layout, [folder / "conf", folder], (*_HIRES_CONFS, *_FEATURE_CONFS))
+    _use_recipes_extractor(layout, [folder / "ivector_extractor", folder / "conf", folder])
+    return layout
+
+
+def _kaldi_online(folder: Path, home: Path) -> Layout:
+    """`home` is what prepare_online_decoding.sh made: the folder itself, or a part of it."""
+    online_conf = home / "conf/online.conf"
+    layout = Layout(folder, "Kaldi online-decoding folder", home / "final.mdl", other_files=[online_conf])
     stated = _read_decoder_conf(online_conf)
 
     def file_of(name: str) -> Path | None:
-        return relocated(Path(written), folder) if (written := getattr(stated, name)) else None
+        return relocated(Path(written), home) if (written := getattr(stated, name)) else None
 
-    if stated.add_pitch:
-        raise ConfigError(f"{online_conf}: --add-pitch: {_NO_PITCH}")
     layout.feature_type, layout.feature_conf = stated.feature_type, file_of(f"{stated.feature_type}_config")
+    if stated.add_pitch:
+        layout.offers_pitch, layout.pitch_conf = True, file_of("online_pitch_config")
     if cmvn_conf := file_of("cmvn_config"):
-        layout.cmvn_conf, layout.cmvn_stats = cmvn_conf, file_of("global_cmvn_stats") or folder / "global_cmvn.stats"
+        layout.cmvn_conf, layout.cmvn_stats = cmvn_conf, file_of("global_cmvn_stats") or home / "global_cmvn.stats"
     layout.stated_subsampling = stated.frame_subsampling_factor
-
-    extractor_conf = file_of("ivector_extraction_config")
-    if extractor_conf and os.path.isfile(extractor_conf):
+    if extractor_conf := file_of("ivector_extraction_config"):
         layout.other_files.append(extractor_conf)
-        layout.extractor = read_extractor_conf(extractor_conf, folder)
-    elif (
-        extractor_conf or not online_conf.is_file()
-    ):  # the script's usual files, so that all that is missing can be listed
-        layout.other_files.append(extractor_conf or folder / "conf/ivector_extractor.conf")
-        layout.extractor = ExtractorLayout(_extractor_files(folder / "ivector_extractor", folder / "conf"), {})
+        if os.path.isfile(extractor_conf):
+            layout.extractor = read_extractor_conf(extractor_conf, home)
+        else:  # the script's usual files, so that all that is missing can be listed
+            layout.extractor = _find_extractor([home / "ivector_extractor", home / "conf"])
     return layout
 
 
@@ -350,11 +263,11 @@ def _above_exp(nnet_dir: Path) -> Path | None:
 
 
 def _kaldi_xvector(folder: Path, nnet_dir: Path) -> Layout:
-    layout = Layout(folder, "Kaldi x-vector folder", nnet_dir / "final.raw", is_speaker_model=True)
+    layout = Layout(folder, "Kaldi x-vector folder", nnet_dir / "final.raw", is_speaker_model=True, is_online=False)
     places = [folder / "conf", nnet_dir]
     if top := _above_exp(nnet_dir):
         places.append(top / "conf")
-    _find_features(layout, *places)
+    _find_features(layout, places)
     _find_xvector_extras(layout, nnet_dir, places)
     layout.extract_config = first_existing(nnet_dir / "extract.config")
     layout.max_chunk_size = _number_in(nnet_dir / "max_chunk_size", least=-1, most=MAX_ELEMENTS) or None
@@ -364,7 +277,7 @@ def _kaldi_xvector(folder: Path, nnet_dir: Path) -> Layout:
 
 def _vosk_speaker(folder: Path) -> Layout:
     layout = Layout(folder, "Vosk speaker model", folder / "final.ext.raw", is_speaker_model=True, min_chunk_size=50)
-    _find_features(layout, folder)
+    _find_features(layout, [folder])
     _find_xvector_extras(layout, folder, [folder])
     return layout
 

@@ -18,6 +18,7 @@ class FileOptions(Options):
 
     mfcc_config: Path | None = option(None, "a file of MFCC options, in place of the folder's")
     fbank_config: Path | None = option(None, "likewise, for filterbank features")
+    online_pitch_config: Path | None = option(None, "likewise, for the pitch features that are appended to them")
     ivector_extraction_config: Path | None = option(None, "an ivector_extractor.conf, in place of the folder's")
     vad_config: Path | None = option(None, "a file of compute-vad's options, in place of the folder's")
     mean_vec: Path | None = option(None, "the mean of the x-vectors, in place of the folder's mean.vec")

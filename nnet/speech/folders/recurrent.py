@@ -51,7 +51,9 @@ class RecurrentComputer:
         steps: list[Step] = []
         is_empty = True
         with utterance.open() as sound:
-            live = LiveFrontEnd(self._front_end, sound.rate, utterance.key, speaker)
+            # Pitch that waited for the end would leave the whole utterance with one i-vector.
+            has_ivectors = self._front_end.extractor is not None
+            live = LiveFrontEnd(self._front_end, sound.rate, utterance.key, speaker, live=has_ivectors)
             for samples, is_last in sound.marked_blocks():
                 steps += live.push(samples, is_last)
                 if not is_last and _num_frames(steps) >= pieces.PIECE_FRAMES:

@@ -32,8 +32,10 @@ _NO_STEP = Step(np.zeros((0, 0), np.float32), None)
 class LiveFrontEnd:
     """Turns one utterance into steps. With i-vectors, each is 200 ms, and has the i-vector of all the audio so far."""
 
-    def __init__(self, front_end: FrontEnd, sample_rate: int, key: str, speaker: Speaker | None) -> None:
-        self._stream = FrontEndStream(front_end, sample_rate, key, speaker)
+    def __init__(
+        self, front_end: FrontEnd, sample_rate: int, key: str, speaker: Speaker | None, live: bool = True
+    ) -> None:
+        self._stream = FrontEndStream(front_end, sample_rate, key, speaker, live)
         self._is_timed = front_end.extractor is not None
         self._step_size = round(STEP_SECONDS * sample_rate) if self._is_timed else BLOCK
         self._held = np.zeros(0, np.float32)  # samples that do not fill a step yet

@@ -1,0 +1,1 @@
+"""Kaldi's pitch features. `tracker` has the method."""
