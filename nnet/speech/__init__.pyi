@@ -5,6 +5,7 @@ from .audio.recordings import find_recordings as find_recordings
 from .features.extraction import Features as Features
 from .features.options import FbankOptions as FbankOptions
 from .features.options import MfccOptions as MfccOptions
+from .features.options import PlpOptions as PlpOptions
 from .features.tables import write_features as write_features
 from .folders.folder import ModelFolder as ModelFolder
 from .folders.folder import read_folder as read_folder

@@ -170,7 +170,7 @@ def test_one_error_lists_all_sizes_that_disagree(work, cli):
 @pytest.mark.parametrize(
     ("folder", "files", "message"),
     [
-        ("online", {"conf/online.conf": "--feature-type=plp"}, "--feature-type=plp"),
+        ("online", {"conf/online.conf": "--feature-type=lpc"}, "--feature-type=lpc"),
         ("vosk", {"conf/mfcc.conf": "--num-cep=3"}, "mfcc.conf:1: unknown option --num-cep; did you mean '--num-ceps'"),
         ("vosk", {"conf/model.conf": "--frame-subsampling-factor=x"}, "model.conf:1: --frame-subsampling-factor=x"),
         ("xvector", {}, "use nnet-xvector-compute"),

@@ -94,3 +94,12 @@ def test_a_decoders_folder_resamples_as_the_decoder_does(name):
     assert relative_error(read_folder(name, dither=0).inputs("44100.wav").feats, want) < 1e-4
     offline = nnet.speech.Features(read_folder(name, dither=0).front_end.features.options)
     assert relative_error(offline.compute("44100.wav"), want) > 1e-3
+
+
+def test_an_online_folder_with_plp_features():
+    files = {"conf/online.conf": "--feature-type=plp\n--plp-config=/x/conf/plp.conf\n", "conf/plp.conf": "--dither=0\n"}
+    write_files(Path("m"), files)
+    nnet.Network.from_config("input name=input dim=13\noutput-layer name=output dim=3").write("m/final.mdl")
+    ((_, want),) = nnet.read_table("ark:feats-plp.ark")
+    assert relative_error(read_folder("m").inputs("16000.wav").feats, want) < 1e-4
+    assert not read_folder("m").inputs(bytes(1000)).feats[:, 1:].any()  # digital silence

@@ -33,6 +33,8 @@ FEATURES = {
     "warp-up": ("fbank", 16000, "--vtln-warp=1.12 --vtln-low=60 --vtln-high=7000 --use-energy"),
     "linear": ("fbank", 16000, "--use-log-fbank=false --use-power=false --window-type=blackman --blackman-coeff=0.4"),
     "fbank-htk": ("fbank", 16000, "--use-energy --htk-compat --num-mel-bins=80"),
+    "plp": ("plp", 16000, ""),
+    "plp-c0": ("plp", 16000, "--use-energy=false --htk-compat --lpc-order=16 --cepstral-scale=10 --vtln-warp=0.9"),
     "cd": ("fbank", 44100, "--sample-frequency=44100"),
     "from-8000": ("mfcc", 8000, "--allow-upsample"),
     "from-11025": ("fbank", 11025, "--allow-upsample"),

@@ -120,7 +120,9 @@ class FfmpegDecoder:
         queue, start = av.AudioFifo(), 0  # the number of the queue's first sample
 
         def queued(stop: int | None) -> np.ndarray:
-            samples = _channel_of(queue.read(), channel)
+            frame = queue.read()
+            assert frame is not None
+            samples = _channel_of(frame, channel)
             return samples[max(first - start, 0) : None if stop is None else max(stop - start, 0)]
 
         for position, frame in self._frames_from(first):
@@ -145,7 +147,7 @@ class FfmpegDecoder:
             origin = frame.time
             frames = self._frames_after_seeking(origin + first / rate - _RUN_IN, origin + first / rate)
             frame = next(frames)
-            position = round((frame.time - origin) * rate)
+            position = round(((frame.time or 0) - origin) * rate)
         longest, end_time = 0, 0.0
         while frame is not None:
             if (frame.sample_rate, frame.layout.nb_channels) != (rate, self.channels):
@@ -155,15 +157,15 @@ class FfmpegDecoder:
             position += frame.samples
             frame = next(frames, None)
         self._require_whole(position / rate, end_time, longest / rate)
-        if self._container.format.name == "ogg" and self._stream.duration in range(position - longest, position):
-            position = self._stream.duration  # FFmpeg leaves the padding in a file of one page
+        if self._container.format.name == "ogg" and 0 < position - (stated := self._stream.duration or 0) <= longest:
+            position = stated or position  # FFmpeg leaves the padding in a file of one page
         self._decoded_length = position
 
     def _frames_after_seeking(self, time: float, latest: float) -> Iterator[av.AudioFrame]:
         """From about `time`, and not after `latest`. Where the file cannot seek so, they come from its start."""
         for target in (time, 0):
             try:
-                self._container.seek(int(target / self._stream.time_base), stream=self._stream)
+                self._container.seek(int(target / (self._stream.time_base or 1)), stream=self._stream)
             except av.FFmpegError:
                 continue
             frames = self._frames()
@@ -195,7 +197,7 @@ class FfmpegDecoder:
             return
         with _open(self._file, _PRETENDED_SIZES.get(kind, 0)) as header:
             stream = header.streams.audio[0]
-            if stream.duration:
+            if stream.duration and stream.time_base:
                 stated = float(stream.duration * stream.time_base)
             elif kind == "caf":
                 stated = stream.frames / self._decoded_rate
@@ -224,4 +226,4 @@ def _channel_of(frame: av.AudioFrame, channel: int) -> np.ndarray:
             return checked_samples(samples.astype(np.float32) * FULL_SCALE)
     if samples.dtype == np.uint8:
         return (samples.astype(np.float32) - 128) * 256
-    return samples.astype(np.float32) * (FULL_SCALE / -np.iinfo(samples.dtype).min)
+    return samples.astype(np.float32) * 2.0 ** (16 - 8 * samples.itemsize)

@@ -105,4 +105,4 @@ def _shows_scale(samples: np.ndarray) -> bool:
     if _peak(samples) > _UNIT_PEAK:
         return True
     steps = samples * FULL_SCALE
-    return _are_whole(steps) and np.count_nonzero(steps % 256) >= 8
+    return _are_whole(steps) and int(np.count_nonzero(steps % 256)) >= 8

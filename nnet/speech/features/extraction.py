@@ -24,8 +24,8 @@ class Features:
     """Turns sound into rows of features. It holds no state, so streams and threads can share it.
 
     Args:
-        options: `MfccOptions`, `FbankOptions` or `PitchOptions`.
-        pitch: pitch features to append to MFCC or filterbank features.
+        options: `MfccOptions`, `FbankOptions`, `PlpOptions` or `PitchOptions`.
+        pitch: pitch features to append to those of the first three.
         bandwidth: where the resampler cuts off, as a share of the lower Nyquist frequency. Vosk's is 1.
     """
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnet.errors import ConfigError
-from nnet.speech.features.options import FeatureOptions, MfccOptions
+from nnet.speech.features.options import CepstralOptions, FeatureOptions, MfccOptions
 
 
 def window(options: FeatureOptions) -> np.ndarray:
@@ -47,12 +47,21 @@ def _warped(hertz: np.ndarray, options: FeatureOptions) -> np.ndarray:
     return np.interp(hertz, before, after)
 
 
-def mel_filters(options: FeatureOptions) -> np.ndarray:
-    """[FFT bins, mel bins]: triangles that are evenly spaced in mels, each from one neighbour's peak to the other's."""
+def _corners(options: FeatureOptions) -> np.ndarray:
+    """In mels: the start of the first filter, the peak of each, and the end of the last."""
     low, high = _mel(options.low_freq), _mel(options.top_freq)
     corners = low + np.arange(options.num_mel_bins + 2, dtype=np.float32) * ((high - low) / (options.num_mel_bins + 1))
-    if options.vtln_warp != 1:
-        corners = _mel(_warped(_hertz(corners), options))
+    return corners if options.vtln_warp == 1 else _mel(_warped(_hertz(corners), options))
+
+
+def mel_peaks(options: FeatureOptions) -> np.ndarray:
+    """In Hz."""
+    return _hertz(_corners(options)[1:-1])
+
+
+def mel_filters(options: FeatureOptions) -> np.ndarray:
+    """[FFT bins, mel bins]: triangles that are evenly spaced in mels, each from one neighbour's peak to the other's."""
+    corners = _corners(options)
     left, peak, right = corners[:-2], corners[1:-1], corners[2:]
     bin_width = np.float32(options.rate / options.fft_size)
     mels = _mel(bin_width * np.arange(options.fft_size // 2 + 1, dtype=np.float32))[:, None]
@@ -71,6 +80,10 @@ def cepstral_transform(options: MfccOptions) -> np.ndarray:
     transform = np.sqrt(2 / bins) * np.cos(np.pi / bins * np.outer(np.arange(bins) + 0.5, orders))
     if not options.htk_compat:  # HTK's C0 is sqrt(2) times the orthonormal one
         transform[:, 0] /= np.sqrt(2)
-    if lifter := options.cepstral_lifter:
-        transform *= 1 + 0.5 * lifter * np.sin(np.pi * orders / lifter)
-    return transform.astype(np.float32)
+    return (transform * lifter(options)).astype(np.float32)
+
+
+def lifter(options: CepstralOptions) -> np.ndarray:
+    """What each cepstral coefficient is multiplied by."""
+    orders, size = np.arange(options.num_ceps), options.cepstral_lifter
+    return 1 + 0.5 * size * np.sin(np.pi * orders / size) if size else np.ones(len(orders))

@@ -1,11 +1,12 @@
-"""MFCC and filterbank features, as Kaldi computes them."""
+"""MFCC, filterbank and PLP features, as Kaldi computes them."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from nnet.speech.features import filters
-from nnet.speech.features.options import FbankOptions, FeatureOptions, MfccOptions
+from nnet.speech.features.options import CepstralOptions, FbankOptions, FeatureOptions, MfccOptions, PlpOptions
+from nnet.speech.features.plp import PlpTransform
 from nnet.speech.forks import fork_waits
 from nnet.speech.rows import overlapping_rows
 
@@ -22,6 +23,7 @@ class MelTransform:
         self._uses_power = not isinstance(options, FbankOptions) or options.use_power
         self._uses_log = not isinstance(options, FbankOptions) or options.use_log_fbank
         self._transform = filters.cepstral_transform(options) if isinstance(options, MfccOptions) else None
+        self._plp = PlpTransform(options) if isinstance(options, PlpOptions) else None
         self._filters = filters.mel_filters(options)
         if self._uses_power:  # a row for the real part and one for the imaginary, so that the product adds them
             self._filters = np.repeat(self._filters, 2, axis=0)
@@ -39,15 +41,18 @@ class MelTransform:
             rows = np.square(parts, out=parts) @ self._filters
         else:
             rows = abs(spectrum) @ self._filters
-        if self._uses_log:
+        if self._plp:
+            rows = self._plp.of_energies(rows)
+        elif self._uses_log:
             rows = np.log(np.maximum(rows, _EPSILON))
         if self._transform is not None:
             rows = rows @ self._transform
+        has_c0 = isinstance(options, CepstralOptions)
         if options.use_energy:
             measured = frames if options.raw_energy else padded
             energy = np.log(np.maximum(np.vecdot(measured, measured), max(_EPSILON, options.energy_floor)))
-            rows = np.column_stack([energy, rows if self._transform is None else rows[:, 1:]])
-        if options.htk_compat and (options.use_energy or self._transform is not None):
+            rows = np.column_stack([energy, rows[:, 1:] if has_c0 else rows])
+        if options.htk_compat and (options.use_energy or has_c0):
             rows = np.roll(rows, -1, axis=1)
         return rows
 

@@ -1,4 +1,4 @@
-"""The flags of compute-mfcc-feats and compute-fbank-feats, with Kaldi's defaults."""
+"""The flags of compute-mfcc-feats, compute-fbank-feats and compute-plp-feats, with Kaldi's defaults."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class FrameOptions(Options):
 
 
 class FeatureOptions(FrameOptions):
-    """What MFCC and filterbank features share."""
+    """What the features of a mel spectrum share."""
 
     IGNORED_FLAGS = frozenset({"debug-mel", "max-feature-vectors"})
 
@@ -71,7 +71,7 @@ class FeatureOptions(FrameOptions):
     vtln_warp: float = option(1.0, "the factor of vocal tract length normalisation", at_least=0.1, at_most=10)
     vtln_low: float = option(100.0, "the lower bend of the warping function, in Hz")
     vtln_high: float = option(-500.0, "its upper bend; if negative, relative to the Nyquist frequency")
-    use_energy: bool = option(False, "give the log energy: in place of C0 (mfcc's default), or as a column of fbank")
+    use_energy: bool = option(False, "give the log energy: as a column of fbank")
     raw_energy: bool = option(True, "measure the energy before pre-emphasis and the window")
     energy_floor: float = option(0.0, "the least energy")
     htk_compat: bool = option(False, "put the energy or C0 last, as HTK does")
@@ -98,21 +98,38 @@ class FeatureOptions(FrameOptions):
         return self.high_freq if self.high_freq > 0 else self.rate / 2 + self.high_freq
 
 
-class MfccOptions(FeatureOptions):
-    """The flags of compute-mfcc-feats, as keywords with underscores, and with its defaults."""
+class CepstralOptions(FeatureOptions):
+    """What MFCC and PLP features share."""
 
-    use_energy: bool = option(True, "give the log energy: in place of C0 (mfcc's default), or as a column of fbank")
-    num_ceps: int = option(13, "mfcc: the number of coefficients, C0 included", at_least=1)
-    cepstral_lifter: float = option(22.0, "mfcc: the constant that scales up the higher coefficients; 0 for none")
+    use_energy: bool = option(True, "give the log energy: in place of C0 (the default), or as a column of fbank")
+    num_ceps: int = option(13, "mfcc, plp: the number of coefficients, C0 included", at_least=1)
+    cepstral_lifter: float = option(22.0, "mfcc, plp: the constant that scales up the higher ones; 0 for none")
+
+    @property
+    def dim(self) -> int:
+        return self.num_ceps
+
+
+class MfccOptions(CepstralOptions):
+    """The flags of compute-mfcc-feats, as keywords with underscores, and with its defaults."""
 
     def check(self) -> None:
         super().check()
         if self.num_ceps > self.num_mel_bins:
             raise ConfigError(f"--num-ceps={self.num_ceps} is more than --num-mel-bins={self.num_mel_bins}")
 
-    @property
-    def dim(self) -> int:
-        return self.num_ceps
+
+class PlpOptions(CepstralOptions):
+    """The flags of compute-plp-feats, as keywords with underscores, and with its defaults."""
+
+    lpc_order: int = option(12, "plp: the order of the linear prediction", at_least=1, at_most=1000)
+    compress_factor: float = option(0.33333, "plp: the power that turns energy into loudness", above=0, at_most=1)
+    cepstral_scale: float = option(1.0, "plp: multiply the coefficients by this")
+
+    def check(self) -> None:
+        super().check()
+        if self.num_ceps > self.lpc_order + 1:
+            raise ConfigError(f"--num-ceps={self.num_ceps} is more than --lpc-order={self.lpc_order} can give")
 
 
 class FbankOptions(FeatureOptions):
@@ -126,4 +143,4 @@ class FbankOptions(FeatureOptions):
         return self.num_mel_bins + int(self.use_energy)
 
 
-FEATURE_TYPES: dict[str, type[FeatureOptions]] = {"mfcc": MfccOptions, "fbank": FbankOptions}
+FEATURE_TYPES: dict[str, type[FeatureOptions]] = {"mfcc": MfccOptions, "fbank": FbankOptions, "plp": PlpOptions}

@@ -68,7 +68,7 @@ def read_folder(
     assert network is not None
     if layout.extract_config:
         network = with_extract_config(network, layout.extract_config)
-    front_end = front_end_of(layout, network.input_dims, options)
+    front_end = front_end_of(layout, needs_ivectors, options, network.input_dims.get("input"))
     with located(str(layout.folder)):
         require_sizes(_mismatches(layout, front_end, network))
         factor = layout.subsampling_factor(network) if frame_subsampling_factor is None else frame_subsampling_factor

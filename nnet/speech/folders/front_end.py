@@ -112,16 +112,18 @@ def _cmvn_stream(cmvn: Cmvn, speaker: Speaker) -> CmvnStream | UtteranceCmvnStre
     return UtteranceCmvnStream(cmvn, speaker.input_cmvn, speaker.input_cmvn_is_complete)
 
 
-def front_end_of(layout: Layout, takes: Mapping[str, int], overrides: Mapping[str, Any]) -> FrontEnd:
-    """A folder's own, for a network that `takes` inputs of these dimensions. It resamples whatever it is given."""
+def front_end_of(
+    layout: Layout, needs_ivectors: bool, overrides: Mapping[str, Any], input_dim: int | None = None
+) -> FrontEnd:
+    """A folder's own, which resamples whatever it is given. It has no pitch if `input_dim` leaves no room for any."""
     overrides = {"allow_downsample": True, "allow_upsample": True, **overrides}
     with located(str(layout.folder)):
         refuse_other_types(overrides, layout.feature_type, FEATURE_TYPES)
     bandwidth = ONLINE_BANDWIDTH if layout.is_online else OFFLINE_BANDWIDTH
     features = _features(layout.feature_type, layout.feature_conf, overrides, bandwidth)
-    if layout.offers_pitch and takes.get("input", 0) > features.dim:
+    if layout.offers_pitch and (input_dim is None or input_dim > features.dim):
         features = _with_pitch(features, layout.pitch_conf, overrides)
-    extractor = _extractor(layout.extractor, overrides) if "ivector" in takes and layout.extractor else None
+    extractor = _extractor(layout.extractor, overrides) if needs_ivectors and layout.extractor else None
     if layout.cmvn_stats:
         return FrontEnd(features, extractor, OnlineCmvn(layout.cmvn_conf, layout.cmvn_stats))
     cmvn = Cmvn(layout.cmvn_conf, features.dim) if layout.cmvn_conf else None

@@ -20,7 +20,7 @@ from nnet.speech.ivectors.extractor import ExtractorFiles
 from nnet.speech.ivectors.options import ExtractorFileOptions, IvectorOptions
 
 _MAX_COUNT = 100  # of i-vectors, in Vosk and from prepare_online_decoding.sh
-_FEATURE_CONFS = ("mfcc.conf", "fbank.conf")
+_FEATURE_CONFS = tuple(f"{name}.conf" for name in FEATURE_TYPES)
 _HIRES_CONFS = ("mfcc_hires.conf", "mfcc-hires.conf", "fbank_hires.conf")  # in a recipe, mfcc.conf is the GMM's
 _PITCH_CONFS = ("online_pitch.conf", "pitch.conf")
 
@@ -97,7 +97,7 @@ def _first_in(places: Iterable[Path], *names: str) -> Path | None:
 
 def _find_features(layout: Layout, places: list[Path], names: tuple[str, ...] = _FEATURE_CONFS) -> None:
     layout.feature_conf = _first_in(places, *names) or places[0] / names[0]
-    layout.feature_type = "fbank" if layout.feature_conf.name.startswith("fbank") else "mfcc"
+    layout.feature_type = next(name for name in FEATURE_TYPES if layout.feature_conf.name.startswith(name))
     layout.pitch_conf = _first_in(places, *(("pitch.conf",) if layout.is_vosk else _PITCH_CONFS))
     layout.offers_pitch = layout.pitch_conf is not None
 
@@ -137,6 +137,7 @@ class _DecoderOptions(Options):
     feature_type: str = option("mfcc", "", choices=tuple(FEATURE_TYPES))
     mfcc_config: str = option("", "")
     fbank_config: str = option("", "")
+    plp_config: str = option("", "")
     add_pitch: bool = option(False, "")
     online_pitch_config: str = option("", "")
     cmvn_config: str = option("", "")

@@ -8,7 +8,7 @@ from nnet.errors import ConfigError
 from nnet.limits import MAX_CONTEXT
 from nnet.options import Options, option
 from nnet.runtime.options import EmbedOptions
-from nnet.speech.features.options import FbankOptions, MfccOptions
+from nnet.speech.features.options import FEATURE_TYPES
 from nnet.speech.features.vad import VadOptions
 from nnet.speech.ivectors.options import IvectorOptions
 
@@ -44,5 +44,5 @@ class XvectorOptions(EmbedOptions):
     normalize_length: bool = option(True, "with --whiten, make the length the square root of the dimension")
 
 
-FRONT_END_OPTIONS = (MfccOptions, FbankOptions, IvectorOptions, FileOptions)
+FRONT_END_OPTIONS = (*FEATURE_TYPES.values(), IvectorOptions, FileOptions)
 XVECTOR_OPTIONS = (XvectorOptions, VadOptions)
