@@ -84,10 +84,6 @@ class Layout:
     max_chunk_size: int | None = None  # the most frames that the network pools
     min_chunk_size: int = 25
 
-    @property
-    def frame_subsampling_factor(self) -> int:
-        return self.stated_subsampling or 1
-
     def subsampling_factor(self, network: Network) -> int:
         """The one that the folder states; failing that, 3 for a chain model, as in nearly all of Kaldi's recipes."""
         if self.stated_subsampling or not _is_chain_model(network):

@@ -22,10 +22,6 @@ class IvectorOptions(Options):
     online_cmvn_iextractor: bool = option(False, "normalise the extractor's features too, not only the GMM's")
     greedy_ivector_extractor: bool = option(False, "estimate every i-vector from the whole utterance")
 
-    @classmethod
-    def from_settings(cls, settings: dict, overrides: dict) -> IvectorOptions:
-        return cls(**{**settings, **overrides})
-
 
 class ExtractorFileOptions(Options):
     lda_matrix: Path | None = _file("final.mat")
