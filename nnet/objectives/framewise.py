@@ -6,7 +6,6 @@ quadratic: -0.5 * sum((targets - y)^2), weighted by the number of rows.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Hashable, Iterable, Mapping
 from functools import partial
 from typing import Protocol, Self, TypeAlias, runtime_checkable
@@ -14,7 +13,7 @@ from typing import Protocol, Self, TypeAlias, runtime_checkable
 import numpy as np
 
 from nnet.components.contract.protocols import leaves
-from nnet.components.families.activation import LogSoftmaxComponent
+from nnet.components.families.activation import LogSoftmaxComponent, SoftmaxComponent
 from nnet.devices import Device, Expr, Matrix, assign, column, equal, kernel, total, where
 from nnet.errors import ConfigError, located, suggest
 from nnet.graph.graph import Graph
@@ -149,6 +148,7 @@ class Framewise:
 
     def __init__(self, criteria: Mapping[str, Criterion], weights: Mapping[str, float] | None = None) -> None:
         self.criteria, self.weights = dict(criteria), dict(weights or {})
+        self._by_default: set[str] = set()  # the outputs whose criterion is their node's, as nobody chose one
 
     @classmethod
     def of(cls, network: Graph, choice: ObjectiveChoice = None, weights: Mapping[str, float] | None = None) -> Self:
@@ -161,7 +161,9 @@ class Framewise:
                 raise ConfigError(f"the network has no output '{name}'{suggest(name, own) or f'; it has {list(own)}'}")
             if name not in outputs:
                 raise ConfigError(f"'{name}' is given an objective, but is not among the outputs to train: {outputs}")
-        return cls({name: _criterion(chosen.get(name) or own[name]) for name in outputs}, weights)
+        objective = cls({name: _criterion(chosen.get(name) or own[name]) for name in outputs}, weights)
+        objective._by_default = {name for name in outputs if not chosen.get(name)}
+        return objective
 
     def frames(self, supervision: Mapping[str, Supervision[TargetRows]]) -> dict[str, Keys]:
         wanted = {name: each.keys for name, each in supervision.items() if name in self.criteria}
@@ -230,15 +232,18 @@ class Framewise:
             assign(value, term.value, self.weights[name], add=True)
         return Term(value, first.weight)
 
-    def warn_of_missing_softmax(self, network: Graph, outputs: Iterable[str]) -> None:
+    def refuse_unbounded(self, network: Graph, outputs: Iterable[str]) -> None:
+        """A linear objective on raw scores has no maximum, so it is trained only where the caller chose it by name."""
         for name in outputs:
-            if isinstance(self.criteria.get(name), Linear) and not ends_in_log_softmax(network, name):
-                logging.getLogger("nnet").warning(
-                    "'%s' does not end in a log-softmax, so its objective is no log-likelihood, and may grow for ever. "
-                    "Add a LogSoftmaxComponent (an output-layer has one), or use a quadratic objective or your own. "
-                    "A chain model trains with --den-fst, or by nnet-finetune",
-                    name,
+            is_linear = name in self._by_default and isinstance(self.criteria[name], Linear)
+            if is_linear and not _ends_in(network, name, (LogSoftmaxComponent, SoftmaxComponent)):
+                raise ConfigError(
+                    f"'{name}' does not end in a log-softmax, so its objective is no log-likelihood, and may grow for "
+                    "ever. Add a LogSoftmaxComponent (an output-layer has one), or choose --objective=quadratic, or "
+                    "--objective=linear if that is meant. A chain model trains with --den-fst, or by nnet-finetune"
                 )
+
+    warn_of_missing_softmax = refuse_unbounded
 
 
 def _criterion(choice: CriterionChoice) -> Criterion:
@@ -254,7 +259,11 @@ def _criterion(choice: CriterionChoice) -> Criterion:
 
 def ends_in_log_softmax(network: Graph, name: str) -> bool:
     """Whether all that this node passes on comes straight from log-softmax components."""
+    return _ends_in(network, name, (LogSoftmaxComponent,))
+
+
+def _ends_in(network: Graph, name: str, kinds: tuple[type, ...]) -> bool:
     node = network.nodes[name]
     if isinstance(node, ComponentNode):
-        return isinstance(leaves(network.components[node.component])[-1], LogSoftmaxComponent)
-    return bool(node.sources) and all(ends_in_log_softmax(network, source) for source in node.sources)
+        return isinstance(leaves(network.components[node.component])[-1], kinds)
+    return bool(node.sources) and all(_ends_in(network, source, kinds) for source in node.sources)

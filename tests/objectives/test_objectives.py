@@ -235,3 +235,14 @@ def test_a_run_resumes_only_with_what_it_began_with(change, named, tmp_path):
     with pytest.raises(nnet.ConfigError, match=f"differs in: {named};"):
         trained(config, X, X, **options | change)
     assert trained(config, X, X, **options)[1][-1].epoch == 4
+
+
+def test_a_default_objective_with_no_maximum_is_refused():
+    config = "input name=input dim=2\noutput-layer name=output dim=3 include-log-softmax=false"
+    feats, labels, scores = [np.ones((4, 2))], [np.arange(4) % 3], nnet.Network.from_config(config, rng=0)
+    for targets in (labels, [np.eye(3)[labels[0]]]):
+        with pytest.raises(nnet.ConfigError, match=r"'output' does not end in a log-softmax.*--objective=linear"):
+            nnet.train(scores, feats, targets, num_epochs=1)
+    assert not scores.compute(feats[0]).any()
+    nnet.train(scores, feats, labels, num_epochs=1, objective="linear")
+    assert scores.compute(feats[0]).any()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Generator, Hashable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -25,6 +26,8 @@ from nnet.overlap import read_ahead
 from nnet.training.data.minibatch import Minibatch, Rows, common_count
 
 Eg = TypeVar("Eg", contravariant=True)
+
+log = logging.getLogger("nnet")
 
 
 class EgsFormat(Protocol[Eg]):
@@ -51,12 +54,16 @@ class EgsFormat(Protocol[Eg]):
 
 
 class OrdinaryEgs:
-    """Those of nnet3-get-egs. Whatever is not an input of the network is taken for targets."""
+    """Those of nnet3-get-egs. Whatever is not an input of the network is taken for targets.
+
+    A run gives its `objective`. Without one, each output has its node's, as in Kaldi's programs of one pass.
+    """
 
     kind = "example"
 
     def __init__(self, network: Graph, objective: Objective[Any] | None = None) -> None:
         self.objective: Objective[Any] = objective or Framewise.of(network)
+        self._acts_as_kaldi = objective is None
         self._network, self._input_dims, self._outputs = network, network.input_dims, network.output_dims
         self._seen: set[str] = set()  # the outputs that have had targets
 
@@ -84,9 +91,18 @@ class OrdinaryEgs:
         for name, supervision in minibatch.supervision.items():
             if name in objective.criteria and not objective.criteria[name].takes_any_targets:
                 fitted(name, supervision, self._outputs[name])
-        new_outputs = [name for name in minibatch.supervision if name not in self._seen]
-        objective.warn_of_missing_softmax(self._network, new_outputs)
-        self._seen.update(new_outputs)
+            if name not in self._seen:
+                self._check_bounded(name, objective)
+                self._seen.add(name)
+
+    def _check_bounded(self, output: str, objective: Framewise) -> None:
+        """Kaldi's scripts may train any output for one pass, so the programs that stand in for Kaldi's only warn."""
+        try:
+            objective.refuse_unbounded(self._network, [output])
+        except ConfigError:
+            if not self._acts_as_kaldi:
+                raise
+            log.warning("'%s' does not end in a log-softmax, so its objective is no log-likelihood", output)
 
 
 def read_egs(
