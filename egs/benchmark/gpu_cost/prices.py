@@ -7,7 +7,9 @@ waits for memory once in each turn of its loop, and only so many threads can wai
 from math import ceil
 from typing import NamedTuple
 
-from nnet.devices.kernels.trace import MATRIX, Trace
+from nnet.devices.gpu.calls import Gemm
+from nnet.devices.gpu.codegen.program import Formats
+from nnet.devices.kernels.trace import MATRIX
 
 # From the card's specification, or assumed
 PROCESSORS, THREADS_EACH, GROUPS_EACH = 132, 2048, 32
@@ -59,27 +61,37 @@ def work(program, settings, groups, given):
     raise NotImplementedError(f"the program '{program.name}' has no price")
 
 
+def number_size(settings, name):
+    formats = next(each for each in settings if isinstance(each, Formats))
+    return 2 if name in formats.halves else 4
+
+
 def traced_kernel(settings, groups, lanes, given):
-    trace = next(each for each in settings if isinstance(each, Trace))
+    """By columns, a thread waits once for every four rows of its strip."""
+    trace, _, by_columns = settings
     rows, cols = given["rows"], given["cols"]
     moved = 0
     for operand in [*trace.reads, *(result.operand for result in trace.results if not result.summed)]:
         if f"m{operand}_stride" in given:
-            moved += 4 * (rows if given[f"m{operand}_stride"] else 1) * (cols if trace.kinds[operand] == MATRIX else 1)
+            numbers = (rows if given[f"m{operand}_stride"] else 1) * (cols if trace.kinds[operand] == MATRIX else 1)
+            moved += number_size(settings, f"m{operand}") * numbers
+    moved += 4 * sum(result.summed for result in trace.results) * ceil(rows / given["height"]) * cols
     operations = sum(step.varies for step in trace.lowered().code) * rows * cols
-    sweeps = 1 + len(trace.stages())
-    turns = min(given["height"], rows) * ceil(given["width"] / lanes) * sweeps
+    height, sweeps = min(given["height"], rows), 1 + len(trace.stages())
+    turns = ceil(height / 4) if by_columns else height * ceil(given["width"] / lanes) * sweeps
     return Work(groups, moved, operations / OPERATIONS, turns * LOOP_TURN)
 
 
 def column_sums(settings, groups, lanes, given):
-    return Work(groups, 4 * given["strips"] * given["cols"], 0, given["strips"] * SUM_TURN)
+    terms = ceil(min(given["height"], given["rows"]) * given["width"] / lanes)
+    return Work(groups, 4 * given["rows"] * given["cols"], 0, LOOP_TURN + terms * SUM_TURN)
 
 
 def gather(settings, groups, lanes, given):
-    """Each target is taken to have one source. A thread waits for its bounds, its index, and then the number."""
-    turns = 3 * min(given["height"], given["rows"]) * ceil(given["width"] / lanes)
-    return Work(groups, 4 * (2 + given["add"]) * given["rows"] * given["cols"], 0, turns * LOOP_TURN)
+    """Each target is taken to have one source. A thread waits for its index, and then for the number."""
+    size = number_size(settings, "in") + (1 + given["add"]) * number_size(settings, "out")
+    turns = 1 + 2 * min(given["height"], given["rows"])
+    return Work(groups, size * given["rows"] * given["cols"], 0, turns * LOOP_TURN)
 
 
 def tiled_product(settings, groups, lanes, given):
@@ -108,7 +120,6 @@ def pick(settings, groups, lanes, given):
 PROGRAMS = {
     "nnet_": traced_kernel,
     "sum_parts": column_sums,
-    "sum_and_": column_sums,
     "gather_": gather,
     "product": tiled_product,
     "recur_": arc_sums,
@@ -120,9 +131,11 @@ PROGRAMS = {
 
 def library_time(name, count, arguments):
     """cuBLAS works in tiles of 32 or more. It shares out a long sum, except in a batch."""
-    precision, _, _, rows, cols, depth, _, beta = arguments[:8]
-    precision = precision.replace("bf16", "tf32")
+    gemm = Gemm.of(arguments)
+    rows, cols, depth, factor_size = gemm.rows, gemm.cols, gemm.depth, gemm.a.storage_type.size
+    precision = "bf16" if factor_size == 2 else gemm.precision.replace("bf16", "tf32")
     padded = 32 * ceil(rows / 32) * 32 * ceil(cols / 32)
     arithmetic = 2 * count * padded * depth / BLAS_FLOPS[precision]
-    moving = 4 * count * (depth * (rows + cols) + rows * cols * (1 + bool(beta))) / MEMORY
+    result_bytes = gemm.c.storage_type.size * rows * cols * (1 + bool(gemm.beta))
+    moving = count * (factor_size * depth * (rows + cols) + result_bytes) / MEMORY
     return BLAS_CALL + max(arithmetic, moving, depth * BATCHED_TERM[precision] if count > 1 else 0)
