@@ -217,13 +217,7 @@ class Network(Graph):
         """
         from nnet.runtime.streaming.streams import Stream
 
-        options = StreamOptions(
-            frame_subsampling_factor=frame_subsampling_factor,
-            acoustic_scale=acoustic_scale,
-            apply_exp=apply_exp,
-            use_priors=use_priors,
-            node=node,
-        )
+        options = StreamOptions(frame_subsampling_factor, acoustic_scale, apply_exp, use_priors, node)
         return Stream(self.runner(options.node, precision), options, OutputScaling(self, options))
 
     def embed(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, Unpack
+
 from nnet.errors import ConfigError, located
 from nnet.export.builder import BOOL, INT64, IR_VERSION, OPSET, Builder, Proto
 from nnet.export.components import ComponentWriter
@@ -15,26 +17,21 @@ from nnet.formats.io.jobs import job
 from nnet.graph.edits.collapse import collapsed
 from nnet.network import Network
 
+if TYPE_CHECKING:
+    from nnet.keywords import ExportKeywords
+
 _MOST_BYTES = 2_000_000_000  # that one protobuf message can hold
 
 
 @job()
-def export_onnx(
-    network: Network,
-    path: FileOrName,
-    *,
-    frame_subsampling_factor: int = 1,
-    node: str = "output",
-    embedding: bool | None = None,
-    streaming: bool = False,
-) -> None:
+def export_onnx(network: Network, path: FileOrName, **keywords: Unpack[ExportKeywords]) -> None:
     """Write a graph that gives what `compute` does with the utterance as one chunk, or what `embed` does.
 
     By default, a node that depends only on statistics of the whole utterance is an `embedding`. With `streaming`,
     the graph takes the utterance a chunk at a time, and its state is an input and an output.
     """
-    options = ExportOptions(frame_subsampling_factor, node, embedding, streaming)
-    subsampling, embedding = options.frame_subsampling_factor, options.embedding
+    options = ExportOptions.from_keywords(keywords)
+    subsampling, node, embedding = options.frame_subsampling_factor, options.node, options.embedding
     graph, network = Builder(), collapsed(network.with_output(node))
     if embedding is None:
         embedding = gives_embedding(network.topology)

@@ -30,10 +30,6 @@ class LoopBounds(NamedTuple):
     length: int
     iterations: int
 
-    @property
-    def turns(self) -> int:
-        return self.iterations
-
 
 class Schedule:
     """Steps run in order of depth; those of one depth, in the order of their nodes. A step is made when it is taken."""
@@ -56,12 +52,6 @@ class Schedule:
         assert self.loop
         start, length, _ = self.loop
         return self._steps(start + number * length, start + (number + 1) * length)
-
-    turn = iteration
-
-    @property
-    def period(self) -> LoopBounds | None:
-        return self.loop
 
     def epilogue(self) -> Iterator[PlanStep]:
         assert self.loop

@@ -27,8 +27,6 @@ class LoopCalls:
             calls.append(DeviceCall(call.launch, call.groups, arguments, call.program))
         return calls
 
-    turn = iteration
-
     def launch(self) -> None:
         for number in range(self.iterations):
             launch_all(self.iteration(number))
