@@ -166,11 +166,9 @@ class Network(Graph):
         return Runners(_shallow_copy(self, Graph))
 
     def _precisions_named(self, precision: str | None) -> Precisions:
-        return (
-            self.precisions
-            if precision is None or precision == self.precisions.usual
-            else self._runners.precisions(precision)
-        )
+        if precision is None or precision == self.precisions.usual:
+            return self.precisions
+        return self._runners.precisions(precision)
 
     # Using it
 

@@ -156,7 +156,7 @@ def test_training_in_bf16_follows_float32():
         nnet.train(network, {"a": FEATS}, targets, num_epochs=3, learning_rate=0.001, precision=precision)
         changes.append(network.weights()["second.affine"]["linear_params"] - before)
     assert 1e-4 < error_of(changes[1], changes[0]) < 0.2
-    with pytest.raises(ConfigError, match="in training, not 'int8'"):
+    with pytest.raises(ConfigError, match="--precision=int8: expected one of float32, tf32, bf16"):
         nnet.train(network, {"a": FEATS}, targets, precision="int8")
 
 
