@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nnet.components import Component, Property
+from nnet.components import Property
 from nnet.components.contract.protocols import HasTestMode
 from nnet.devices import Matrix
 from nnet.errors import TrainingError, located
@@ -47,20 +47,13 @@ class Evaluation:
 
 
 def forward(
-    network: Network,
-    minibatch: Minibatch,
-    outputs: Mapping[str, Keys],
-    rng: np.random.Generator | None = None,
-    *,
-    deriv_times: tuple[int, int] | None = None,
-    to_update: Mapping[str, Component] | None = None,
-    store_stats: bool = True,
+    network: Network, minibatch: Minibatch, outputs: Mapping[str, Keys], rng: np.random.Generator | None = None
 ) -> ForwardResult:
     """Run a checked minibatch through the network: as in training if there is an `rng`."""
     input_keys = {name: rows.keys for name, rows in minibatch.inputs.items()}
-    computation = network.runner().computation(input_keys, outputs, minibatch.sequences, deriv_times)
+    computation = network.runner().computation(input_keys, outputs, minibatch.sequences)
     inputs = {name: network.device.matrix(np.asarray(rows.values)) for name, rows in minibatch.inputs.items()}
-    return computation.forward(inputs, training=rng is not None, rng=rng, to_update=to_update, store_stats=store_stats)
+    return computation.forward(inputs, training=rng is not None, rng=rng)
 
 
 def evaluate(

@@ -11,6 +11,7 @@ import numpy as np
 
 from nnet.components import Component
 from nnet.components.contract.protocols import Container, RunningStatistics
+from nnet.components.fields import STATISTICS
 from nnet.network import Network
 from nnet.objectives.base import Objective
 from nnet.objectives.targets import TargetRows, live_rows
@@ -18,7 +19,6 @@ from nnet.runtime.execution.parts import has_statistics
 from nnet.training.data.minibatch import Minibatch
 from nnet.training.ranks import Ranks
 from nnet.training.run import snapshots
-from nnet.training.run.snapshots import STATISTICS
 from nnet.training.step.evaluation import forward, set_test_modes
 
 _PRIOR_FLOOR = 1e-15  # that of nnet3-am-adjust-priors

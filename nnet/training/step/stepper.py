@@ -20,6 +20,7 @@ import numpy as np
 
 from nnet.components import Component
 from nnet.components.contract.protocols import LinearMap, RunningStatistics, leaves
+from nnet.components.fields import STATISTICS
 from nnet.devices import Matrix
 from nnet.devices.errors import memory_for_minibatch
 from nnet.devices.replay.routines import Replays, Run
@@ -33,7 +34,7 @@ from nnet.runtime.execution.parts import computed_components
 from nnet.runtime.execution.watch import TrainingWatch
 from nnet.training.data.minibatch import Minibatch
 from nnet.training.run import snapshots
-from nnet.training.run.snapshots import PARAMETERS, STATISTICS
+from nnet.training.run.snapshots import PARAMETERS
 from nnet.training.step.options import OPTIMIZERS, StepOptions
 from nnet.training.step.orthonormal import Constraints
 from nnet.training.step.sections import REPORT, VALUES, Move, Report, Sections, for_backward
