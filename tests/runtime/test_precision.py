@@ -153,11 +153,13 @@ def test_training_in_bf16_follows_float32():
     for precision in ("float32", "bf16"):
         network = Network.from_config(TDNN, device, rng=0)
         before = network.weights()["second.affine"]["linear_params"]
-        nnet.train(network, {"a": FEATS}, targets, num_epochs=3, learning_rate=0.001, precision=precision)
+        nnet.train(
+            network, {"a": FEATS}, targets, num_epochs=3, learning_rate=0.001, objective="linear", precision=precision
+        )
         changes.append(network.weights()["second.affine"]["linear_params"] - before)
     assert 1e-4 < error_of(changes[1], changes[0]) < 0.2
     with pytest.raises(ConfigError, match="--precision=int8: expected one of float32, tf32, bf16"):
-        nnet.train(network, {"a": FEATS}, targets, precision="int8")
+        nnet.train(network, {"a": FEATS}, targets, objective="linear", precision="int8")
 
 
 @pytest.mark.parametrize(("program", "config"), [("compute", TDNN), ("xvector-compute", POOLING)], ids=["tdnn", "pool"])
