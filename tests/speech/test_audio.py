@@ -103,6 +103,15 @@ def test_channels(caplog):
         read_audio("a.wav", 2)
 
 
+def test_a_silent_first_channel_is_not_taken_by_default():
+    soundfile.write("a.wav", np.column_stack([SIGNAL // 500, SIGNAL]), 8000)
+    with pytest.raises(nnet.ConfigError, match=r"^a\.wav: its first channel is silent.*--channel=1"):
+        read_audio("a.wav")
+    assert np.array_equal(read_audio("a.wav", 0).samples, SIGNAL // 500)
+    soundfile.write("a.wav", np.column_stack([SIGNAL // 500, SIGNAL // 400]), 8000)
+    assert np.array_equal(read_audio("a.wav").samples, SIGNAL // 500)
+
+
 def test_a_folder_of_files():
     Path("in/sub").mkdir(parents=True)
     for name in ("b.WAV", "my take.1.flac", "sub/b.wav"):

@@ -37,7 +37,8 @@ def test_a_folder_that_was_unpacked_or_moved(work, cli):
     assert "did you mean download/xvector?" in cli("info", "download", status=1).err
     assert "vad.conf" not in cli("info", "download/xvector").err
     Path("download/xvector/conf/vad.conf").unlink()
-    assert "it lacks conf/vad.conf" in cli("info", "download/xvector").err
+    printed = cli("info", "download/xvector")
+    assert "it lacks conf/vad.conf" in printed.err and "--vad-proportion-threshold=0.12" in printed.out
 
 
 @given(st.integers(1, 60), st.integers(1, 70), st.integers(1, 20))

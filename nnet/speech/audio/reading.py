@@ -6,7 +6,7 @@ import io
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, NamedTuple, TypeAlias
 
@@ -17,12 +17,14 @@ from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.io.files import input_name, is_input_command, reporting, split_offset
 from nnet.formats.io.jobs import note_input
 from nnet.speech.audio.decoder import BLOCK, Decoder, PcmWav
-from nnet.speech.audio.samples import FULL_SCALE, checked_rate, checked_samples, full_scale_of, rescaled
+from nnet.speech.audio.samples import FULL_SCALE, checked_rate, checked_samples, full_scale_of, peak_of, rescaled
 from nnet.speech.audio.spool import Spool
 
 log = logging.getLogger("nnet")
 
 _MAX_OVERSHOOT = 0.5  # seconds by which a segment may end after its recording, as in extract-segments
+_FAINT = FULL_SCALE / 100  # a channel whose peak is under this may be unused
+_LOUDER = 10  # it is, if another's peak is so many times as high, and not faint
 
 
 class Sound(NamedTuple):
@@ -135,8 +137,24 @@ class Recording:
     def _segment(self, decoder: Decoder, channel: int) -> Iterator[np.ndarray]:
         stop = None if self.end is None else int(self.end * decoder.rate + 0.5)
         self._require_within(decoder)
-        yield from filter(len, decoder.blocks(channel, int(self.start * decoder.rate + 0.5), stop))
+        is_doubtful = self.channel < 0 and decoder.channels > 1
+        peak = 0.0
+        for block in filter(len, decoder.blocks(channel, int(self.start * decoder.rate + 0.5), stop)):
+            peak = max(peak, peak_of(block)) if is_doubtful else peak
+            yield block
         self._require_within(decoder)  # most files show their length only by ending
+        if is_doubtful and peak < _FAINT:
+            self._refuse_louder_channel(peak, decoder.channels)
+
+    def _refuse_louder_channel(self, peak: float, channels: int) -> None:
+        """A single microphone is often recorded on the right channel alone."""
+        for channel in range(1, channels):
+            with replace(self, channel=channel).open() as sound:
+                is_louder = any(peak_of(block) > max(_LOUDER * peak, _FAINT) for block in sound.blocks)
+            if is_louder:
+                raise ConfigError(
+                    f"its first channel is silent, but channel {channel} is not: give --channel={channel}"
+                )
 
     def _require_within(self, decoder: Decoder) -> None:
         if decoder.length is not None:

@@ -35,12 +35,12 @@ def checked_samples(samples: ArrayLike | bytes) -> np.ndarray:
     if array.ndim != 1 or array.dtype.kind not in "fi":
         found = f"{array.dtype} of shape {list(array.shape)}"
         raise ConfigError(f"samples must be signed numbers of one channel, of shape [samples], not {found}")
-    if array.dtype.kind == "f" and not _peak(array) < _LOUDEST_FLOAT:
+    if array.dtype.kind == "f" and not peak_of(array) < _LOUDEST_FLOAT:
         raise ConfigError("the samples hold NaN, infinity, or numbers far beyond the 16-bit scale")
     return array
 
 
-def _peak(samples: np.ndarray) -> float:
+def peak_of(samples: np.ndarray) -> float:
     return max(float(samples.max(initial=0)), -float(samples.min(initial=0)))
 
 
@@ -51,8 +51,8 @@ def _are_whole(numbers: np.ndarray) -> bool:
 def full_scale_of(samples: np.ndarray) -> float:
     """1 for floats from -1 to 1, and 32768 for samples on the 16-bit scale."""
     if samples.dtype.kind == "f":
-        return 1 if _peak(samples) <= _UNIT_PEAK and not _are_whole(samples) else FULL_SCALE
-    if samples.itemsize > 2 and _peak(samples) > _LOUDEST_INTEGER:
+        return 1 if peak_of(samples) <= _UNIT_PEAK and not _are_whole(samples) else FULL_SCALE
+    if samples.itemsize > 2 and peak_of(samples) > _LOUDEST_INTEGER:
         raise ConfigError("these integers are far beyond the 16-bit scale; divide 32-bit samples by 2**31")
     return FULL_SCALE
 
@@ -81,7 +81,7 @@ class LiveScaler:
         array = checked_samples(samples)
         if self._stated is None and array.dtype.kind == "i":
             full_scale_of(array)  # it refuses 32-bit samples
-        elif self._stated is None and self._of_floats == 1 and (peak := _peak(array)) > _SURELY_16_BIT:
+        elif self._stated is None and self._of_floats == 1 and (peak := peak_of(array)) > _SURELY_16_BIT:
             cause = f"the stream began as floats from -1 to 1, but these reach {peak:g}"
             raise ConfigError(f"{cause}; if all are on the 16-bit scale, make it with full_scale={FULL_SCALE}")
         return array
@@ -102,7 +102,7 @@ class LiveScaler:
 
 def _shows_scale(samples: np.ndarray) -> bool:
     """A number or two may be multiples of 1/32768 by chance, or as halves and quarters of a 16-bit step."""
-    if _peak(samples) > _UNIT_PEAK:
+    if peak_of(samples) > _UNIT_PEAK:
         return True
     steps = samples * FULL_SCALE
     return _are_whole(steps) and int(np.count_nonzero(steps % 256)) >= 8

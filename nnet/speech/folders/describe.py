@@ -55,7 +55,9 @@ def _speaker_model(folder: ModelFolder) -> dict[str, str]:
     layout, options = folder.layout, folder.xvector_options
     return {
         "sliding-mean": f"{options.cmn_window} frames",
-        "vad": layout.shown(layout.vad_conf) if layout.vad_conf else "compute-vad's defaults",
+        "vad": layout.shown(layout.vad_conf)
+        if layout.vad_conf
+        else " ".join(folder.vad_options.as_conf().split()) or "defaults",
         "chunks": f"{options.min_chunk_size} to {options.chunk_size} frames",
         "output": f"an x-vector of {folder.network.output_dims.get('output', 'no')} dimensions",
         "whitening": _listed(folder, layout.mean, layout.transform),

@@ -36,6 +36,9 @@ from nnet.speech.ivectors.extractor import require_sizes
 from nnet.speech.ivectors.online import Speaker
 from nnet.speech.resample import resample
 
+log = logging.getLogger("nnet")
+
+_RECIPE_VAD = {"vad_energy_threshold": 5.5, "vad_frames_context": 2, "vad_proportion_threshold": 0.12}
 _PITCH_DIMS = (3, 4)  # columns that Kaldi's pitch features add
 _BIDIRECTIONAL_CHUNKS: dict[str, Any] = {  # with which Kaldi's BLSTM recipes decode
     "frames_per_chunk": 150,
@@ -117,13 +120,10 @@ class ModelFolder:
             "min_chunk_size": layout.min_chunk_size,
         }
         self.xvector_options = XvectorOptions(**among({**chunking, **options}, XvectorOptions))
+        if (layout.extract_config or layout.max_chunk_size) and not layout.vad_conf:
+            log.info("%s: it lacks conf/vad.conf, so that of Kaldi's x-vector recipes is used", layout.folder)
+            options = {**_RECIPE_VAD, **options}
         self.vad_options = read_options(VadOptions, layout.vad_conf, options)
-        is_from_recipe = layout.extract_config or layout.max_chunk_size
-        if is_from_recipe and self.xvector_options.vad and not layout.vad_conf and self.vad_options == VadOptions():
-            logging.getLogger("nnet").warning(
-                "%s: it lacks conf/vad.conf, so compute-vad's defaults choose the frames; --vad-config names another",
-                layout.folder,
-            )
 
     @property
     def sample_rate(self) -> int:

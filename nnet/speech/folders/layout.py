@@ -153,9 +153,12 @@ class Layout:
 
 
 def _is_chain_model(network: Network) -> bool:
-    """Its phones can last a single frame, and it has no priors. A hybrid model's phones last three or more."""
+    """A chain model's phones can last a single frame. A hybrid model's last three or more, and it has priors."""
     if "output-xent" in network.output_dims:
         return True
-    if network.transitions is None or (len(network.priors) and np.ptp(network.priors) > 0):
+    if network.transitions is None:
         return False
-    return all(len(hmm) - 1 in dict(hmm[0].transitions) for hmm in network.transitions.topology.entries if hmm)
+    topology = network.transitions.topology
+    if topology.plain and len(network.priors) and np.ptp(network.priors) > 0:
+        return False
+    return all(len(hmm) - 1 in dict(hmm[0].transitions) for hmm in topology.entries if hmm)
