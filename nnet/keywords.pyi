@@ -31,6 +31,19 @@ class ComponentTestKeywords(TypedDict, total=False):
     type: str
     num_components: int
 
+class ComputeKeywords(TypedDict, total=False):
+    frame_subsampling_factor: int
+    acoustic_scale: float
+    apply_exp: bool
+    use_priors: bool
+    node: str
+    frames_per_chunk: int
+    extra_left_context: int
+    extra_right_context: int
+    extra_left_context_initial: int
+    extra_right_context_final: int
+    online_ivector_period: int
+
 class CopyKeywords(TypedDict, total=False):
     binary: bool
     srand: int

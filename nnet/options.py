@@ -94,6 +94,8 @@ class Option(NamedTuple):
 
     def read(self, text: str) -> Any:
         """One value from text. It raises ValueError with what it expected."""
+        if not text and self.optional and self.kind == "Path":  # Kaldi's scripts leave a file out so
+            return None
         value = _READERS[self.kind](text)
         if self.choices and value not in self.choices:
             raise ValueError(f"expected one of {', '.join(self.choices)}{suggest(value, self.choices)}")

@@ -48,21 +48,9 @@ def plain(value: object) -> object:
     return value
 
 
-def as_int(value: object, name: str) -> int:
-    """`name` is for the error. 3.0 is taken as 3."""
-    number = plain(value)
-    if isinstance(number, int) or (isinstance(number, float) and number.is_integer()):
-        return int(number)
-    raise _wrong_type(name, "a whole number", value)
-
-
 def as_float(value: object, name: str) -> float:
+    """`name` is for the error."""
     number = plain(value)
     if isinstance(number, numbers.Real):
         return float(number)
-    raise _wrong_type(name, "a number", value)
-
-
-def _wrong_type(name: str, wanted: str, value: object) -> ConfigError:
-    shown = " ".join(repr(value).split())
-    return ConfigError(f"{name} must be {wanted}, not {shown[:80]}")
+    raise ConfigError(f"{name} must be a number, not {' '.join(repr(value).split())[:80]}")

@@ -39,15 +39,15 @@ def main() -> None:
     options.append(f"--device={args.device}")
     general = train(HERE.parents[1] / "conf" / "digits.conf", feats, args.out / "general", *options)
     options.append(f"--model={general}")
-    adapted = train(HERE / "adapt.conf", few, args.out / "adapted", *options)
-    kept = train(HERE / "adapt.conf", few, args.out / "kept", "--keep-batchnorm-stats", *options)
+    adapted = train(HERE / "adapt.conf", few, args.out / "adapted", "--keep-batchnorm-stats=false", *options)
+    kept = train(HERE / "adapt.conf", few, args.out / "kept", *options)
 
     def right(model: Path) -> int:
         return recordings.confusions(model, rest, args.device).trace()
 
     print(f"before: {right(general)}/{len(rest)} right")
-    print(f"after {len(few)} recordings: {right(adapted)}/{len(rest)} right")
-    print(f"with --keep-batchnorm-stats: {right(kept)} right")
+    print(f"after {len(few)} recordings: {right(adapted)}/{len(rest)} right, with new batch-norm statistics")
+    print(f"keeping the old statistics: {right(kept)} right")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from nnet.formats.tables.table import TableWriter
 from nnet.network import Network
 from nnet.options import split_keywords
 from nnet.outcomes import Outcomes
+from nnet.speech import Features
 from nnet.speech.audio.options import RecordingOptions
 from nnet.speech.audio.reading import Recording
 from nnet.speech.audio.recordings import find_recordings, read_utt2spk
@@ -32,7 +34,7 @@ from nnet.training.run.folder import CONF_HEADING, is_from_a_run
 from nnet.training.run.metrics import Metrics
 from nnet.training.trainer import train
 
-_SUBSAMPLING_FILE = "frame_subsampling_factor"
+_SETTINGS_FILES = ("*.conf", "*.stats", "cmvn_opts", "conf/*.conf")  # all in a folder that can shape its features
 
 
 @job()
@@ -56,7 +58,7 @@ def train_from_audio(
     Args:
         audio, valid_audio: a sound file, a folder of them, a Kaldi data folder, or a table such as `scp:wav.scp`.
         model_dir: a model folder, which gives the features, the i-vectors and the subsampling factor.
-        feature_type: without such a folder, `mfcc` (the default) or `fbank`.
+        feature_type: without such a folder, `mfcc` (the default), `fbank` or `plp`.
         utt2spk: each utterance's speaker, whose i-vector is carried from one utterance to the next.
         **options: the keywords of `nnet.train`, and nnet-compute's flags for audio, such as `sample_frequency=8000`.
     """
@@ -125,41 +127,46 @@ def _model_files(out: Path, network: Network, source: ModelFolder | FrontEnd, su
     if network.transitions is None and (out / "final.mdl").exists():
         raise ConfigError(f"{out}: its final.mdl would be run in place of the new final.raw; move it, or change --out")
     front_end = _front_end(source)
-    features = front_end.features.options
-    feature_type = next(name for name, kind in FEATURE_TYPES.items() if type(features) is kind)
     is_speaker_model = isinstance(source, ModelFolder) and source.layout.is_speaker_model
-    is_plain = not (front_end.extractor or front_end.cmvn or is_speaker_model or front_end.features.dim > features.dim)
-    confs = [out / f"{name}.conf" for name in FEATURE_TYPES]
-    has_users_conf = any(conf.exists() and not is_from_a_run(conf) for conf in confs)
-
-    files = {_SUBSAMPLING_FILE: f"{subsampling}\n"}
-    if is_plain and not has_users_conf:
-        files[f"{feature_type}.conf"] = CONF_HEADING + features.as_conf()
+    confs = {} if front_end.extractor or front_end.cmvn or is_speaker_model else _confs(front_end.features)
+    users = [path for name in _SETTINGS_FILES for path in out.glob(name) if path.is_file() and not is_from_a_run(path)]
+    files = {name: text for name, text in confs.items() if out / name not in users}
+    files["frame_subsampling_factor"] = f"{subsampling}\n"
     for name in files:
         allow_replacing(out / name)  # it describes the model that is being replaced
-    if out.is_dir():
-        _refuse_other_features(out, front_end, feature_type if len(files) > 1 else None)
+    if users:
+        _refuse_other_features(out, users, files, network, front_end)
     return files
 
 
-def _refuse_other_features(out: Path, trained: FrontEnd, conf_to_write: str | None) -> None:
-    """Compare training's front end with the one that `out` will have. `conf_to_write` is a feature type, or None."""
-    try:
-        layout, overrides = find_layout(out, FileOptions()), {}
-        if conf_to_write:
-            layout = replace(layout, feature_type=conf_to_write, feature_conf=None)
-            overrides = vars(trained.features.options)
-        elif layout.feature_conf and is_from_a_run(layout.feature_conf):
-            return  # the run removes that conf
-        found = front_end_of(layout, False, overrides)
-    except NnetError:
-        return  # nnet-compute will refuse such a folder too, so it gives no wrong result
+def _confs(features: Features) -> dict[str, str]:
+    feature_type = next(name for name, kind in FEATURE_TYPES.items() if type(features.options) is kind)
+    parts = {feature_type: features.options, "pitch": features.pitch}
+    return {f"{name}.conf": CONF_HEADING + options.as_conf() for name, options in parts.items() if options}
+
+
+def _refuse_other_features(
+    out: Path, users: list[Path], files: Mapping[str, str], network: Network, trained: FrontEnd
+) -> None:
+    """Read a mock-up of the finished folder, with the user's files of settings and the run's, as nnet-compute would."""
+    with tempfile.TemporaryDirectory() as name:
+        mock = Path(name)
+        (mock / "conf").mkdir()
+        (mock / ("final.mdl" if network.transitions else "final.raw")).touch()
+        for path in users:
+            shutil.copyfile(path, mock / path.relative_to(out))
+        for file, text in files.items():
+            (mock / file).write_text(text, "utf-8")
+        try:
+            layout = find_layout(mock, FileOptions())
+            found = front_end_of(layout, False, {}, network.input_dims.get("input"))
+        except NnetError:
+            return  # nnet-compute will refuse such a folder too, so it gives no wrong result
     if _essentials(found) != _essentials(trained):
-        files = ", ".join(
-            layout.shown(path) for path in (layout.feature_conf, layout.cmvn_conf, layout.cmvn_stats) if path
-        )
+        used = filter(None, (layout.feature_conf, layout.pitch_conf, layout.cmvn_conf, layout.cmvn_stats))
+        names = ", ".join(layout.shown(path) for path in used if layout.shown(path) not in files)
         raise ConfigError(
-            f"{out}: its settings ({files or 'pitch'}) would give the new model other features than it is trained on; "
+            f"{out}: its settings ({names}) would give the new model other features than it is trained on; "
             "move them, or change --out"
         )
 
@@ -167,4 +174,4 @@ def _refuse_other_features(out: Path, trained: FrontEnd, conf_to_write: str | No
 def _essentials(front_end: FrontEnd) -> tuple[object, ...]:
     """What decides the features, apart from dither's noise and whether audio may be resampled."""
     options = replace(front_end.features.options, dither=0.0, allow_downsample=True, allow_upsample=True)
-    return options, front_end.features.dim, type(front_end.cmvn)
+    return options, front_end.features.pitch, type(front_end.cmvn)

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from nnet.devices import Device
-from nnet.errors import ConfigError, located
+from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.io.files import input_name
 from nnet.formats.io.jobs import job
 from nnet.formats.io.kinds import names_audio
 from nnet.formats.tables.specifiers import parse_rspecifier
 from nnet.formats.tables.table import RandomAccessTable, TableWriter, read_table
-from nnet.network import compute_all, read, read_acoustic_model
+from nnet.network import compute_all, read
 from nnet.outcomes import Outcomes
 from nnet.overlap import writing_behind
 from nnet.runtime.options import ComputeOptions, EmbedOptions
@@ -51,11 +51,15 @@ def compute_table(
             raise ConfigError(f"{model}: a folder makes its own i-vectors; to give others, name its network's file")
         compute_from_audio(model, feats, output, utt2spk, device, precision, profile, allow_pipes, options)
         return
+    network = read(model, device)  # before the options are checked, because a misspelt folder has further ones
     settings = ComputeOptions.from_keywords(options)
     if online_ivectors and (ivectors or not settings.online_ivector_period):
         raise ConfigError("--online-ivectors needs a positive --online-ivector-period, and cannot go with --ivectors")
     options |= {"node": "output", "online_ivector_period": settings.online_ivector_period if online_ivectors else 0}
-    network = (read_acoustic_model if settings.use_priors else read)(model, device)
+    if settings.use_priors and network.transitions is None:
+        raise FormatError(
+            f"{input_name(model)}: this is a raw network, not an acoustic model (.mdl), so it has no priors"
+        )
     network = for_inference(network, input_name(model), settings.node, precision)
     with located(input_name(model)):
         network.context()  # this refuses a network that cannot run, before any table is opened
@@ -91,8 +95,9 @@ def embed_table(
 
         embed_from_audio(model, feats, output, device, precision, profile, allow_pipes, options)
         return
+    network = read(model, device)
     settings = EmbedOptions.from_keywords(options)
-    network = for_inference(read(model, device), input_name(model), settings.node, precision)
+    network = for_inference(network, input_name(model), settings.node, precision)
     utterances = _Utterances(feats, allow_pipes)
     with TableWriter(output, "vector", allow_pipes) as writer, utterances, network.profiled(profile):
         for key, rows in utterances:

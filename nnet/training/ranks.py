@@ -15,17 +15,17 @@ from typing import TypeVar
 import numpy as np
 
 from nnet.components import Component, UpdatableComponent
+from nnet.components.fields import STATISTICS
 from nnet.errors import ConfigError, NnetError, import_extra
+from nnet.launcher import launched_size, may_be_in_slurm_shell, watching_neighbours
 from nnet.training.run import snapshots
-from nnet.training.run.snapshots import STATISTICS, Numbers
+from nnet.training.run.snapshots import Numbers
 
 T = TypeVar("T")
 
-# Where Open MPI, MPICH and its relatives, and srun say how many processes they started.
-_SIZES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
 _MESSAGE_BYTES = 1 << 28  # MPI counts in 32 bits, so more than this goes in pieces
 _ABORT_SECONDS = 0.5  # for one rank's Abort to end the others
-_MOST_TURNS = 20
+_LONGEST_QUEUE = 20  # of ranks that wait to report a failure
 
 
 class Ranks:
@@ -39,7 +39,7 @@ class Ranks:
         return [value]
 
     def broadcast(self, data: bytes) -> bytes:
-        """The first rank's."""
+        """The first rank's data, on every rank."""
         return data
 
     def collect(self, data: bytes) -> Iterable[bytes]:
@@ -59,13 +59,14 @@ class Ranks:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """For work in which they do. If it fails on any, the job is aborted."""
+        """For work in which the ranks communicate. If it fails on any rank, the job is aborted."""
         yield
 
 
 class MpiRanks(Ranks):
     def __init__(self) -> None:
-        self._mpi = import_extra("mpi4py.MPI", "mpi")
+        with watching_neighbours():
+            self._mpi = import_extra("mpi4py.MPI", "mpi")
         self._world = self._mpi.COMM_WORLD
         machine = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
         self.rank, self.size = self._world.rank, self._world.size
@@ -140,8 +141,8 @@ class MpiRanks(Ranks):
         try:
             yield
         except Exception as error:
-            # Many ranks may fail alike. They take turns, so that the first ends the job before the next can speak.
-            time.sleep(2 * _ABORT_SECONDS * min(self.rank, _MOST_TURNS))
+            # Many ranks may fail alike. Each waits by its number, so the first ends the job before the next reports.
+            time.sleep(2 * _ABORT_SECONDS * min(self.rank, _LONGEST_QUEUE))
             _report(error, f"rank {self.rank}: ")
             time.sleep(_ABORT_SECONDS / 2)  # the launcher drops any output that it has not yet passed on
             self._world.Abort(1)
@@ -159,9 +160,9 @@ def _pieces(data: bytes | bytearray) -> list[memoryview]:
 
 
 def _with_statistics(like: Component, statistics: Numbers) -> Component:
-    twin = like.copy()
-    snapshots.set_numbers(twin, STATISTICS, statistics)
-    return twin
+    copy = like.copy()
+    snapshots.set_numbers(copy, STATISTICS, statistics)
+    return copy
 
 
 def _summed_statistics(like: Component, first: Numbers, second: Numbers) -> Numbers:
@@ -170,28 +171,23 @@ def _summed_statistics(like: Component, first: Numbers, second: Numbers) -> Numb
     return snapshots.numbers(total, STATISTICS)
 
 
-def _launched_size() -> int | None:
-    """How many processes a launcher says that it started. One that speaks only PMIx does not say."""
-    for name in _SIZES:
-        if os.environ.get(name, "").isdigit():
-            return int(os.environ[name])
-    return None if "PMIX_RANK" in os.environ else 1
-
-
 @cache
 def join_job() -> Ranks:
     """One process needs no MPI, whatever started it."""
-    expected = _launched_size()
-    may_be_alone = expected is None and os.environ["PMIX_RANK"] == "0"  # any other rank will refuse, and end the job
+    expected = launched_size()
+    # If there are other processes after all, each of those refuses to go on without this one.
+    may_be_alone = may_be_in_slurm_shell() or (expected is None and os.environ["PMIX_RANK"] == "0")
     if expected == 1 or (may_be_alone and not importlib.util.find_spec("mpi4py")):
         return Ranks()
     try:
         ranks = MpiRanks()
     except (ConfigError, RuntimeError) as cause:
         raise ConfigError(f"this is one of several processes, which need MPI to train together, but {cause}") from None
+    if ranks.size == 1 and may_be_alone:
+        return Ranks()
     if ranks.size < (expected or int(os.environ["PMIX_RANK"]) + 1):
         started = expected or "several"
         raise ConfigError(
             f"{started} processes were started, but MPI joins {ranks.size}: is the launcher another MPI's?"
         )
-    return ranks if ranks.size > 1 else Ranks()
+    return ranks

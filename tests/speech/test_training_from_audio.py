@@ -44,7 +44,7 @@ def test_a_conf_trains_from_audio(work, cli, monkeypatch):
 
 def test_a_folder_brings_its_front_end(work, cli):
     write_labels(3)
-    Path("conf").write_text(OPTIONS)
+    Path("conf").write_text(OPTIONS + "--objective=linear")  # the model has no log-softmax
     cli("train", "conf", "--model=vosk", "--audio=wav.scp", "--utt2spk=utt2spk", "--dither=0", "--out=from-audio")
     flags = "--online-ivectors=ark:carried.ark", "--online-ivector-period=10", "--frame-subsampling-factor=3"
     cli("train", "conf", "--model=vosk/am/final.mdl", "--feats=ark:feats.ark", *flags, "--out=from-feats")
@@ -108,7 +108,7 @@ def test_a_conf_of_the_users_stays_in_the_folder_if_it_gives_the_same_features(w
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("mfcc.conf", MINE + "--low-freq=300"), ("fbank.conf", ""), ("cmvn_opts", "--norm-means=true"), ("final.mdl", "")],
+    [("mfcc.conf", MINE + "--low-freq=300"), ("cmvn_opts", "--norm-means=true"), ("final.mdl", "")],
 )
 def test_a_folder_that_would_run_the_new_model_wrongly_is_refused(name, text, work, cli):
     write_labels(1)
@@ -117,6 +117,16 @@ def test_a_folder_that_would_run_the_new_model_wrongly_is_refused(name, text, wo
     Path("run", name).write_text(text)
     assert name in cli("train", "conf", status=1).err
     assert [path.name for path in Path("run").iterdir()] == [name]
+
+
+def test_a_run_with_pitch_makes_a_folder_with_pitch(work, cli):
+    write_labels(1)
+    Path("pitch.conf").write_text("--max-f0=300")
+    Path("conf").write_text(OPTIONS + MINE + "--audio=audio\n--out=run\n" + LAYERS.replace("dim=10", "dim=13"))
+    cli("train", "conf", "--online-pitch-config=pitch.conf")
+    assert read_folder("run").front_end.features.pitch.max_f0 == 300
+    cli("train", "conf", "--num-ceps=13")
+    assert not Path("run/pitch.conf").exists()
 
 
 def test_python_trains_from_audio_as_the_program_does(work, cli, capfd):

@@ -1,8 +1,10 @@
 """A small job with everything that has state: natural gradient, momentum, dropout, batch-norm and averaging."""
 
 import numpy as np
+from support.kaldi_training_runs import io
 
 import nnet
+from nnet.formats.sparse import SparseMatrix
 from nnet.objectives.framewise import Framewise
 from nnet.training.data.dataset import Arrays, Dataset
 from nnet.training.data.table_source import TableSource
@@ -32,6 +34,27 @@ CONF = f"""
 """
 
 
+# Runs nnet-train, and sends itself a signal at the given call of the given function.
+SIGNALLED = """
+import itertools, os, signal, sys
+import nnet.cli
+from nnet.training.step.stepper import Stepper
+
+name, where, when = sys.argv[1:4]
+owner, where = {"step": (Stepper, "submit"), "replace": (os, "replace")}[where]
+calls = itertools.count(1)
+original = getattr(owner, where)
+
+def counted(*args):
+    if next(calls) == int(when):
+        os.kill(os.getpid(), signal.Signals[name])
+    return original(*args)
+
+setattr(owner, where, counted)
+sys.exit(nnet.cli.main(["train", *sys.argv[4:]]))
+"""
+
+
 def data(count=24, seed=0):
     """A frame's label is the sign of the next frame's first feature, or of its own at the end."""
     rng = np.random.default_rng(seed)
@@ -57,6 +80,18 @@ def write(folder, count=24):
     write_table(folder / "labels.ark", labels, "ints")
     (folder / "toy.conf").write_text(CONF)
     return folder / "toy.conf"
+
+
+def write_egs(path, count, first=0, dim=3):
+    """Of 4 or 6 frames. The last feature is the example's number, in thousandths."""
+    rng = np.random.default_rng(first)
+    with nnet.TableWriter(f"ark:{path}", "example") as table:
+        for number in range(first, first + count):
+            length = 6 if number % 3 else 4
+            x = rng.standard_normal((length + 2, dim))
+            x[:, -1] = number / 1000
+            labels = SparseMatrix.one_hot(x[2:, 0] > 0, 2)
+            table[f"eg{number}"] = [io("input", range(-1, length + 1), x), io("output", range(length), labels)]
 
 
 def accuracy(network):

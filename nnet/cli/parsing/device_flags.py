@@ -5,8 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from nnet.cli.parsing.flags import COMPUTATION_FLAGS, CUDA_FLAGS, Arguments, Flags, at_least, one_of
@@ -15,9 +13,6 @@ from nnet.devices.choice import count_devices, freest_gpu
 from nnet.devices.errors import BusyError
 from nnet.devices.precision import PRECISIONS
 from nnet.errors import DeviceError, located
-from nnet.network import Network
-from nnet.progress import write_line
-from nnet.runtime.execution.profile import Profile
 
 if TYPE_CHECKING:
     from nnet.training.ranks import Ranks
@@ -73,14 +68,6 @@ def device_of_rank(args: Arguments, ranks: Ranks) -> Device:
     if ranks.neighbours > 1 and not args.num_threads and isinstance(device, CpuDevice):
         device.threads = max(1, min(device.threads, (os.cpu_count() or 1) // ranks.neighbours))
     return device
-
-
-@contextmanager
-def profiled(network: Network, args: Arguments) -> Iterator[None]:
-    network.profile = Profile(network) if args.profile else None
-    yield
-    if network.profile:
-        write_line(network.profile.report())
 
 
 def _shared_out(name: str, local_rank: int | None) -> Device:

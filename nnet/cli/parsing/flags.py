@@ -29,6 +29,7 @@ from nnet.cli.parsing.values import (
     to_input,
     to_module,
     to_path,
+    to_path_or_none,
     to_table,
 )
 from nnet.errors import ConfigError, located, suggest
@@ -63,11 +64,18 @@ _METAVARS: dict[Convert, str] = {
     to_int: "N",
     to_float: "X",
     to_path: "PATH",
+    to_path_or_none: "PATH",
     to_input: "FILE",
     to_table: "TABLE",
 }
 # By an option's kind. These converters also mark a flag as one that may be bare, or that names a file.
-_CONVERTERS: dict[str, Convert] = {"bool": boolean, "Path": to_path, "InputName": to_input, "TableName": to_table}
+_CONVERTERS: dict[str, Convert] = {
+    "bool": boolean,
+    "Path": to_path,
+    "Path | None": to_path_or_none,
+    "InputName": to_input,
+    "TableName": to_table,
+}
 _KIND_METAVARS = {"int": "N", "Seed": "N", "float": "X"}
 
 # A program with one of these flags may be given a downloaded model's mfcc.conf or ivector_extractor.conf as --config.
@@ -116,7 +124,8 @@ class Flags:
             for declared in options.declared().values():
                 if declared.flag not in self._flags:
                     default = list(declared.default) if declared.repeats else declared.default
-                    convert = _CONVERTERS.get(declared.kind, declared.read)
+                    kind = "Path | None" if declared.kind == "Path" and declared.optional else declared.kind
+                    convert = _CONVERTERS.get(kind, declared.read)
                     metavar = "NAME" if declared.choices else _KIND_METAVARS.get(declared.kind, "")
                     with self.group(declared.group or self._group):
                         self.option(declared.flag, default, declared.help, convert, metavar)

@@ -55,6 +55,10 @@ def to_path(text: str) -> Path:
     return Path(text)
 
 
+def to_path_or_none(text: str) -> Path | None:
+    return to_path(text) if text else None
+
+
 def to_input(text: str) -> str:
     """A file in Kaldi's extended sense, which may be `-` or `command |`."""
     return text
@@ -81,7 +85,7 @@ def hash_is_in_file_name(setting: Setting, convert: Convert) -> bool:
     shorter = setting._replace(value=text.partition("#")[0].rstrip())
     if convert in (to_input, to_table) or (convert is to_module and not _is_module_name(shorter.value or "")):
         return text.endswith("|") or _is_there(setting, convert) or not _is_there(shorter, convert)
-    return convert is to_path
+    return convert in (to_path, to_path_or_none)
 
 
 def _is_there(setting: Setting, convert: Convert) -> bool:
@@ -102,7 +106,7 @@ def text_to_convert(setting: Setting, convert: Convert) -> str:
         return prefix + _input_name(text.removeprefix(prefix), setting)
     if convert is to_input:
         return _input_name(text, setting)
-    if convert is to_path or (convert is to_module and not _is_module_name(text)):
+    if convert in (to_path, to_path_or_none) or (convert is to_module and not _is_module_name(text)):
         return _file_name(text, setting)
     return text
 

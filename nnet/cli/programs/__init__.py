@@ -7,7 +7,7 @@ PROGRAMS = {
     "score": "measure a model folder's word error rate",
     "align": "find the times of words and phones",
     "recover": "write a model folder's lexicon and denominator graph",
-    "features": "compute MFCC or filterbank features",
+    "features": "compute MFCC, filterbank, PLP or pitch features",
     "ivectors": "extract online i-vectors",
     "compute": "run a network on features",
     "xvector-compute": "extract one embedding per utterance",
@@ -32,8 +32,11 @@ WITHOUT_SCRIPT = ("devices", "link-as-kaldi")
 
 # Kaldi's programs, and the command line that does the job of each.
 NAMESAKES = {
+    "compute-and-process-kaldi-pitch-feats": ["features", "--type=pitch"],
     "compute-fbank-feats": ["features", "--type=fbank"],
+    "compute-kaldi-pitch-feats": ["features", "--type=raw-pitch"],
     "compute-mfcc-feats": ["features", "--type=mfcc"],
+    "compute-plp-feats": ["features", "--type=plp"],
     "ivector-extract-online2": ["ivectors"],
     "nnet3-am-copy": ["am-copy"],
     "nnet3-am-info": ["am-info"],

@@ -57,7 +57,7 @@ def add_options(flags: Flags) -> None:
         flags.option("audio", "", f"in place of --feats: {AUDIO_HELP}", to_input)
         flags.option("valid-audio", "", "in place of --valid-feats", to_input)
         flags.option("valid-segments", "", "the --segments of --valid-audio", to_input)
-        flags.option("feature-type", None, "mfcc (the default) or fbank, without a folder", one_of(*FEATURE_TYPES))
+        flags.option("feature-type", None, "mfcc (the default), fbank or plp", one_of(*FEATURE_TYPES))
     with flags.group(EGS):
         flags.option("egs", "", "in place of --feats and --targets: archives, such as 'egs/egs.*.ark'", to_table)
         flags.option("valid-egs", "", "a validation set", to_table)

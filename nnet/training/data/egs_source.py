@@ -142,7 +142,7 @@ class EgsSource:
 
     def minibatch(self, batch: EgsBatch) -> Minibatch:
         archives = (np.searchsorted(self._starts, batch.examples, "right") - 1).tolist()
-        places, examples = zip(*map(self._read, archives, batch.examples.tolist()))
+        places, examples = zip(*self._read(archives, batch.examples.tolist()))
         shift = self._format.frame_shift(examples[0], batch.epoch, archives[0]) if self._shifts else 0
         try:
             minibatch = self._format.merge(examples, shift)
@@ -155,14 +155,20 @@ class EgsSource:
         minibatch.place = places[0] if len(places) == 1 else f"{places[0]} and {len(places) - 1} more"
         return minibatch
 
-    def _read(self, archive_number: int, number: int) -> tuple[str, object]:
-        """An example, after its place."""
-        name, path, _ = self._archives[archive_number]
-        with open_input(path) as file:
-            file.seek(self._offsets[number])
-            for key, example in walk(Reader(file, name, False), Decoder(self._format.kind, name).read, False):
-                return f"{name}: key '{key}'", example
-        raise FormatError(f"{name}: it has been cut short since the run began")
+    def _read(self, archives: list[int], numbers: list[int]) -> list[tuple[str, object]]:
+        """The examples with these numbers, each after its place. Each of their archives is opened once."""
+        found = {}
+        for archive in set(archives):
+            name, path, _ = self._archives[archive]
+            with open_input(path) as file:
+                reader, decoder = Reader(file, name, False), Decoder(self._format.kind, name)
+                for number in sorted(number for number, its in zip(numbers, archives) if its == archive):
+                    reader.seek(self._offsets[number])
+                    entry = next(walk(reader, decoder.read, False), None)
+                    if entry is None:
+                        raise FormatError(f"{name}: it has been cut short since the run began")
+                    found[number] = f"{name}: key '{entry[0]}'", entry[1]
+        return [found[number] for number in numbers]
 
 
 def _expanded(names: EgsNames) -> Iterator[str | Path]:

@@ -98,7 +98,7 @@ def from_tables(
         ivectors = tables.ivectors if valid.ivectors is None else valid.ivectors
         valid_source = TableSource(network, dataset(valid.feats, targets, ivectors, data), criteria, options)
     if isinstance(objective, Framewise):
-        objective.warn_of_missing_softmax(network, weights)
+        objective.refuse_unbounded(network, weights)
     return RunData(source, valid_source, objective, list(weights), data.label_names, data.ivector_digest())
 
 

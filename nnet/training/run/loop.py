@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnet.components.fields import STATISTICS
 from nnet.errors import FormatError, TrainingError, located
 from nnet.graph.model_file import from_bytes, to_bytes
 from nnet.network import Network
@@ -31,7 +32,6 @@ from nnet.training.run.folder import RunFolder
 from nnet.training.run.metrics import Metrics
 from nnet.training.run.schedule import StepSchedule
 from nnet.training.run.signals import Interruption, deferred_signals
-from nnet.training.run.snapshots import STATISTICS
 from nnet.training.run.state import RunState
 from nnet.training.step.evaluation import Evaluation, evaluate
 from nnet.training.step.statistics import KeptStatistics, estimate_priors, recompute_statistics

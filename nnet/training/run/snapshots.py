@@ -10,6 +10,7 @@ import numpy as np
 from nnet.components import Component, UpdatableComponent
 from nnet.components.contract.protocols import Container
 from nnet.components.contract.updatable import trained_leaves
+from nnet.components.fields import STATISTICS as STATISTICS
 from nnet.components.fields import Field, Role
 from nnet.devices import Matrix
 from nnet.optim import Preconditioner
@@ -17,7 +18,6 @@ from nnet.optim import Preconditioner
 Numbers: TypeAlias = list[float | np.ndarray]  # one for each field, in the order of the field table
 
 PARAMETERS = (Role.PARAMETER,)
-STATISTICS = (Role.SUM, Role.MEAN, Role.RMS)
 
 
 def _fields(component: Component, roles: tuple[Role, ...]) -> Iterator[tuple[Component, Field]]:

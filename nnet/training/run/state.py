@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from nnet.components import Component
+from nnet.components.fields import STATISTICS
 from nnet.devices import Device
 from nnet.graph.graph import Graph
 from nnet.graph.model_file import from_bytes, to_bytes
@@ -14,7 +15,7 @@ from nnet.objectives.base import Score
 from nnet.training.run import snapshots
 from nnet.training.run.checkpoint import State, in_pieces
 from nnet.training.run.metrics import Metrics
-from nnet.training.run.snapshots import PARAMETERS, STATISTICS, Numbers
+from nnet.training.run.snapshots import PARAMETERS, Numbers
 
 
 @dataclass

@@ -10,25 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import toy_training as toy
-from support.kaldi_training_runs import STORED, io
+from support.kaldi_training_runs import STORED
+from support.toy_training import write_egs
 
 import nnet
-from nnet.formats.sparse import SparseMatrix
 from nnet.training.data.egs import OrdinaryEgs
 from nnet.training.data.egs_source import EgsSource
 from nnet.training.options import TrainOptions
-
-
-def write_egs(path, count, first=0, dim=3):
-    """Of 4 or 6 frames. The last feature is the example's number, in thousandths."""
-    rng = np.random.default_rng(first)
-    with nnet.TableWriter(f"ark:{path}", "example") as table:
-        for number in range(first, first + count):
-            length = 6 if number % 3 else 4
-            x = rng.standard_normal((length + 2, dim))
-            x[:, -1] = number / 1000
-            labels = SparseMatrix.one_hot(x[2:, 0] > 0, 2)
-            table[f"eg{number}"] = [io("input", range(-1, length + 1), x), io("output", range(length), labels)]
 
 
 def numbers_in(minibatch):

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from support import toy_training as toy
-from training.run.test_egs_runs import write_egs
+from support.toy_training import write_egs
 
 import nnet
 
@@ -15,13 +15,13 @@ def network(config=toy.NETWORK):
     return nnet.Network.from_config(config, rng=0)
 
 
-def test_labels_without_a_log_softmax_get_a_warning_in_every_form(caplog, cli, tmp_path):
+def test_labels_without_a_log_softmax_are_refused_but_one_pass_goes_on_as_kaldi_does(caplog, cli, tmp_path):
     nnet.train(network(), *toy.data(), num_epochs=1)
     bare = network(toy.NETWORK.rstrip() + " include-log-softmax=false")
     nnet.train(bare, *toy.data(), num_epochs=1, objective="quadratic")
     assert "log-softmax" not in caplog.text
-    nnet.train(bare, *toy.data(), num_epochs=2)
-    assert caplog.text.count("'output' does not end in a log-softmax") == 1 and "LogSoftmaxComponent" in caplog.text
+    with pytest.raises(nnet.ConfigError, match="'output' does not end in a log-softmax"):
+        nnet.train(bare, *toy.data(), num_epochs=2)
     bare.write(tmp_path / "bare.raw")
     write_egs(tmp_path / "egs.ark", 3)
     log = cli("train", tmp_path / "bare.raw", f"ark:{tmp_path}/egs.ark", tmp_path / "new.raw").err

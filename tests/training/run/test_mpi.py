@@ -11,12 +11,13 @@ import pytest
 from conftest import ROOT
 from numpy.testing import assert_allclose
 from support import toy_training as toy
-from training.run.test_egs_runs import write_egs
-from training.run.test_resume import SIGNALLED
+from support.toy_training import SIGNALLED, write_egs
 
 import nnet
+from nnet import launcher
 from nnet.cli.parsing import device_flags
 from nnet.devices.gpu.opencl import device as opencl
+from nnet.formats.io.jobs import locked
 from nnet.training.data.source import balanced
 from nnet.training.ranks import join_job
 from nnet.training.run import checkpoint
@@ -122,11 +123,60 @@ def test_an_error_ends_the_job_with_one_message(both, second, complaint, tmp_pat
     assert done.stderr.count("ERROR") == 1 and "Traceback" not in done.stderr
 
 
-def test_a_script_started_as_the_docs_say_ends_every_rank_if_it_fails_early():
+def test_a_script_started_by_mpi4py_ends_every_rank_if_it_fails_early():
     script = "from mpi4py import MPI\nassert MPI.COMM_WORLD.rank == 0, 'my own mistake'\n"
     script += "import nnet\nnnet.train(None, mpi=True)"
     done = mpiexec(*[("-m", "mpi4py", "-c", script)] * 2)
     assert done.returncode != 0 and "MPI_Abort" in done.stderr, done.stderr
+
+
+EARLY_FAILURES = {
+    "an exception": "import nnet\nassert not rank, 'my own mistake'",
+    "after MPI began": "import nnet\nfrom mpi4py import MPI\nassert not rank, 'my own mistake'",
+    "sys.exit, before the import": "if rank: sys.exit('my own mistake')\nimport nnet",
+}
+
+
+@pytest.mark.parametrize("failure", EARLY_FAILURES)
+def test_a_script_that_fails_before_it_trains_ends_every_rank(failure):
+    if "sys.exit" in failure and sys.platform != "linux":
+        pytest.skip("it takes /proc")
+    script = (
+        f"import os, sys\nrank = int(os.environ['PMI_RANK'])\n{EARLY_FAILURES[failure]}\nnnet.train(None, mpi=True)"
+    )
+    done = mpiexec(*[("-c", script)] * 2)
+    assert done.returncode != 0 and "my own mistake" in done.stderr, done.stderr
+
+
+SLURM_SHELL = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_TASK_PID": "1"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "has_terminal", "size"),
+    [
+        ({"SLURM_PTY_PORT": "1", "PMI_SIZE": "4"}, True, 1),
+        ({"SLURM_PTY_PORT": "1", "PMI_SIZE": "2", "MPI_LOCALNRANKS": "2"}, True, 2),  # mpiexec, typed into the shell
+        ({"SLURM_PTY_PORT": "1"}, False, 4),  # srun, likewise
+        ({"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(os.getpid())}, True, 4),  # srun --pty nnet-train
+    ],
+)
+def test_a_shell_from_srun_is_told_from_a_job(variables, has_terminal, size, monkeypatch):
+    monkeypatch.setattr(os, "environ", SLURM_SHELL | variables)
+    monkeypatch.setattr(launcher, "_has_terminal", lambda: has_terminal)
+    assert launcher.launched_size() == size
+
+
+@pytest.mark.parametrize(("task", "status"), [("0", 0), ("1", 1)])
+def test_of_slurm_tasks_that_mpi_does_not_join_only_the_first_trains(task, status, program, tmp_path):
+    job = toy.write(tmp_path), f"--out={tmp_path}", "--num-epochs=2"
+    done = program("nnet-train", *job, env=os.environ | SLURM_SHELL | {"SLURM_PROCID": task}, check=False)
+    assert done.returncode == status and (tmp_path / "final.raw").exists() == (status == 0), done.stderr
+
+
+def test_a_folder_that_another_run_holds_ends_every_rank(tmp_path):
+    with locked(tmp_path):
+        done = mpiexec(*[(TRAIN, toy.write(tmp_path), f"--out={tmp_path}")] * 2)
+    assert done.returncode != 0 and done.stderr.count("another run is using this folder") == 1, done.stderr
 
 
 # Each rank draws its own network, and prints it before and after. Messages and pieces are tiny, to need many.

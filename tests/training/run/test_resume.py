@@ -7,29 +7,12 @@ import pytest
 from conftest import ROOT
 from support import toy_training as toy
 
-# Runs nnet-train, and sends itself a signal at the given call of the given function.
-SIGNALLED = """
-import itertools, os, signal, sys
-import nnet.cli
-from nnet.training.step.stepper import Stepper
-
-name, where, when = sys.argv[1:4]
-owner, where = {"step": (Stepper, "submit"), "replace": (os, "replace")}[where]
-calls = itertools.count(1)
-original = getattr(owner, where)
-
-def counted(*args):
-    if next(calls) == int(when):
-        os.kill(os.getpid(), signal.Signals[name])
-    return original(*args)
-
-setattr(owner, where, counted)
-sys.exit(nnet.cli.main(["train", *sys.argv[4:]]))
-"""
+import nnet
+from nnet.training.run import checkpoint
 
 
 def stop(name, where, when, *args):
-    command = [sys.executable, "-c", SIGNALLED, name, where, str(when), *map(str, args)]
+    command = [sys.executable, "-c", toy.SIGNALLED, name, where, str(when), *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
@@ -109,3 +92,62 @@ def test_format_1_resumes_to_the_metrics_of_an_unbroken_run_but_not_with_newer_o
         assert ("resuming" in cli(*job).err) == resumes
         tables.append(np.genfromtxt(folder / "metrics.csv", delimiter=","))
     np.testing.assert_allclose(*tables, rtol=1e-4)
+
+
+def stopped_after_an_epoch(network, *data, **options):
+    with pytest.raises(ZeroDivisionError):
+        nnet.train(network.copy(), *data, callback=lambda _: 1 / 0, checkpoint_interval=0, **options)
+
+
+@pytest.mark.parametrize("changed", ["features", "targets", "i-vectors", "validation features"])
+def test_a_run_does_not_resume_after_one_number_in_the_middle_of_its_data_has_changed(changed, tmp_path):
+    config = "input name=ivector dim=1\ninput name=input dim=3\n"
+    network = nnet.Network.from_config(
+        config + "output-layer name=output input=Append(0,ReplaceIndex(ivector,t,0)) dim=2"
+    )
+    (feats, labels), valid = toy.data(5), toy.data(5)[0]
+    ivectors = {key: np.zeros(1) for key in feats}
+    options = {"ivectors": ivectors, "valid_feats": valid, "keep_best": True, "out": tmp_path}
+    stopped_after_an_epoch(network, feats, labels, **options)
+    array = {"features": feats, "targets": labels, "i-vectors": ivectors}.get(changed, valid)["utt002"]
+    before, array.flat[0] = array.flat[0], 1 - array.flat[0]
+    with pytest.raises(nnet.ConfigError, match=f"differs in: {changed}"):
+        nnet.train(network.copy(), feats, labels, **options)
+    array.flat[0] = before
+    assert len(nnet.train(network, feats, labels, **options)) == 4
+
+
+def test_nor_after_a_label_far_into_an_archive_of_egs_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr("nnet.training.data.egs_source._DIGESTED", 10)
+    network, egs = nnet.Network.from_config(toy.NETWORK), tmp_path / "egs.ark"
+    toy.write_egs(egs, 5)
+    stopped_after_an_epoch(network, egs=egs, out=tmp_path)
+    data = egs.read_bytes()
+    weight = data.index(np.float32(1).tobytes(), len(data) // 2)
+    egs.write_bytes(data[:weight] + np.float32(0.5).tobytes() + data[weight + 4 :])
+    with pytest.raises(nnet.ConfigError, match="differs in: egs"):
+        nnet.train(network, egs=egs, out=tmp_path)
+
+
+def test_an_earlier_releases_run_goes_on_replacing_the_statistics_but_todays_must_say_so(tmp_path):
+    network, data = nnet.Network.from_config(toy.NETWORK, rng=0), toy.data(6)
+    nnet.train(network, *data)
+    wanted = nnet.train(network.copy(), *data, keep_batchnorm_stats=False)
+    stopped_after_an_epoch(network, *data, keep_batchnorm_stats=False, out=tmp_path)
+    with pytest.raises(nnet.ConfigError, match="differs in: keep-batchnorm-stats"):
+        nnet.train(network.copy(), *data, out=tmp_path)
+    state = checkpoint.load(tmp_path / "checkpoint.msgpack")
+    del state["contents"]
+    checkpoint.save(tmp_path / "checkpoint.msgpack", state, 1, [checkpoint.pack(state.pop("stepper"))])
+    assert nnet.train(network, *data, out=tmp_path) == wanted
+
+
+def test_a_failure_to_write_the_results_loses_no_training(tmp_path, caplog):
+    caplog.set_level("INFO", "nnet")
+    network, options = nnet.Network.from_config(toy.NETWORK, rng=0), {"out": tmp_path, "files": {"notes": "mine"}}
+    block = lambda metrics: (tmp_path / "notes").mkdir(exist_ok=True)  # noqa: E731
+    with pytest.raises(nnet.FormatError, match="notes: cannot write"):
+        nnet.train(network.copy(), *toy.data(6), checkpoint_interval=0, callback=block, **options)
+    (tmp_path / "notes").rmdir()
+    nnet.train(network, *toy.data(6), **options)
+    assert "in epoch 4" in caplog.text and (tmp_path / "notes").read_text() == "mine"

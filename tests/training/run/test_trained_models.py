@@ -7,7 +7,7 @@ import pytest
 from conftest import ROOT
 from numpy.testing import assert_allclose
 from support import toy_training as toy
-from training.run.test_egs_runs import write_egs
+from support.toy_training import write_egs
 
 import nnet
 from nnet.components import BatchNormComponent

@@ -1,1 +1,0 @@
-from nnet.outcomes import Outcomes as Outcomes
