@@ -15,7 +15,7 @@ from nnet.corpora.problems import listed
 from nnet.errors import ConfigError
 from nnet.finetuning.records import RunRecords
 from nnet.formats.io.files import open_input, open_output, reporting
-from nnet.speech.folders.layouts import Layout
+from nnet.speech.folders.layout import Layout
 
 log = logging.getLogger("nnet")
 
