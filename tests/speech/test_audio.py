@@ -63,6 +63,7 @@ WAVS = {
     "ffmpeg": wav(0xFFFFFFFF, 0xFFFFFFFF, after=b"LIST\4\0\0\0INFO"),
     "zeros": wav(0, 0),
     "no-data-size": wav(0x7FFFFFFF, 0),
+    "header-counted": wav(16044, 16044),
     "header-only": wav(36, 0),
     "junk": wav(before=b"JUNK\x1c\0\0\0" + bytes(28)),
     "filler": wav(after=b"FLLR" + struct.pack("<I", 4044) + bytes(4044)),

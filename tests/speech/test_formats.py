@@ -86,7 +86,7 @@ def test_half_a_file_is_an_error(name):
 
 
 def test_a_permissive_list_skips_a_file_that_is_cut_short(tmp_path):
-    (tmp_path / "a.wav").write_bytes(encoded("wav")[:-2])
+    (tmp_path / "a.wav").write_bytes(encoded("wav")[:-500])
     (tmp_path / "b.wav").write_bytes(encoded("wav"))
     (tmp_path / "wav.scp").write_text("a a.wav\nb b.wav\n")
     assert [each.key for each in find_recordings(f"scp,p:{tmp_path}/wav.scp")] == ["b"]
@@ -94,6 +94,25 @@ def test_a_permissive_list_skips_a_file_that_is_cut_short(tmp_path):
 
 def test_a_browsers_webm_states_no_length():
     assert len(samples_of(by_ffmpeg("webm", "libopus", live="1"))) == len(SIGNAL)
+
+
+@pytest.mark.parametrize("container", ["matroska", "ipod"])
+def test_a_gap_in_the_times_is_silence(container):
+    """So the times of a whole recording are those of its segments, and of its subtitles."""
+    with av.open(file := io.BytesIO(), "w", container) as output:
+        stream = output.add_stream("alac", RATE, layout="mono")
+        frame = av.AudioFrame.from_ndarray(SIGNAL[None], "s16", "mono")
+        frame.sample_rate, frame.pts = RATE, 0
+        packets = [packet for packet in (*stream.encode(frame), *stream.encode(None)) if packet.size]
+        for packet in packets[5:]:
+            packet.pts = packet.dts = packet.pts + RATE
+        output.mux(packets)
+    want = np.insert(SIGNAL, 5 * 4096, np.zeros(RATE))
+    assert np.array_equal(samples_of(file.getvalue()), want)
+    for start, end in (1, 2), (2.125, 3), (4, 4.5):
+        assert np.array_equal(
+            samples_of(file.getvalue(), start=start, end=end), want[int(start * RATE) : int(end * RATE)]
+        )
 
 
 def cover_art(size):

@@ -22,10 +22,12 @@ _FORMATS = (
     "voc,ircam,iff,avr,pvf"
 )
 _RUN_IN = 1.0  # seconds that are decoded before a segment, since a lossy frame depends on those before it
-_PADDING_FRAMES = 3  # by which a lossy codec's stated length may exceed its sound
+_WITH_GAPS = ("mov", "matroska")  # formats that store a time for each frame
+_SHORTEST_GAP, _LONGEST_GAP = 0.1, 3600  # seconds
 _OPUS_RATES = (8000, 12000, 16000, 24000)  # below the 48 kHz at which FFmpeg decodes all Opus
 _OPUS_FILTER_ZEROS = 24
-_MATROSKA_ROUNDING = 0.002  # seconds
+_SLACK = 0.01  # seconds by which a stated length may be too long: some writers round it, or count the header
+_PADDING_FRAMES = 3  # by which a lossy codec's may be longer still
 _LONGEST_OGG_PAGE = 65_307  # bytes
 
 
@@ -79,7 +81,18 @@ def _is_under_w64_size(file: IO[bytes], size: int) -> bool:
     return size < int.from_bytes(file.read(8), "little") < 1 << 48  # any more was written to a pipe
 
 
-_FRAMING_CHECKS = {"ogg": _ends_inside_ogg_page, "w64": _is_under_w64_size}  # FFmpeg reports no stated length for these
+def _is_under_matroska_size(file: IO[bytes], size: int) -> bool:
+    """The size of its segment is a number whose leading zeros give its width. A browser writes all ones: unknown."""
+    file.seek(0)
+    head, found, rest = file.read(256).partition(b"\x18\x53\x80\x67")
+    width = 9 - int.from_bytes(rest[:1], "big").bit_length()
+    unknown = (1 << 7 * width) - 1
+    stated = int.from_bytes(rest[:width], "big") & unknown
+    return bool(found) and stated != unknown and size < len(head + found) + width + stated
+
+
+# For these formats, FFmpeg reports no stated length of the sound.
+_FRAMING_CHECKS = {"ogg": _ends_inside_ogg_page, "w64": _is_under_w64_size, "matroska,webm": _is_under_matroska_size}
 
 
 class FfmpegDecoder:
@@ -126,8 +139,11 @@ class FfmpegDecoder:
             return samples[max(first - start, 0) : None if stop is None else max(stop - start, 0)]
 
         for position, frame in self._frames_from(first):
-            if queue.samples >= BLOCK:
+            end = start + queue.samples if queue.samples else position
+            if queue.samples >= BLOCK or end < position:
                 yield queued(stop)
+            gap = range(max(end, first), position if stop is None else min(position, stop))
+            yield from (np.zeros(len(gap[at : at + BLOCK]), np.float32) for at in range(0, len(gap), BLOCK))
             start = position - queue.samples
             frame.pts = None  # the queue would insist on timestamps without gaps
             queue.write(frame)
@@ -143,20 +159,22 @@ class FfmpegDecoder:
         rate, frames = self._decoded_rate, self._frames()
         frame, position = next(frames, None), 0
         can_seek = not self._codec.name.startswith("adpcm")  # whose times come from a rounded bit rate, and drift
-        if can_seek and frame is not None and frame.time is not None and first > 2 * _RUN_IN * rate:
-            origin = frame.time
+        origin = frame.time if frame else None
+        if can_seek and origin is not None and first > 2 * _RUN_IN * rate:
             frames = self._frames_after_seeking(origin + first / rate - _RUN_IN, origin + first / rate)
             frame = next(frames)
             position = round(((frame.time or 0) - origin) * rate)
-        longest, end_time = 0, 0.0
+        longest = 0  # frame
         while frame is not None:
             if (frame.sample_rate, frame.layout.nb_channels) != (rate, self.channels):
                 raise FormatError(f"its rate or channels change at {position / rate:.2f} s: split it there")
-            longest, end_time = max(longest, frame.samples), (frame.time or 0) + frame.samples / rate
+            if origin is not None and frame.time is not None and self._container.format.name.startswith(_WITH_GAPS):
+                position = _after_any_gap(position, frame.time - origin, rate)
+            longest = max(longest, frame.samples)
             yield position, frame
             position += frame.samples
             frame = next(frames, None)
-        self._require_whole(position / rate, end_time, longest / rate)
+        self._require_whole(position / rate, longest / rate)
         if self._container.format.name == "ogg" and 0 < position - (stated := self._stream.duration or 0) <= longest:
             position = stated or position  # FFmpeg leaves the padding in a file of one page
         self._decoded_length = position
@@ -169,7 +187,8 @@ class FfmpegDecoder:
             except av.FFmpegError:
                 continue
             frames = self._frames()
-            next(frames, None)  # the time of the first frame after a seek may be wrong
+            if target:
+                next(frames, None)  # the time of the first frame after a jump may be wrong
             frame = next(frames, None)
             if frame is not None and frame.time is not None and frame.time <= latest:
                 yield frame
@@ -188,8 +207,8 @@ class FfmpegDecoder:
         except av.FFmpegError:
             raise FormatError("the file is cut short, or damaged: some of its sound cannot be decoded") from None
 
-    def _require_whole(self, seconds: float, end_time: float, frame_seconds: float) -> None:
-        """`seconds` of sound were found, ending at `end_time` by the file's own clock."""
+    def _require_whole(self, seconds: float, frame_seconds: float) -> None:
+        """Refuse a file that promises more than the `seconds` of sound that were found."""
         kind = self._container.format.name
         if ends_early := _FRAMING_CHECKS.get(kind):
             if ends_early(self._file, self._size):
@@ -201,15 +220,21 @@ class FfmpegDecoder:
                 stated = float(stream.duration * stream.time_base)
             elif kind == "caf":
                 stated = stream.frames / self._decoded_rate
-            elif header.duration and len(header.streams) == 1:  # Matroska states only when its last track ends
-                stated, seconds = header.duration / av.time_base, end_time + _MATROSKA_ROUNDING
             else:
                 return
         is_placeholder = self._size < UNKNOWN_SIZE <= stated * (self._codec.bit_rate or 0) / 8 + BLOCK
         is_lossless = self._codec.name.startswith(("pcm", "flac"))
-        slack = 0.5 / self._decoded_rate if is_lossless else _PADDING_FRAMES * frame_seconds
+        slack = _SLACK + (0 if is_lossless else _PADDING_FRAMES * frame_seconds)
         if seconds < stated - slack and not is_placeholder:
             raise FormatError(f"the file is cut short: it states {stated:.3f} s of sound, but holds {seconds:.3f} s")
+
+
+def _after_any_gap(position: int, time: float, rate: int) -> int:
+    """Where a frame belongs. A recorder that pauses, or drops sound, leaves a gap in the times: that is silence."""
+    gap = time - position / rate
+    if gap > _LONGEST_GAP:
+        raise FormatError(f"the file is damaged: its times jump from {position / rate:.2f} s to {time:.2f} s")
+    return round(time * rate) if gap > _SHORTEST_GAP else position
 
 
 def _is_g721(codec: av.AudioCodecContext) -> bool:
