@@ -7,7 +7,6 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -173,5 +172,5 @@ def _refuse_other_features(
 
 def _essentials(front_end: FrontEnd) -> tuple[object, ...]:
     """What decides the features, apart from dither's noise and whether audio may be resampled."""
-    options = replace(front_end.features.options, dither=0.0, allow_downsample=True, allow_upsample=True)
+    options = vars(front_end.features.options) | {"dither": 0, "allow_downsample": True, "allow_upsample": True}
     return options, front_end.features.pitch, type(front_end.cmvn)

@@ -42,6 +42,19 @@ def test_an_input_is_safe_though_another_thread_reads_it_after_the_output_was_op
     assert os.listdir() == ["in"] and Path("in").read_text() == "mine"
 
 
+def test_a_refusal_comes_as_the_input_is_opened_and_again_if_it_is_caught():
+    with pytest.raises(ConfigError, match="also an input"), job(), open_output("in"):  # noqa: SIM117
+        with pytest.raises(ConfigError, match="also an input"):
+            read_text("in")
+    assert Path("in").read_text() == "mine"
+
+
+def test_two_outputs_cannot_have_one_name():
+    with pytest.raises(ConfigError, match="two outputs have this name"), job(), open_output("out"):
+        write("./out")
+    assert os.listdir() == ["in"]
+
+
 def test_a_job_may_replace_what_it_edits_in_place_or_wrote_itself():
     with job():
         with job():

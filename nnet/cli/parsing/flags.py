@@ -251,10 +251,10 @@ class Flags:
         if spare < 0:
             raise self._misuse(f"the following arguments are required: {', '.join(required[len(words) :])}")
         for argument in self._arguments:
-            extra = {None: 0, "?": min(spare, 1)}.get(argument.count, spare)
+            extra = {None: 0, "?": min(spare, 1)}.get(argument.repeat, spare)
             taken, words = words[: argument.fewest + extra], words[argument.fewest + extra :]
             spare -= extra
-            is_list = argument.count in ("+", "*")
+            is_list = argument.repeat in ("+", "*")
             setattr(args, attribute_of(argument.name), taken if is_list else next(iter(taken), None))
         if words:
             raise self._misuse(f"unrecognized arguments: {' '.join(words)}")

@@ -16,11 +16,11 @@ _INDENT = " " * 38  # of the explanations; nearly every flag fits before it
 class Argument(NamedTuple):
     name: str
     help: str
-    count: str | None  # None for exactly one word; otherwise "?", "+" or "*", as in a regular expression
+    repeat: str | None  # None for exactly one word; otherwise "?", "+" or "*", as in a regular expression
 
     @property
     def fewest(self) -> int:
-        return 1 if self.count in (None, "+") else 0
+        return 1 if self.repeat in (None, "+") else 0
 
 
 class Flag(NamedTuple):
@@ -34,7 +34,7 @@ class Flag(NamedTuple):
 
 def usage(program: str, arguments: Sequence[Argument]) -> str:
     forms = {None: "<{}>", "?": "[<{}>]", "+": "<{}>...", "*": "[<{}>...]"}
-    return " ".join([f"usage: {program} [options]", *(forms[each.count].format(each.name) for each in arguments)])
+    return " ".join([f"usage: {program} [options]", *(forms[each.repeat].format(each.name) for each in arguments)])
 
 
 def format_help(

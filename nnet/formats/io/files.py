@@ -19,7 +19,7 @@ from typing import IO, TYPE_CHECKING, BinaryIO, cast
 
 from nnet import system
 from nnet.errors import FormatError
-from nnet.formats.io.jobs import allow_replacing, note_input, refuse_if_input
+from nnet.formats.io.jobs import allow_replacing, note_input, refuse_if_input, writing
 from nnet.formats.io.kinds import describe
 from nnet.formats.io.stream import Array, Reader, Writer, decode
 from nnet.formats.text.quoting import name_lookalikes
@@ -218,14 +218,13 @@ def _replacing(target: str) -> Iterator[BinaryIO]:
     draft = _draft_beside(target)
     try:
         raw = _Draft(draft, "x")
-        with _closing(io.BufferedWriter(raw)) as file:
+        with _closing(io.BufferedWriter(raw)) as file, writing(target):
             system.copy_mode_and_owner(target, draft)
             with writing_behind(raw.settle) as settle_behind:
                 raw.on_growth = settle_behind
                 yield file
                 file.flush()
             os.fsync(file.fileno())
-        refuse_if_input(target)  # the job may have read the file since the draft was opened
         system.replace_file(draft, target)
         allow_replacing(target)
     except BaseException:

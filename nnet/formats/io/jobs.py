@@ -1,8 +1,8 @@
 """Whether a path may be written: a job never replaces a file that it reads, and two jobs never share a folder.
 
 Each program, and each public function that both reads and writes, runs inside `job()`. `open_input` notes what the job
-reads. `open_output` asks here as it starts, and again before its draft takes the file's place, so the order in which
-a job opens its files does not matter.
+reads. `open_output` asks here as it starts, and for as long as it is `writing`, so the order in which a job opens its
+files does not matter.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ LOCK_NAME = ".nnet.lock"
 @dataclass
 class _Job:
     inputs: dict[FileId, str] = field(default_factory=dict)  # with the absolute name by which each was last read
+    outputs: dict[str, FileId | None] = field(default_factory=dict)  # those being written, by real path
     replaceable: set[str] = field(default_factory=set)  # real paths
     locked: set[str] = field(default_factory=set)  # real paths of folders
 
@@ -46,6 +47,8 @@ def note_input(path: str | os.PathLike[str]) -> None:
     """Record that the job reads a file. `open_input` does this; call it for a file that a library opens."""
     if (current := _current.get()) and (file := _file_id(path)):
         current.inputs[file] = os.path.abspath(path)
+        if file in current.outputs.values():
+            refuse_if_input(path)
 
 
 def allow_replacing(path: str | os.PathLike[str]) -> None:
@@ -62,6 +65,20 @@ def refuse_if_input(path: str | os.PathLike[str]) -> None:
     if _file_id(read_as) == file:  # otherwise the input was deleted, and the system gave its inode to a new file
         alias = "" if read_as == os.path.abspath(path) else f" ({read_as})"
         raise ConfigError(f"{path}: this output is also an input{alias}, which would be lost; choose another name")
+
+
+@contextmanager
+def writing(target: str) -> Iterator[None]:
+    """For the time that a file, named by its real path, is being written. Reading it meanwhile is refused at once."""
+    current = _current.get() or _Job()
+    if target in current.outputs:
+        raise ConfigError(f"{target}: two outputs have this name, and one would be lost")
+    current.outputs[target] = _file_id(target)
+    try:
+        yield
+        refuse_if_input(target)  # the caller may have caught the first refusal
+    finally:
+        del current.outputs[target]
 
 
 @contextmanager
