@@ -119,7 +119,7 @@ class Differentiation:
             if isinstance(container, Container) and name in self._gradients:
                 for member, twin in zip(container.children, leaves(self._gradients[name])):
                     is_kept = container.learning_rate_factor == 0 and has_statistics(member)
-                    if isinstance(member, RunningStatistics) and has_statistics(twin) and not is_kept:
+                    if isinstance(twin, RunningStatistics) and has_statistics(twin) and not is_kept:
                         member.add(1.0, twin)
                         member.scale(STATISTICS_KEPT)
 
