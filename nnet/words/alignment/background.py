@@ -1,0 +1,74 @@
+"""The background model, which explains any speech without a transcript.
+
+A chain model's outputs mean nothing by themselves; only the difference between two paths does. So a transcript is
+measured against the likelihood of all sequences of phones, under a bigram of the lexicon's phones. Its *margin* is its
+own log-likelihood minus that one. For a frame of clear speech, the right text has a margin of about 0.2, and another
+text about -0.9. On a channel that the model finds hard, the two move towards each other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet.formats.fst import Fst
+from nnet.formats.io.stream import Array
+
+FILLER_MARGIN = -0.55  # of a frame of speech that the text does not have; between a wrong text's and a hard channel's
+
+_FRAME_COST = np.log(2)  # what each frame costs in every graph
+_SMOOTHING = 5  # frames over which a pause is told from speech
+_LOWEST_OUTPUT = -60.0  # below a frame's best, so that no path's probability underflows
+
+
+class Frames(NamedTuple):
+    """Consecutive frames of a recording."""
+
+    gains: Array  # [frame, pdf]: the network's outputs, less the filler's log-likelihood
+    filler_margin: Array  # by frame; a path's margin is its gain plus this
+    is_speech: Array  # by frame
+
+    def select(self, frames: slice) -> Frames:
+        return Frames(*(column[frames] for column in self))
+
+    def followed_by(self, later: Frames) -> Frames:
+        return Frames(*map(np.concatenate, zip(self, later)))
+
+
+class Background:
+    """`graph` is a denominator graph. The filler is silence in a pause, and otherwise a little below the background."""
+
+    def __init__(self, graph: Fst, silence_pdfs: Array) -> None:
+        self._graph, self._silence_pdfs = graph, silence_pdfs
+        self._source, self._target = graph.source.astype(np.intp), graph.nextstate.astype(np.intp)
+        self._pdf, self._probability = graph.ilabel.astype(np.intp) - 1, np.exp(-graph.weight.astype(float))
+
+    def frames(self, outputs: Iterable[Array]) -> Iterator[Frames]:
+        """For each block of one recording's outputs."""
+        occupancy = np.zeros(self._graph.num_states)
+        occupancy[self._graph.start] = 1
+        for block in filter(len, outputs):
+            background, occupancy = self._forward(block, occupancy)
+            speech, silence = background + FILLER_MARGIN, block[:, self._silence_pdfs].max(axis=1) - _FRAME_COST
+            is_speech = _sum_around(speech - silence) > 0
+            filler = np.where(is_speech, speech, np.minimum(silence, background)).astype(np.float32)
+            gains = block - filler[:, None]
+            # Well inside a pause, silence neither gains nor loses, so that the pause's length decides nothing.
+            gains[np.ix_(_sum_around(is_speech) == 0, self._silence_pdfs)] = _FRAME_COST
+            yield Frames(gains, filler - background, is_speech)
+
+    def _forward(self, block: Array, occupancy: Array) -> tuple[Array, Array]:
+        """The forward algorithm: each frame's log-likelihood given the earlier ones, and the last state occupancy."""
+        best, totals = block.max(axis=1), np.empty(len(block))
+        for frame, likelihoods in enumerate(np.exp(np.maximum(block - best[:, None], _LOWEST_OUTPUT))):
+            through_arcs = occupancy.take(self._source) * self._probability * likelihoods.take(self._pdf)
+            occupancy = np.bincount(self._target, through_arcs, len(occupancy))
+            totals[frame] = occupancy.sum()
+            occupancy /= totals[frame]
+        return best + np.log(totals), occupancy
+
+
+def _sum_around(values: Array) -> Array:
+    return np.convolve(values, np.ones(_SMOOTHING))[_SMOOTHING // 2 :][: len(values)]
