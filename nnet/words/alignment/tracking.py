@@ -27,10 +27,12 @@ _UNSETTLED = 150  # frames at a window's end, where later audio may yet change t
 _PROBE = 350  # frames that are looked for in the whole text
 _TEXT_PHONES = 700  # the text for a window; nobody speaks a phone in each frame for long
 _SLICE_PHONES = 4000  # the text that is probed at once
+_FULL_PROBES = 4  # after so many doubtful windows in a row, only one in so many is looked for beyond the nearest text
 
 # A run is a part of a path between gaps. Chance alone gives one the less gain, the less text there is to choose from.
 _CONVINCING_NEARBY = 25.0
 _CONVINCING_ANYWHERE = 35.0
+_CERTAIN = 80.0  # even in a text of few different words, such as digits
 
 
 class Phone(NamedTuple):
@@ -97,7 +99,7 @@ class Tracker:
         return path and path.gain + frames.filler_margin
 
     def follow(self, blocks: Iterable[Frames]) -> Track:
-        track, next_word, is_lost = Track(), 0, False
+        track, next_word, is_lost, doubts = Track(), 0, False, 0
         blocks = iter(blocks)
         ahead = next(blocks, None)
         while ahead is not None and len(ahead.gains):
@@ -105,9 +107,11 @@ class Tracker:
                 ahead = ahead.followed_by(block)
             window, is_last = ahead.select(slice(WINDOW)), len(ahead.gains) <= WINDOW
             path, words = self._search(window, next_word, is_lost, is_last)
-            if not _convincing(words) and (place := self._look_elsewhere(window, next_word)) is not None:
-                next_word, is_lost = place, True
-                path, words = self._search(window, next_word, is_lost, is_last)
+            doubts = 0 if _is_on_track(words, is_lost) else doubts + 1
+            if doubts and (place := self._look_elsewhere(window, next_word, doubts)) is not None:
+                other_path, other_words = self._search(window, place, True, is_last)
+                if _best_gain(other_words) > _best_gain(words):
+                    path, words = other_path, other_words
 
             if is_last:
                 words, kept = words if not is_lost or _convincing(words) else [], len(window.gains)
@@ -126,7 +130,7 @@ class Tracker:
         assert path
         return path, list(passage.words_on(path))
 
-    def _look_elsewhere(self, window: Frames, near: int) -> int | None:
+    def _look_elsewhere(self, window: Frames, near: int, doubts: int) -> int | None:
         """A word from which the window's text can be searched, if the window's last speech is anywhere in the text."""
         if self._phones_before[-1] <= _TEXT_PHONES and near == 0:
             return None
@@ -134,7 +138,8 @@ class Tracker:
         probe = window.gains[speech[-_PROBE:]]
         if not len(probe):
             return None
-        for passage in sorted(self._slices, key=lambda passage: (passage.stop <= near, abs(passage.first - near))):
+        slices = sorted(self._slices, key=lambda passage: max(passage.first - near, near - passage.stop))
+        for passage in slices if doubts <= _FULL_PROBES or doubts % _FULL_PROBES == 0 else slices[:2]:
             path = passage.search.best_path(probe, starts_in_gap=True, must_finish=False)
             assert path
             if words := _convincing(list(passage.words_on(path)), _CONVINCING_ANYWHERE):
@@ -165,6 +170,16 @@ def runs(words: Sequence[Found]) -> list[list[Found]]:
             found.append([])
         found[-1].append(word)
     return found
+
+
+def _best_gain(words: list[Found]) -> float:
+    return max((sum(word.gain for word in run) for run in runs(words)), default=0.0)
+
+
+def _is_on_track(words: list[Found], was_lost: bool) -> bool:
+    """Whether a window's words leave no reason to look elsewhere in the text."""
+    goes_on = words and not was_lost and not words[0].after_gap
+    return _best_gain(words) >= _CERTAIN or bool(goes_on and _convincing(runs(words)[0]))
 
 
 def _convincing(words: list[Found], least: float | None = None) -> list[Found]:
