@@ -98,9 +98,13 @@ class MatchedCorpus:
             ]
         self.language.close_graph()
 
+    def warn_of_untranscribed(self) -> None:
+        if self.untranscribed:
+            log.warning("recordings without a transcript: %s", listed(self.untranscribed))
+
     def warn_of_unknown_words(self) -> None:
         if unknown := self.unknown_words():
-            counts = listed(f"{word} ({count})" for word, count in unknown.most_common())
+            counts = listed(f"{word[:30]} ({count})" for word, count in unknown.most_common())
             log.warning("words that the model lacks: %s; --lexicon can spell them with words that it has", counts)
 
 

@@ -1,154 +1,115 @@
-"""The times of the words and phones of a transcript, and how well it fits the audio."""
+"""Aligning the utterances of a corpus with their transcripts."""
 
 from __future__ import annotations
 
-import logging
+import copy
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby
-from pathlib import Path
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from nnet.corpora.problems import Problems, listed
-from nnet.devices import Device
 from nnet.formats.io.stream import Array
-from nnet.integers import ceil_div, round_up
-from nnet.progress import track
-from nnet.words.alignment.graphs import NO_WORD, TranscriptGraph
-from nnet.words.alignment.viterbi import ForcedSearch, FreeSearch
-from nnet.words.matched_corpus import MatchedCorpus, Transcribed, open_material
+from nnet.progress import Progress
+from nnet.speech.folders.folder import ModelFolder
+from nnet.words.alignment.alignment import Alignment, TrackReader
+from nnet.words.alignment.background import Background, Frames
+from nnet.words.alignment.fit import CLEAR_SCORE, LOWEST_SCORE
+from nnet.words.alignment.graphs import Sentence
+from nnet.words.alignment.tracking import WINDOW, Track, Tracker
+from nnet.words.matched_corpus import MatchedCorpus, Transcribed
 
-log = logging.getLogger("nnet")
-
-_BLOCK = 2000  # output frames of a long recording that are in memory at once
-_SCORE_SECONDS = 1.0
-# A suspect's score is below the median by so many median deviations, and by at least so much.
-_SUSPECT_SPREADS, _SUSPECT_GAP = 5, 4.0
-
-
-class Span(NamedTuple):
-    """A word or a phone. Times are in seconds from the start of the utterance."""
-
-    label: str
-    start: float
-    end: float
-
-
-@dataclass(frozen=True)
-class Alignment:
-    """`score` is near 0 if the transcript is what the model hears anyway, and far below 0 if it does not fit.
-
-    It is the log-likelihood by which the transcript's best path falls behind the best path of any phones,
-    in the second where it loses most. An utterance that is too short for its transcript has no spans, and -infinity.
-    """
-
-    key: str
-    words: list[Span]
-    phones: list[Span]
-    score: float
-
-
-def align(
-    model_dir: str | Path,
-    data: str | Path,
-    *,
-    lexicon: str | Path | None = None,
-    device: str | Device = "cpu",
-    channel: int = -1,
-    allow_pipes: bool | None = None,
-) -> Iterator[Alignment]:
-    """Align each utterance of `data` with a chain model's folder. The keywords are nnet-align's flags."""
-    with open_material(
-        Path(model_dir),
-        Path(data),
-        Problems(),
-        lexicon=lexicon,
-        channel=channel,
-        allow_pipes=allow_pipes,
-        device=device,
-    ) as material:
-        material.pronounce()
-        material.warn_of_unknown_words()
-        if material.untranscribed:
-            log.warning("recordings without a transcript: %s", listed(material.untranscribed))
-        yield from Aligner(material).align_all(material.utterances)
-
-
-def suspects(scores: dict[str, float]) -> list[str]:
-    """The keys whose scores lie far below most, the worst first."""
-    finite = [score for score in scores.values() if np.isfinite(score)] or [0.0]
-    median = np.median(finite)
-    spread = np.median(np.abs(np.array(finite) - median))
-    threshold = median - max(_SUSPECT_SPREADS * spread, _SUSPECT_GAP)
-    return sorted((key for key, score in scores.items() if score < threshold), key=scores.__getitem__)
+_BACKGROUND_WORDS, _BACKGROUND_SENTENCES = 2000, (500, 8)  # the sample of the lexicon, and the sentences drawn from it
+_BIAS_SHARE = 0.5  # of a long recording's mean output that is taken for the channel's doing
 
 
 class Aligner:
-    """With a `bigram`, a transcript is scored only against the pairs of phones that it allows."""
+    """It uses the network of the corpus's folder as it is at each call. `corpus.pronounce()` must have been called."""
 
-    def __init__(self, material: MatchedCorpus, bigram: Array | None = None) -> None:
-        self._material, self._language = material, material.language
-        allowed = None if bigram is None else (bigram > 0).astype(float)
-        self._free_search = FreeSearch(self._language.phonetics.denominator(allowed))
+    def __init__(self, corpus: MatchedCorpus) -> None:
+        self._corpus, self._language = corpus, corpus.language
+        phonetics = self._language.phonetics
+        words = list(self._language.look_up(self._language.stock_words[:_BACKGROUND_WORDS]).values())
+        drawn = np.random.default_rng(0).integers(len(words), size=_BACKGROUND_SENTENCES) if words else []
+        bigram = phonetics.bigram([words[number] for number in sentence] for sentence in drawn) if words else None
+        phone, _, loop_pdf = phonetics.inventory
+        self._background = Background(phonetics.denominator(bigram), np.unique(loop_pdf[phone == phonetics.silence]))
 
     def align_all(self, utterances: Sequence[Transcribed]) -> Iterator[Alignment]:
-        """In order."""
-        frames = [self._material.output_frames(utterance.seconds) for utterance in utterances]
-        short = (utterance.recording for utterance, count in zip(utterances, frames) if 0 < count <= _BLOCK)
-        batched = self._material.folder.compute_all(short)
-        for utterance, count in track(zip(utterances, frames), "aligning", "utterances", len(utterances)):
-            if count > _BLOCK:
-                yield self._align(utterance, *self._long_outputs(utterance))
-            elif count:
-                _, outputs = next(batched)
-                yield self._align(utterance, len(outputs), outputs)
-            else:
-                yield Alignment(utterance.key, [], [], -np.inf)
+        """In order. Those that fit in one window of the search are computed in batches."""
+        counts = [self._corpus.output_frames(utterance.seconds) for utterance in utterances]
+        short = [utterance for utterance, count in zip(utterances, counts) if 0 < count < WINDOW]
+        batched, decoys = self._corpus.folder.compute_all(each.recording for each in short), _decoys(short)
+        with Progress("aligning", "frames", sum(counts)) as progress:
+            for utterance, count in zip(utterances, counts):
+                if count >= WINDOW:
+                    yield self._align_long(utterance, progress)
+                elif count:
+                    (frames,) = self._background.frames([next(batched)[1]])
+                    yield self._align_short(utterance, frames, next(decoys))
+                    progress.advance(count)
+                else:
+                    yield self._alignment(utterance, Track(), -np.inf, fits=False)
 
-    def _long_outputs(self, utterance: Transcribed) -> tuple[int, Iterator[Array]]:
-        """Their number, and the rows, which are computed a block at a time."""
-        folder = self._material.folder
-        feats, ivectors = folder.inputs(utterance.recording)
-        factor, period = folder.frame_subsampling_factor, folder.front_end.ivector_period
-        step = factor * max(period, 1)  # a block starts at an output frame that has an i-vector
-        size, margin = round_up(_BLOCK * factor, step), round_up(max(folder.network.context()), step)
+    def _align_short(self, utterance: Transcribed, frames: Frames, decoy: Transcribed | None) -> Alignment:
+        """The score is that of the whole text, with no gaps."""
+        tracker = self._tracker(utterance)
+        track = tracker.follow([frames])
+        score = track.score() if track.is_whole(len(utterance.words)) else tracker.forced_score(frames)
+        decoy_score = self._tracker(decoy).forced_score(frames) if decoy and score < CLEAR_SCORE else None
+        return replace(self._alignment(utterance, track, score, score >= LOWEST_SCORE), decoy_score=decoy_score)
 
-        def rows() -> Iterator[Array]:
-            for start in range(0, len(feats), size):
-                first, end = max(start - margin, 0), start + size + margin
-                online = None if ivectors is None else ivectors[first // period : end // period]
-                outputs = folder.network.compute(
-                    feats[first:end], online, frame_subsampling_factor=factor, online_ivector_period=period
-                )
-                yield from outputs[(start - first) // factor :][: size // factor]
+    def _align_long(self, utterance: Transcribed, progress: Progress) -> Alignment:
+        """The text fits if it accounts for much of the speech, or the speech for much of the text."""
+        outputs = _without_bias(_unadapted(self._corpus.folder).outputs(utterance.recording), progress)
+        track = self._tracker(utterance).follow(self._background.frames(outputs))
+        alignment = self._alignment(utterance, track, track.score(), fits=False)
+        words = sum(stretch.stop - stretch.first for stretch in alignment.stretches)
+        seconds = sum(stretch.end - stretch.start for stretch in alignment.stretches)
+        return replace(alignment, fits=max(words / max(len(utterance.words), 1), seconds / utterance.seconds) >= 1 / 3)
 
-        return ceil_div(len(feats), factor), rows()
+    def _tracker(self, utterance: Transcribed) -> Tracker:
+        known = iter(self._language.sentence([word for word in utterance.words if word.spelling]))
+        sentence: Sentence = [next(known) if word.spelling else [] for word in utterance.words]
+        return Tracker(self._language.phonetics, sentence)
 
-    def _align(self, utterance: Transcribed, frames: int, outputs: Iterable[Array]) -> Alignment:
-        graph = self._language.phonetics.numerator(self._language.sentence(utterance.words))
-        if graph.fewest_frames > frames:
-            return Alignment(utterance.key, [], [], -np.inf)
-        search, free_gains = ForcedSearch(graph, frames), []
-        self._free_search.restart()
-        for output in outputs:
-            search.advance(output)
-            free_gains.append(self._free_search.advance(output))
-        path = search.best_path()
-        window = min(round(_SCORE_SECONDS / self._material.output_shift), frames)
-        score = np.convolve(path.gains - free_gains, np.ones(window), "valid").min()
-        return Alignment(utterance.key, *self._spans(utterance, graph, path.states), min(float(score), 0.0))
+    def _alignment(self, utterance: Transcribed, track: Track, score: float, fits: bool) -> Alignment:
+        reader = TrackReader(track, utterance, self._corpus.output_shift)
+        parts = reader.words(), reader.phones(self._language.phone_names), reader.unwritten(), reader.stretches()
+        return Alignment(utterance.recording, utterance.seconds, *parts, score, fits)
 
-    def _spans(self, utterance: Transcribed, graph: TranscriptGraph, states: Array) -> tuple[list[Span], list[Span]]:
-        """The words and the phones."""
-        last_frames = np.flatnonzero(states < len(graph.phone))
-        ends, edges = states[last_frames], (np.append(0, last_frames + 1) * self._material.output_shift).tolist()
-        names = self._language.phone_names
-        phones = [Span(names[phone], *edges[n : n + 2]) for n, phone in enumerate(graph.phone[ends].tolist())]
-        words = []
-        for place, pairs in groupby(zip(graph.word[ends].tolist(), phones), key=lambda pair: pair[0]):
-            inside = [phone for _, phone in pairs]
-            if place != NO_WORD:
-                words.append(Span(utterance.words[place].text, inside[0].start, inside[-1].end))
-        return words, phones
+
+def _decoys(utterances: Sequence[Transcribed]) -> Iterator[Transcribed | None]:
+    """For each utterance, one with another text of about the same length: in turn a shorter and a longer."""
+    texts = sorted({each.text: each for each in utterances}.values(), key=lambda each: len(each.text))
+    places = {each.text: place for place, each in enumerate(texts)}
+    for number, utterance in enumerate(utterances):
+        place, step = places[utterance.text], 1 if number % 2 else -1
+        yield next((texts[other] for other in (place + step, place - step) if 0 <= other < len(texts)), None)
+
+
+def _unadapted(folder: ModelFolder) -> ModelFolder:
+    """The same model with its i-vector held at the prior.
+
+    An i-vector that is gathered over minutes of noise, pauses and several speakers makes the model miss whole
+    sentences that it hears at the start of an utterance.
+    """
+    if folder.front_end.extractor is None:
+        return folder
+    extractor, folder = copy.copy(folder.front_end.extractor), copy.copy(folder)
+    extractor.options = replace(extractor.options, posterior_scale=0.0)
+    folder.front_end = copy.copy(folder.front_end)
+    folder.front_end.extractor = extractor
+    return folder
+
+
+def _without_bias(blocks: Iterable[Array], progress: Progress) -> Iterator[Array]:
+    """Take off a share of each output's mean so far. A hard channel favours some pdfs throughout, silence above all."""
+    total, count = np.zeros(1), 0
+    for block in blocks:
+        total, count = total + block.sum(axis=0), count + len(block)
+        yield block - (_BIAS_SHARE * total / count).astype(np.float32)
+        progress.advance(len(block))
+
+
+def suspects(scores: dict[str, float]) -> list[str]:
+    return sorted((key for key in scores if scores[key] < LOWEST_SCORE), key=scores.__getitem__)

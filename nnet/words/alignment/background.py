@@ -16,7 +16,7 @@ import numpy as np
 from nnet.formats.fst import Fst
 from nnet.formats.io.stream import Array
 
-FILLER_MARGIN = -0.55  # of a frame of speech that the text does not have; between a wrong text's and a hard channel's
+FILLER_MARGIN = -0.6  # of a frame of speech that the text does not have; between a wrong text's and a hard channel's
 
 _FRAME_COST = np.log(2)  # what each frame costs in every graph
 _SMOOTHING = 5  # frames over which a pause is told from speech

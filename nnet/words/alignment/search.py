@@ -22,7 +22,7 @@ import numpy as np
 from nnet.formats.io.stream import Array
 from nnet.words.alignment.graphs import NO_WORD, TranscriptGraph
 
-GAP_COST = 12.0
+GAP_COST = 14.0
 _UNKNOWN_COST = 0.04  # for each frame of a word that the model lacks, so that it does not last for minutes
 
 GAP, UNKNOWN = -2, -3  # beside NO_WORD, which is silence, the frames of a path that are in no known word

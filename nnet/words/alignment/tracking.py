@@ -10,14 +10,13 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from nnet.formats.io.stream import Array
 from nnet.words.alignment.background import Frames
 from nnet.words.alignment.graphs import NO_WORD, Phonetics, Sentence
 from nnet.words.alignment.search import GAP, UNKNOWN, BestPath, GappedSearch
@@ -56,8 +55,41 @@ class Found(NamedTuple):
 class Track:
     words: list[Found] = field(default_factory=list)
     phones: list[Phone] = field(default_factory=list)
-    margin: list[float] = field(default_factory=list)  # by frame
     is_speech: list[bool] = field(default_factory=list)  # by frame
+    ends_in_gap: bool = True
+    margin: float = 0.0  # the sum over the frames
+    spoken_frames: int = 0  # those that are speech, or are in a word
+
+    def score(self) -> float:
+        return self.margin / max(self.spoken_frames, 1)
+
+    def is_whole(self, num_words: int) -> bool:
+        """Whether it has all the words, and no gap."""
+        has_gap = self.ends_in_gap or any(word.after_gap for word in self.words)
+        return not has_gap and sum(word.stop - word.first for word in self.words) == num_words
+
+    def extend(self, window: Frames, path: BestPath, words: list[Found], frames: int) -> None:
+        """Add the first so many frames of a window, with the words that were kept in them. All else is a gap."""
+        offset, is_speech = len(self.is_speech), window.is_speech[:frames]
+        is_kept = np.arange(frames) < (words[-1].end if words else 0)
+        self.ends_in_gap = bool((path.word[:frames][~is_kept] != NO_WORD).any())
+        is_kept |= not self.ends_in_gap
+        self.words += [word._replace(start=word.start + offset, end=word.end + offset) for word in words]
+        ends = (np.flatnonzero(is_kept & (path.ends_phone | (path.phone == 0))[:frames]) + 1).tolist()
+        phones = (Phone(int(path.phone[end - 1]), offset + start, offset + end) for start, end in pairwise([0, *ends]))
+        self.phones += [phone for phone in phones if phone.phone]
+        self.is_speech += is_speech.tolist()
+        self.margin += float(window.filler_margin[:frames].sum() + path.gain[:frames][is_kept].sum())
+        self.spoken_frames += int((is_speech | (is_kept & (path.word[:frames] >= 0))).sum())
+
+    def keep_in_order(self) -> None:
+        """Drop the fewest words, with their phones, so that the rest are in the text's order."""
+        kept = _in_order(self.words)
+        is_dropped = np.zeros(len(self.is_speech), bool)
+        for start, end in {(word.start, word.end) for word in self.words} - {(word.start, word.end) for word in kept}:
+            is_dropped[start:end] = True
+        self.ends_in_gap |= bool(kept) and kept[-1].end < self.words[-1].end
+        self.words, self.phones = kept, [phone for phone in self.phones if not is_dropped[phone.start]]
 
 
 @dataclass(frozen=True)
@@ -91,12 +123,16 @@ class Tracker:
         self._phonetics, self._sentence = phonetics, sentence
         self._phones_before = np.cumsum([0, *(min(map(len, word), default=0) for word in sentence)])
 
-    def forced_margin(self, frames: Frames) -> Array | None:
-        """Each frame's margin if just the whole text is spoken; None if there are too few frames for that."""
+    def forced_score(self, frames: Frames) -> float:
+        """The score if the whole text is spoken and nothing else; -infinity if there are too few frames for that."""
         if self._phones_before[-1] > len(frames.gains):
-            return None
-        path = self._passage(0, self._phones_before[-1]).search.best_path(frames.gains, forced=True)
-        return path and path.gain + frames.filler_margin
+            return -np.inf
+        passage, track = self._passage(0, self._phones_before[-1]), Track()
+        path = passage.search.best_path(frames.gains, forced=True)
+        if path is None:
+            return -np.inf
+        track.extend(frames, path, list(passage.words_on(path)), len(frames.gains))
+        return track.score()
 
     def follow(self, blocks: Iterable[Frames]) -> Track:
         track, next_word, is_lost, doubts = Track(), 0, False, 0
@@ -118,10 +154,10 @@ class Tracker:
             else:
                 words = _settled(words)
                 kept = words[-1].end if words else WINDOW - _PROBE
-            _extend(track, window, path, words, kept)
+            track.extend(window, path, words, kept)
             next_word, is_lost = words[-1].stop if words else next_word, not words
             ahead = ahead.select(slice(kept, None))
-        track.words = _in_order(track.words)
+        track.keep_in_order()
         return track
 
     def _search(self, window: Frames, first: int, is_lost: bool, is_last: bool) -> tuple[BestPath, list[Found]]:
@@ -198,19 +234,6 @@ def _settled(words: list[Found]) -> list[Found]:
         if words[count - 1].end < words[count].start:
             return settled[:count]
     return settled
-
-
-def _extend(track: Track, window: Frames, path: BestPath, words: list[Found], frames: int) -> None:
-    """Add the first so many frames of a window, with the words that were found in them."""
-    offset = len(track.margin)
-    if words:
-        track.words += [word._replace(start=word.start + offset, end=word.end + offset) for word in words]
-        is_last_frame = path.ends_phone[:frames] | (path.phone[:frames] == 0)
-        ends = (np.flatnonzero(is_last_frame) + 1).tolist()
-        phones = (Phone(int(path.phone[end - 1]), offset + start, offset + end) for start, end in zip([0, *ends], ends))
-        track.phones += [phone for phone in phones if phone.phone]
-    track.margin += (window.filler_margin + (path.gain if words else 0))[:frames].tolist()
-    track.is_speech += window.is_speech[:frames].tolist()
 
 
 def _in_order(words: list[Found]) -> list[Found]:

@@ -1,0 +1,1 @@
+"""Words with their times, as aligning and transcribing give them, and the files that hold them."""
