@@ -51,21 +51,26 @@ class Aligner:
                     yield self._alignment(utterance, Track(), -np.inf, fits=False)
 
     def _align_short(self, utterance: Transcribed, frames: Frames, decoy: Transcribed | None) -> Alignment:
-        """The score is that of the whole text, with no gaps."""
+        """The score is that of the whole text, with no gaps.
+
+        On a hard channel gaps open by chance. So they are believed only if the rest is clear, or the text cannot fit.
+        """
         tracker = self._tracker(utterance)
         track = tracker.follow([frames])
-        score = track.score() if track.is_whole(len(utterance.words)) else tracker.forced_score(frames)
-        decoy_score = self._tracker(decoy).forced_score(frames) if decoy and score < CLEAR_SCORE else None
-        return replace(self._alignment(utterance, track, score, score >= LOWEST_SCORE), decoy_score=decoy_score)
+        forced = track if track.is_whole(len(utterance.words)) else tracker.force(frames)
+        score = _score(forced)
+        if forced and score >= LOWEST_SCORE and not track.is_clear():
+            track = forced
+        alignment = self._alignment(utterance, track, score, fits=False)
+        fits = score >= LOWEST_SCORE and not alignment.unspoken and not alignment.unwritten
+        decoy_score = _score(self._tracker(decoy).force(frames)) if decoy and score < CLEAR_SCORE else None
+        return replace(alignment, fits=fits, decoy_score=decoy_score)
 
     def _align_long(self, utterance: Transcribed, progress: Progress) -> Alignment:
-        """The text fits if it accounts for much of the speech, or the speech for much of the text."""
         outputs = _without_bias(_unadapted(self._corpus.folder).outputs(utterance.recording), progress)
         track = self._tracker(utterance).follow(self._background.frames(outputs))
         alignment = self._alignment(utterance, track, track.score(), fits=False)
-        words = sum(stretch.stop - stretch.first for stretch in alignment.stretches)
-        seconds = sum(stretch.end - stretch.start for stretch in alignment.stretches)
-        return replace(alignment, fits=max(words / max(len(utterance.words), 1), seconds / utterance.seconds) >= 1 / 3)
+        return replace(alignment, fits=alignment.is_much_covered)
 
     def _tracker(self, utterance: Transcribed) -> Tracker:
         known = iter(self._language.sentence([word for word in utterance.words if word.spelling]))
@@ -76,6 +81,10 @@ class Aligner:
         reader = TrackReader(track, utterance, self._corpus.output_shift)
         parts = reader.words(), reader.phones(self._language.phone_names), reader.unwritten(), reader.stretches()
         return Alignment(utterance.recording, utterance.seconds, *parts, score, fits)
+
+
+def _score(track: Track | None) -> float:
+    return track.score() if track else -np.inf
 
 
 def _decoys(utterances: Sequence[Transcribed]) -> Iterator[Transcribed | None]:

@@ -36,6 +36,7 @@ class Alignment(TimedText):
 
     `score` is the transcript's margin over the background model, for a frame of speech. It is -infinity if the
     utterance is too short for its transcript. Where it is doubtful, `decoy_score` is that of another utterance's text.
+    A short utterance `fits` if its score is high enough and nothing is left over; a long one, if it is much covered.
     """
 
     phones: list[Span]
@@ -49,6 +50,13 @@ class Alignment(TimedText):
     def unspoken(self) -> list[TimedWord]:
         """The words that were not found."""
         return [word for word in self.words if word.start is None]
+
+    @property
+    def is_much_covered(self) -> bool:
+        """Whether the stretches hold a third of the words, or a third of the audio."""
+        words = sum(stretch.stop - stretch.first for stretch in self.stretches)
+        seconds = sum(stretch.end - stretch.start for stretch in self.stretches)
+        return bool(self.stretches) and (3 * words >= len(self.words) or 3 * seconds >= self.seconds)
 
     def tiers(self) -> dict[str, list[Span]]:
         return {**super().tiers(), "phones": self.phones, "unwritten": self.unwritten}

@@ -16,6 +16,7 @@ from nnet.words.alignment.alignment import Alignment
 CLEAR_SCORE = -0.45
 LOWEST_SCORE = -0.9  # of a transcript that fits, even on a hard channel
 
+_PLAUSIBLE_SCORE = -0.7  # a hard channel's median is above this, and that of wrong texts is below
 _FEWEST_WINS = 2 / 3  # the share of a hard channel's transcripts that are clear, or beat their decoys
 _SUSPECT_SPREADS, _SUSPECT_GAP = 5, 0.4  # a suspect is below the median by so many median deviations, and by so much
 
@@ -35,12 +36,22 @@ def mismatch(alignments: Sequence[Alignment]) -> str:
     seconds = np.array([each.seconds for each in judged])
     if not seconds.sum():
         return ""
-    clear = np.array([each.fits and each.decoy_score is None for each in judged])
-    wins = np.array([each.decoy_score is not None and each.score > each.decoy_score for each in judged])
-    if np.average(clear, weights=seconds) >= 1 / 2 or np.average(clear | wins, weights=seconds) >= _FEWEST_WINS:
+    if np.average([_is_plausible(each) for each in judged], weights=seconds) >= 1 / 2:
+        return ""
+    if np.average([_beats_decoy(each) for each in judged], weights=seconds) >= _FEWEST_WINS:
         return ""
     return (
-        f"most transcripts do not fit their audio: only {clear.sum()} of {len(judged)} clearly do, and the others fit "
-        "no better than another recording's text; check that each transcript belongs to its recording, and that the "
-        "model is of this language"
+        f"most transcripts do not fit their audio: {sum(not each.fits for each in judged)} of {len(judged)} fail, and "
+        "together they fit no better than other text would; check that each transcript belongs to its recording, and "
+        "that the model is of this language"
     )
+
+
+def _is_plausible(alignment: Alignment) -> bool:
+    """A text that is right in part belongs to its recording, though it does not fit as a whole."""
+    is_partly_right = alignment.is_much_covered and bool(alignment.unspoken or alignment.unwritten)
+    return is_partly_right or (alignment.fits and alignment.score >= _PLAUSIBLE_SCORE)
+
+
+def _beats_decoy(alignment: Alignment) -> bool:
+    return _is_plausible(alignment) if alignment.decoy_score is None else alignment.score > alignment.decoy_score

@@ -31,6 +31,7 @@ _FULL_PROBES = 4  # after so many doubtful windows in a row, only one in so many
 # A run is a part of a path between gaps. Chance alone gives one the less gain, the less text there is to choose from.
 _CONVINCING_NEARBY = 25.0
 _CONVINCING_ANYWHERE = 35.0
+_CLEAR_GAIN = 0.55  # for a frame
 _CERTAIN = 80.0  # even in a text of few different words, such as digits
 
 
@@ -67,6 +68,10 @@ class Track:
         """Whether it has all the words, and no gap."""
         has_gap = self.ends_in_gap or any(word.after_gap for word in self.words)
         return not has_gap and sum(word.stop - word.first for word in self.words) == num_words
+
+    def is_clear(self) -> bool:
+        """Whether the model hears the words that were found as well as it hears ordinary speech."""
+        return sum(word.gain - _CLEAR_GAIN * (word.end - word.start) for word in self.words) > 0
 
     def extend(self, window: Frames, path: BestPath, words: list[Found], frames: int) -> None:
         """Add the first so many frames of a window, with the words that were kept in them. All else is a gap."""
@@ -123,16 +128,16 @@ class Tracker:
         self._phonetics, self._sentence = phonetics, sentence
         self._phones_before = np.cumsum([0, *(min(map(len, word), default=0) for word in sentence)])
 
-    def forced_score(self, frames: Frames) -> float:
-        """The score if the whole text is spoken and nothing else; -infinity if there are too few frames for that."""
+    def force(self, frames: Frames) -> Track | None:
+        """The track if the whole text is spoken and nothing else; None if there are too few frames for that."""
         if self._phones_before[-1] > len(frames.gains):
-            return -np.inf
+            return None
         passage, track = self._passage(0, self._phones_before[-1]), Track()
         path = passage.search.best_path(frames.gains, forced=True)
         if path is None:
-            return -np.inf
+            return None
         track.extend(frames, path, list(passage.words_on(path)), len(frames.gains))
-        return track.score()
+        return track
 
     def follow(self, blocks: Iterable[Frames]) -> Track:
         track, next_word, is_lost, doubts = Track(), 0, False, 0
