@@ -121,4 +121,5 @@ def _without_bias(blocks: Iterable[Array], progress: Progress) -> Iterator[Array
 
 
 def suspects(scores: dict[str, float]) -> list[str]:
-    return sorted((key for key in scores if scores[key] < LOWEST_SCORE), key=scores.__getitem__)
+    lowest = np.median(list(scores.values())) - 0.2
+    return sorted((key for key in scores if scores[key] < lowest), key=scores.__getitem__)

@@ -18,7 +18,7 @@ LOWEST_SCORE = -0.9  # of a transcript that fits, even on a hard channel
 
 _PLAUSIBLE_SCORE = -0.7  # a hard channel's median is above this, and that of wrong texts is below
 _FEWEST_WINS = 2 / 3  # the share of a hard channel's transcripts that are clear, or beat their decoys
-_SUSPECT_SPREADS, _SUSPECT_GAP = 5, 0.4  # a suspect is below the median by so many median deviations, and by so much
+_SUSPECT_SPREADS, _SUSPECT_GAP = 5, 0.2  # a suspect is below the median by so many median deviations, and by so much
 
 
 def suspects(alignments: Sequence[Alignment]) -> list[str]:
