@@ -97,7 +97,7 @@ def _peek_indexes(reader: Reader, count: int) -> tuple[bytes, tuple[range, ...]]
 
 
 def _decode_indexes(data: bytes, escaped_runs: tuple[range, ...]) -> NDArray[np.int32] | None:
-    """None if the bytes are damaged."""
+    """The (n, t, x) rows, or None if the bytes are damaged."""
     codes = np.frombuffer(data, np.int8)
     escapes = np.fromiter(chain.from_iterable(escaped_runs), np.intp)
     spelt_out = escapes[:, None] + np.arange(1, _ESCAPED_SIZE)

@@ -66,14 +66,14 @@ class ObjectiveResult(NamedTuple):
 @runtime_checkable
 class Objective(Protocol[Target]):
     def frames(self, supervision: Mapping[str, Supervision[Target]]) -> dict[str, Keys]:
-        """The outputs that it needs, and at which frames. They may be more than are supervised."""
+        """The outputs that the objective needs, and at which frames. They may be more than are supervised."""
 
     def __call__(
         self, outputs: Mapping[str, Matrix], supervision: Mapping[str, Supervision[Target]], differentiate: bool = True
     ) -> ObjectiveResult:
-        """Without `differentiate`, it gives just terms.
+        """The terms, and with `differentiate` the derivatives too.
 
-        It only reads the outputs, as backprop may need them. Their memory is used again, so it must copy any it keeps.
+        Do not change the outputs, as backprop may need them. Their memory is used again, so copy any that is kept.
         """
 
 

@@ -43,7 +43,7 @@ class Criterion(TargetNeeds, Protocol):
     name: str
 
     def __call__(self, output: str, y: Matrix, supervision: Supervision[TargetRows], dy: Matrix | None) -> Term:
-        """The value. Its derivative goes in `dy`, which starts as zeros."""
+        """The output's term. Its derivative goes in `dy`, which starts as zeros."""
 
 
 CriterionChoice: TypeAlias = str | ObjectiveFunction | Criterion  # a string is one of BUILT_IN
@@ -152,7 +152,7 @@ class Framewise:
 
     @classmethod
     def of(cls, network: Graph, choice: ObjectiveChoice = None, weights: Mapping[str, float] | None = None) -> Self:
-        """For the outputs that have `weights`, or else for all."""
+        """The objective of the outputs that have `weights`, or else for all."""
         own = network.objectives
         outputs = list(weights or own)
         chosen = choice if isinstance(choice, Mapping) else dict.fromkeys(outputs, choice)
@@ -225,7 +225,7 @@ class Framewise:
         return ObjectiveResult(terms, derivatives)
 
     def _weighted_sum(self, terms: Mapping[str, Term]) -> Term:
-        """It is reported for each target of the first output."""
+        """The outputs' terms times their weights. A log divides it by the first output's weight."""
         first = next(iter(terms.values()))
         value = first.value.device.zeros(1, 1)
         for name, term in terms.items():
@@ -242,8 +242,6 @@ class Framewise:
                     "ever. Add a LogSoftmaxComponent (an output-layer has one), or choose --objective=quadratic, or "
                     "--objective=linear if that is meant. A chain model trains with --den-fst, or by nnet-finetune"
                 )
-
-    warn_of_missing_softmax = refuse_unbounded
 
 
 def _criterion(choice: CriterionChoice) -> Criterion:

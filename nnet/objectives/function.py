@@ -46,7 +46,7 @@ class FunctionCriterion:
         return Term(y.device.matrix([[value]]), float(live.sum()))
 
     def _plain_targets(self, targets: TargetRows, live: np.ndarray) -> np.ndarray:
-        """In the same form for all minibatches."""
+        """The targets as labels or as dense rows, in the same form for all minibatches."""
         if isinstance(targets, np.ndarray):
             return targets.copy()
         are_labels = bool(len(targets.columns) == live.sum() and (targets.values == 1).all())
@@ -75,7 +75,7 @@ class FunctionCriterion:
 
 
 def _name_of(function: Callable[..., object]) -> str:
-    """A resumed run must have the same, so that of a partial includes its plain arguments."""
+    """The name that a resumed run must match. A partial's name includes its plain arguments."""
     if not isinstance(function, partial):
         return getattr(function, "__name__", type(function).__name__)
     arguments = [*enumerate(function.args), *function.keywords.items()]

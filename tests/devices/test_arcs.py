@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support.devices import stand_in_cupy
 from support.devices.arc_checks import (
     FRAMES,
     PDFS,
@@ -16,6 +15,7 @@ from support.devices.arc_checks import (
     check_sums,
     laid_out,
 )
+from support.devices.gpus import open_gpu
 
 import nnet.devices as d
 from nnet.devices.arcs.packing import SLICE, packed
@@ -23,7 +23,6 @@ from nnet.devices.cpu import CpuDevice
 from nnet.devices.device import ArcSums
 from nnet.devices.gpu.arcs import arc_calls
 from nnet.devices.gpu.counting import CountingDevice
-from nnet.devices.gpu.cuda.device import CudaDevice
 from nnet.devices.gpu.geometry import gpu_geometry
 
 SEQUENCES = st.sampled_from([1, 3, 8, 19, 32, 70])
@@ -46,8 +45,7 @@ def test_recursions(device, sequences, shared, in_logs, backward):
 @pytest.fixture
 def stand_in(monkeypatch):
     """It runs the GPU's form of each program, on OpenCL."""
-    stand_in_cupy.install(monkeypatch)
-    return CudaDevice("cuda:0")
+    return open_gpu("stand-in", monkeypatch)
 
 
 def test_the_forms_for_a_gpu(stand_in):

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.chain_cases import PDFS, USUAL, acceptor, judge, random_case, random_graph, transcript  # noqa: F401
-from support.devices import stand_in_cupy
+from support.chain_cases import PDFS, USUAL, judge, random_case, random_graph, transcript
+from support.devices.gpus import open_gpu
 
 from nnet.devices import get_device
 from nnet.devices.gpu.counting import CountingDevice
-from nnet.devices.gpu.cuda.device import CudaDevice
 from nnet.devices.replay.routines import Replays
 from nnet.errors import ConfigError
 from nnet.indexes import frames
@@ -86,8 +85,7 @@ def test_the_reference_is_the_sum_over_every_path():
 @pytest.fixture
 def stand_in(monkeypatch):
     """It runs the GPU's form of each program, on OpenCL."""
-    stand_in_cupy.install(monkeypatch)
-    return CudaDevice("cuda:0")
+    return open_gpu("stand-in", monkeypatch)
 
 
 def test_the_form_for_a_gpu_is_the_sum_over_every_path(stand_in):

@@ -15,7 +15,7 @@ from nnet.devices.resources.guard import is_memory_error
 
 
 class CountingDevice(GpuDevice):
-    """It gets the launches that `cuda` would, or else `opencl`, each by itself: it has no graphs. It reads as zeros."""
+    """It is given the launches of `cuda`, or else of `opencl`, one by one. Every matrix reads as zeros."""
 
     def __init__(self, like_cuda: bool = True) -> None:
         super().__init__("counting", gpu_geometry(max_threads=1024, shared_bytes=227 << 10), (), is_memory_error)

@@ -39,7 +39,7 @@ def read_binary_fst(reader: Reader) -> Fst:
 
 
 def read_fst_body(reader: Reader, header: FstHeader) -> Fst:
-    """What follows `header`."""
+    """The states and arcs that follow `header`."""
     if header.layout not in BODY_READERS:
         known = ", ".join(BODY_READERS)
         raise FormatError(f"{reader.name}: this is an FST of type {shown(header.layout)}; expected one of {known}")

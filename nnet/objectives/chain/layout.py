@@ -1,4 +1,4 @@
-"""A network's output has a row for each frame of each sequence. On a CPU, sums over arcs want them side by side.
+"""A network's output has a row for each frame of each sequence. A CPU wants the sequences side by side.
 
 These selections work on whole frames: rows that hold `width` numbers for each sequence in turn. They take some
 columns of each sequence, `columns[sequence, i]`, where -1 gives a 0. Their transposes put the numbers back.

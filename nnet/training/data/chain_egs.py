@@ -23,14 +23,14 @@ from nnet.objectives.chain.splitting import split_sequences
 from nnet.training.data.egs import merge_ios, shape_of_ios
 from nnet.training.data.minibatch import Minibatch, Rows, common_count
 
-_NOT_FOR_THE_NETWORK = "__"  # starts the name of such an input
+_NOT_FOR_THE_NETWORK = "__"  # starts the name of an input that no node reads
 _OLD_POSTERIORS = "__LWF-posteriors"
 
 log = logging.getLogger("nnet")
 
 
 class ChainEgs:
-    """Those of nnet3-chain-get-egs and nnet3-chain-e2e-get-egs, merged or not. The members are `EgsFormat`'s."""
+    """The `EgsFormat` of nnet3-chain-get-egs and nnet3-chain-e2e-get-egs, merged or not."""
 
     kind = "chain"
 
@@ -99,7 +99,7 @@ class ChainEgs:
     def _supervision(
         self, outputs: Sequence[ChainOutput], old_posteriors: Rows | None
     ) -> Supervision[ChainSupervision]:
-        """Of one output, for all the examples."""
+        """The supervision of one output, from all the examples."""
         first = outputs[0].supervision
         for output in outputs:
             self._check_pdfs(output)
@@ -161,7 +161,7 @@ def _acceptors(output: ChainOutput) -> FstList:
 
 
 def _deriv_weights(output: ChainOutput) -> np.ndarray:
-    """[frame, sequence]"""
+    """The weights by [frame, sequence]."""
     weights = np.ones(len(output.indexes), np.float32) if output.deriv_weights is None else output.deriv_weights
     return weights.reshape(-1, output.supervision.num_sequences)
 

@@ -35,7 +35,7 @@ class EgsFormat(Protocol[Eg]):
 
     @property
     def kind(self) -> str:
-        """Of the tables that hold them; see `read_table`."""
+        """The kind of table that holds these egs; see `read_table`."""
 
     @property
     def objective(self) -> Objective[Any]: ...
@@ -44,7 +44,7 @@ class EgsFormat(Protocol[Eg]):
         """Egs of equal shape can be merged."""
 
     def sequences(self, example: Eg) -> int:
-        """More than 1 if it is merged already."""
+        """The example's sequences: more than 1 if it is merged already."""
 
     def frame_shift(self, example: Eg, epoch: int, archive_number: int, /) -> int:
         """By how many frames the inputs move against the supervision, in the minibatch that this example starts."""
@@ -54,7 +54,7 @@ class EgsFormat(Protocol[Eg]):
 
 
 class OrdinaryEgs:
-    """Those of nnet3-get-egs. Whatever is not an input of the network is taken for targets.
+    """The egs of nnet3-get-egs. Whatever is not an input of the network is taken for targets.
 
     A run gives its `objective`. Without one, each output has its node's, as in Kaldi's programs of one pass.
     """
@@ -87,7 +87,7 @@ class OrdinaryEgs:
         return minibatch
 
     def _check_targets(self, minibatch: Minibatch, objective: Framewise) -> None:
-        """Here, an error can name the example."""
+        """The objective checks these too, but only here can an error name the example."""
         for name, supervision in minibatch.supervision.items():
             if name in objective.criteria and not objective.criteria[name].takes_any_targets:
                 fitted(name, supervision, self._outputs[name])
@@ -125,7 +125,7 @@ def read_egs(
 
 
 def shape_of_ios(ios: Sequence[NnetIo]) -> Hashable:
-    """It is equal for egs that `merge_ios` can merge."""
+    """A key that is equal for egs that `merge_ios` can merge."""
     return tuple(
         (name, indexes.tobytes(), values.shape[1], isinstance(values, SparseMatrix)) for name, indexes, values in ios
     )

@@ -1,4 +1,7 @@
-"""Sums over arcs, as LLVM IR. The lanes of a vector are sequences, and the sums stay in registers."""
+"""Sums over arcs, as LLVM IR. The lanes of a vector are sequences, and the sums stay in registers.
+
+A *band* is the few vectors of neighbouring sequences that one loop over the arcs serves.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,12 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from nnet.devices.arcs.semirings import Formula, Semiring, traced
+from nnet.devices.cpu.codegen.arguments import ArcArguments, read_arguments
 from nnet.devices.cpu.codegen.emitter import Emitter, Variable
 from nnet.devices.cpu.codegen.kernel_code import inline
 from nnet.devices.cpu.host import Host
 from nnet.integers import ceil_div
 
-# frames, sequences, targets; the six tables; (address, step per frame) of out, left, right and the totals
-ARGUMENTS = "17q"
 _MAX_VECTORS = 4
 
 
@@ -41,10 +43,8 @@ class _ArcWriter:
     def __init__(self, variant: Variant, host: Host) -> None:
         e = self.e = Emitter(host)
         self.variant, self.semiring, self.width = variant, variant.semiring, variant.vectors * e.lanes
-        self.frames, self.sequences, self.targets = (e.argument() for _ in range(3))
-        self.starts, self.left_items, self.right_items = (e.argument("ptr") for _ in range(3))
-        self.weights, self.shares, self.leaks = (e.argument("ptr") for _ in range(3))
-        self.out, self.left, self.right, self.totals = ((e.argument("ptr"), e.argument()) for _ in range(4))
+        args = read_arguments(e, ArcArguments)
+        self.frames, self.sequences, self.targets, self.tables, self.out, self.left, self.right, self.totals = args
         self.offsets = range(0, self.width, e.lanes)  # of each vector in the band
         self.first = ""  # the band's first sequence
         self.masks: list[str | None] = []
@@ -100,7 +100,7 @@ class _ArcWriter:
         read_arc = self.shared_arc if self.variant.shared else self.own_arcs
         with e.loop(0, self.targets) as target:
             sums = [[e.variable(e.floats, e.constant(start)) for start in self.semiring.empty] for _ in self.offsets]
-            with e.loop(e.lookup(self.starts, target), e.lookup(self.starts, e.add(target, 1))) as arc:
+            with e.loop(e.lookup(self.tables.starts, target), e.lookup(self.tables.starts, e.add(target, 1))) as arc:
                 for accumulators, *factors in zip(sums, *read_arc(arc, left, right)):
                     self.update(accumulators, self.semiring.add, *factors)
             values = [self.apply(self.semiring.finish, *map(e.get, accumulators))[0] for accumulators in sums]
@@ -110,13 +110,13 @@ class _ArcWriter:
     def shared_arc(self, arc: str, left: str, right: str) -> tuple[list[str], list[str], list[str]]:
         """The weight, and the left and right values, for each vector of the band."""
         e = self.e
-        weights = [e.broadcast(e.at(self.weights, arc))] * self.variant.vectors
-        left_item, right_item = e.lookup(self.left_items, arc), e.lookup(self.right_items, arc)
+        weights = [e.broadcast(e.at(self.tables.weights, arc))] * self.variant.vectors
+        left_item, right_item = e.lookup(self.tables.left, arc), e.lookup(self.tables.right, arc)
         return weights, self.load(left, left_item), self.load(right, right_item)
 
     def own_arcs(self, arc: str, left: str, right: str) -> tuple[list[str], list[str], list[str]]:
         """As `shared_arc`, where each lane has an arc of its own."""
-        tables = self.weights, self.left_items, self.right_items
+        tables = self.tables.weights, self.tables.left, self.tables.right
         weights, left_items, right_items = (self.load(self.e.at(table, self.first), arc) for table in tables)
         return weights, self.gather(left, left_items), self.gather(right, right_items)
 
@@ -138,12 +138,12 @@ class _ArcWriter:
         e, semiring = self.e, self.semiring
         running = [e.variable(e.floats, e.constant(semiring.zero)) for _ in self.offsets]
         with self.each_sum(frame) as (target, values):
-            share = e.broadcast(e.at(self.shares, target))
+            share = e.broadcast(e.at(self.tables.shares, target))
             for total, value in zip(running, values):
                 self.update([total], semiring.measure, value, share)
         totals, out = [e.get(total) for total in running], self.band_of(self.out, frame)
         self.store(self.band_of(self.totals, frame), "0", totals)
         with e.loop(0, self.targets) as target:
-            leak = e.broadcast(e.at(self.leaks, target))
+            leak = e.broadcast(e.at(self.tables.leaks, target))
             pairs = zip(self.load(out, target), totals)
             self.store(out, target, [self.apply(semiring.rescale, value, total, leak)[0] for value, total in pairs])
