@@ -1,7 +1,7 @@
 """What each call costs on an H200, in seconds. README.md says where each rate comes from.
 
 A kernel takes as long as the slowest of three things: moving its bytes, doing its arithmetic, and waiting. A thread
-waits for memory once in each turn of its loop, and only so many threads can wait at once.
+waits for memory once in each iteration of its loop, and only so many threads can wait at once.
 """
 
 from math import ceil
@@ -16,7 +16,7 @@ PROCESSORS, THREADS_EACH, GROUPS_EACH = 132, 2048, 32
 OPERATIONS = 30e12  # a second, without fused multiply-adds
 HOST_LINK = 50e9  # bytes a second, from page-locked memory
 LEAST_KERNEL, GAP = 2e-6, 1e-6  # a kernel that does nothing, and the pause between two
-NUMERATOR_TURNS = 16  # waits for memory in one frame of a numerator
+NUMERATOR_WAITS = 16  # waits for memory in one frame of a numerator
 DRIVER_TIME = {"launch": 20e-6, "graph": 50e-6, "copy": 20e-6, "side copy": 20e-6, "wait": 10e-6}  # on the host
 
 # From timings of single kernels
@@ -25,9 +25,9 @@ BLAS_FLOPS = {"float32": 45e12, "tf32": 200e12, "bf16": 450e12}
 STAGED_ARC, SLICED_ARC = 1.10e-3 / (50 * 96_004), 1.55e-3 / (50 * 96_004)  # with and without shared memory
 
 # Fitted to the profiles of whole steps
-LOOP_TURN = 0.28e-6
-SUM_TURN = 0.04e-6  # the loads of a plain sum are unrolled
-TILE_TURN = 3.3e-6  # 16 terms of the tiled product
+MEMORY_WAIT = 0.28e-6
+SUM_TERM = 0.04e-6  # the loads of a plain sum are unrolled
+TILE_STEP = 3.3e-6  # 16 terms of the tiled product
 TILED_FLOPS = 13e12
 BLAS_CALL = 7e-6
 BATCHED_TERM = {"float32": 0.035e-6, "tf32": 0.02e-6, "bf16": 0.01e-6}  # bf16's is a guess
@@ -78,27 +78,27 @@ def traced_kernel(settings, groups, lanes, given):
     moved += 4 * sum(result.summed for result in trace.results) * ceil(rows / given["height"]) * cols
     operations = sum(step.varies for step in trace.lowered().code) * rows * cols
     height, sweeps = min(given["height"], rows), 1 + len(trace.stages())
-    turns = ceil(height / 4) if by_columns else height * ceil(given["width"] / lanes) * sweeps
-    return Work(groups, moved, operations / OPERATIONS, turns * LOOP_TURN)
+    steps = ceil(height / 4) if by_columns else height * ceil(given["width"] / lanes) * sweeps
+    return Work(groups, moved, operations / OPERATIONS, steps * MEMORY_WAIT)
 
 
 def column_sums(settings, groups, lanes, given):
     terms = ceil(min(given["height"], given["rows"]) * given["width"] / lanes)
-    return Work(groups, 4 * given["rows"] * given["cols"], 0, LOOP_TURN + terms * SUM_TURN)
+    return Work(groups, 4 * given["rows"] * given["cols"], 0, MEMORY_WAIT + terms * SUM_TERM)
 
 
 def gather(settings, groups, lanes, given):
     """Each target is taken to have one source. A thread waits for its index, and then for the number."""
     size = number_size(settings, "in") + (1 + given["add"]) * number_size(settings, "out")
-    turns = 1 + 2 * min(given["height"], given["rows"])
-    return Work(groups, size * given["rows"] * given["cols"], 0, turns * LOOP_TURN)
+    steps = 1 + 2 * min(given["height"], given["rows"])
+    return Work(groups, size * given["rows"] * given["cols"], 0, steps * MEMORY_WAIT)
 
 
 def tiled_product(settings, groups, lanes, given):
     tile, rows, cols, terms = settings[0], given["rows"], given["cols"], given["depth"] * given["repeats"]
-    results, turns = groups / (given["down"] * given["across"]), given["repeats"] * ceil(given["depth"] / tile.depth)
-    flops = 2 * groups * tile.height * tile.width * turns * tile.depth
-    return Work(groups, 4 * results * (rows * cols + (rows + cols) * terms), flops / TILED_FLOPS, turns * TILE_TURN)
+    results, steps = groups / (given["down"] * given["across"]), given["repeats"] * ceil(given["depth"] / tile.depth)
+    flops = 2 * groups * tile.height * tile.width * steps * tile.depth
+    return Work(groups, 4 * results * (rows * cols + (rows + cols) * terms), flops / TILED_FLOPS, steps * TILE_STEP)
 
 
 def arc_sums(settings, groups, lanes, given):
@@ -106,7 +106,7 @@ def arc_sums(settings, groups, lanes, given):
     form, frames = settings[0], ceil(given["frames"] / given["splits"])
     moved = 4 * given["frames"] * given["sequences"] * (given["targets"] + given["left_items"] + given["right_items"])
     if not form.sliced:
-        return Work(groups, moved, 0, frames * ceil(given["targets"] / lanes) * NUMERATOR_TURNS * LOOP_TURN)
+        return Work(groups, moved, 0, frames * ceil(given["targets"] / lanes) * NUMERATOR_WAITS * MEMORY_WAIT)
     arcs = (given["tables"].uploaded.size - given["arcs_at"]) / (4 if form.wide else 2)
     each = frames * arcs * (STAGED_ARC if form.shared_floats else SLICED_ARC)
     return Work(groups, moved, ceil(groups / PROCESSORS) * each, 0)
@@ -114,7 +114,7 @@ def arc_sums(settings, groups, lanes, given):
 
 def pick(settings, groups, lanes, given):
     """Each number of the wide matrix costs a transfer of 32 bytes."""
-    return Work(groups, (4 + 32) * given["rows"] * given["cols"], 0, 2 * LOOP_TURN)
+    return Work(groups, (4 + 32) * given["rows"] * given["cols"], 0, 2 * MEMORY_WAIT)
 
 
 PROGRAMS = {

@@ -23,7 +23,7 @@ NETWORKS = ["tdnnf", "lstm", "cnn", "xvector"]
 CHAIN = ["chain-full", "chain-large"]
 JOBS = [*CHAIN, *(f"{task}-{name}" for task in ("train", "compute") for name in NETWORKS)]
 MORE_JOBS = ["train-xvector-chunks", *(f"compute-{name}" for name in CHAIN)]
-COLUMNS = ["elapsed", "busy", "cuBLAS", "launches", "GFLOP", "host", "reading"]
+COLUMNS = ["elapsed", "busy", "cuBLAS", "launches", "GFLOP", "reading", "step", "helpers"]
 WARM_STEPS, STEPS = 24, 16  # the natural gradient's updates settle to one step in four
 WARM_ROUNDS, ROUNDS = 3, 1
 
@@ -31,9 +31,10 @@ WARM_ROUNDS, ROUNDS = 3, 1
 class Result(NamedTuple):
     prediction: Prediction  # of all the units
     units: int
-    flops: float  # these three are for one unit
-    host: float
-    reading: float
+    flops: float  # from here on, for one unit
+    reading: float  # CPU seconds
+    step: float  # of the thread that drives the device
+    helpers: float  # of all other threads
 
 
 def realistic_eigh(matrices, eigh=np.linalg.eigh):
@@ -58,12 +59,14 @@ def measure(job, precision, den_fst=None, chain_egs=None):
         unit()
     gc.collect()  # or the garbage of the first steps and of earlier jobs would count as host time
     device.synchronize()
-    first_event, flops, start = len(device.events) - 1, device.flops, time.process_time()
+    first_event, flops = len(device.events) - 1, device.flops
+    all_threads, this_thread = time.process_time(), time.thread_time()
     for _ in range(units):
         unit()
     device.synchronize()
-    host = (time.process_time() - start) / units
-    return Result(device.predict(first_event), units, (device.flops - flops) / units, host, reading)
+    step = (time.thread_time() - this_thread) / units
+    helpers = max(0, (time.process_time() - all_threads) / units - step)
+    return Result(device.predict(first_event), units, (device.flops - flops) / units, reading, step, helpers)
 
 
 def report(job, precision, result, kernels):
@@ -71,7 +74,7 @@ def report(job, precision, result, kernels):
     busy = prediction.busy.total()
     predicted = [scale * each for each in (prediction.elapsed, busy, prediction.busy["cuBLAS"])]
     counted = [prediction.launches.total() / result.units, result.flops / 1e9]
-    figures = [*predicted, *counted, 1000 * result.host, 1000 * result.reading]
+    figures = [*predicted, *counted, 1000 * result.reading, 1000 * result.step, 1000 * result.helpers]
     print(f"{job:21}{precision:8}" + "".join(f"{figure:10.1f}" for figure in figures), flush=True)
     for name, seconds in prediction.busy.most_common(kernels):
         print(f"{'':39}{scale * seconds:10.2f}{prediction.launches[name] / result.units:20.1f}  {name[:80]}")
@@ -89,7 +92,7 @@ def main():
         parser.error(f"unknown job {unknown.pop()}")
     logging.getLogger("nnet").setLevel(logging.ERROR)  # the networks are untrained, which does not matter here
     print("For each minibatch, or 100,000 frames. No GPU has run: the first three columns are predictions.")
-    print(f"{'':29}{'PREDICTED ms, H200':>30}{'counted':>20}{'CPU ms here':>20}")
+    print(f"{'':29}{'PREDICTED ms, H200':>30}{'counted':>20}{'MEASURED CPU ms, this host':>30}")
     print(f"{'':29}" + "".join(f"{word:>10}" for word in COLUMNS))
     for job in args.jobs:
         for precision in args.precisions:

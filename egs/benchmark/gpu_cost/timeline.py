@@ -65,6 +65,8 @@ class LoggingDevice(CountingDevice):
 
     def _launcher(self, name, program):
         def launch(groups, arguments):
+            if id(program) in self._unbatched:  # the table's memory may hold something else by the time of pricing
+                arguments = [arguments[0].uploaded, *arguments[1:]]
             call = Call(name, program, groups, arguments)
             if self._captured is None:
                 self._note("launch", [call])
@@ -161,5 +163,5 @@ class LoggingDevice(CountingDevice):
 def _table_rows(call):
     """The work-groups and arguments of each call in a batch. A row starts with the first of its work-groups."""
     table, count = call.arguments[:2]
-    rows = table.uploaded.ravel().view(np.int64).reshape(count, -1)
+    rows = table.ravel().view(np.int64).reshape(count, -1)
     return list(zip(np.diff(rows[:, 0], append=call.groups).tolist(), rows[:, 1:].tolist()))
