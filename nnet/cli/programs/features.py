@@ -1,4 +1,4 @@
-"""Compute MFCC or filterbank features, as compute-mfcc-feats and compute-fbank-feats do.
+"""Compute MFCC, filterbank, PLP or pitch features, as compute-mfcc-feats and its kin do.
 
 nnet-features --config=conf/mfcc.conf scp:wav.scp ark,scp:feats.ark,feats.scp
 nnet-features --type=fbank --num-mel-bins=80 --allow-downsample recordings/ ark:feats.ark

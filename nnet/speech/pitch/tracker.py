@@ -22,6 +22,7 @@ from nnet.speech.pitch.viterbi import Viterbi
 from nnet.speech.rows import append_rows, overlapping_rows
 
 _BLOCK = 512  # frames that are correlated at once
+_MOST_UNSETTLED = 2000  # frames whose pitch may still change; in digital silence, the paths never meet
 _ENERGY_TOLERANCE = 0.01  # a change of the signal's variance that is not worth a second search
 
 
@@ -166,7 +167,7 @@ class Tracker:
             self.track[-count:, 0] = np.vecdot(self._plain_nccf[-count:], self._lags.interpolation[states])
             self.track[-count:, 1] = 1 / self._lags.seconds[states]
         if self._early is None:
-            self._keep_latest(self._num_unsettled + 1)
+            self._keep_latest(min(self._num_unsettled + 1, _MOST_UNSETTLED))
 
     def _keep_latest(self, count: int) -> None:
         if (dropped := len(self._previous) - count) > 0:
