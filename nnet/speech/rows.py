@@ -1,4 +1,4 @@
-"""Ways of making a matrix without a copy."""
+"""Matrices that are viewed, grown or filtered in place, so that a long recording's rows are never held twice."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ class Decoder(Protocol):
 
 
 class PcmWav:
-    """It saves importing FFmpeg, and FFmpeg's probing of each file, which takes longer than a short file's features."""
+    """A direct read saves FFmpeg's import, and its probing, which takes longer than a short file's features."""
 
     def __init__(self, file: IO[bytes], header: wave.Wave_read, start: int) -> None:
         self._file, self._start = file, start

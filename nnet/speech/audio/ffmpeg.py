@@ -27,7 +27,7 @@ _SHORTEST_GAP, _LONGEST_GAP = 0.1, 3600  # seconds
 _OPUS_RATES = (8000, 12000, 16000, 24000)  # below the 48 kHz at which FFmpeg decodes all Opus
 _OPUS_FILTER_ZEROS = 24
 _SLACK = 0.01  # seconds by which a stated length may be too long: some writers round it, or count the header
-_PADDING_FRAMES = 3  # by which a lossy codec's may be longer still
+_PADDING_FRAMES = 3  # more that a lossy codec may state, for its encoder's padding
 _LONGEST_OGG_PAGE = 65_307  # bytes
 
 
@@ -109,7 +109,7 @@ class FfmpegDecoder:
         codec.thread_count = 1
         self._codec, self._decoded_rate = codec, codec.sample_rate
         self.rate, self.channels = self._decoded_rate, codec.channels
-        if codec.name == "opus":  # its header has the rate at which it was recorded
+        if codec.name == "opus":  # the Opus header has the rate at which it was recorded
             recorded = int.from_bytes((codec.extradata or b"")[12:16], "little")
             self.rate = recorded if recorded in _OPUS_RATES else self.rate
         self._decoded_length: int | None = None
@@ -158,13 +158,13 @@ class FfmpegDecoder:
         """Frames from before sample `first` to the end of the sound, each with the number of its first sample."""
         rate, frames = self._decoded_rate, self._frames()
         frame, position = next(frames, None), 0
-        can_seek = not self._codec.name.startswith("adpcm")  # whose times come from a rounded bit rate, and drift
+        can_seek = not self._codec.name.startswith("adpcm")  # ADPCM's times come from a rounded bit rate, and drift
         origin = frame.time if frame else None
         if can_seek and origin is not None and first > 2 * _RUN_IN * rate:
             frames = self._frames_after_seeking(origin + first / rate - _RUN_IN, origin + first / rate)
             frame = next(frames)
             position = round(((frame.time or 0) - origin) * rate)
-        longest = 0  # frame
+        longest = 0  # samples in a frame
         while frame is not None:
             if (frame.sample_rate, frame.layout.nb_channels) != (rate, self.channels):
                 raise FormatError(f"its rate or channels change at {position / rate:.2f} s: split it there")
@@ -202,7 +202,7 @@ class FfmpegDecoder:
                 try:
                     yield from packet.decode()
                 except av.InvalidDataError:
-                    if self._container.format.name != "mp3":  # where tags and padding come as packets too
+                    if self._container.format.name != "mp3":  # an MP3's tags and padding come as packets too
                         raise
         except av.FFmpegError:
             raise FormatError("the file is cut short, or damaged: some of its sound cannot be decoded") from None

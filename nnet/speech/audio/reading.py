@@ -24,7 +24,7 @@ log = logging.getLogger("nnet")
 
 _MAX_OVERSHOOT = 0.5  # seconds by which a segment may end after its recording, as in extract-segments
 _FAINT = FULL_SCALE / 100  # a channel whose peak is under this may be unused
-_LOUDER = 10  # it is, if another's peak is so many times as high, and not faint
+_LOUDER = 10  # a faint channel is unused if another is not faint, and peaks this many times as high
 
 
 class Sound(NamedTuple):

@@ -8,10 +8,12 @@ from nnet.options import Options, option
 
 
 class VadOptions(Options):
-    vad_energy_threshold: float = option(5.0, "a frame is loud if its log energy is over this, plus the next")
-    vad_energy_mean_scale: float = option(0.5, "times the utterance's mean log energy", at_least=0)
+    vad_energy_threshold: float = option(5.0, "a frame is loud if its log energy is over this plus a share of the mean")
+    vad_energy_mean_scale: float = option(0.5, "that share of the utterance's mean log energy", at_least=0)
     vad_frames_context: int = option(0, "a frame is judged with this many on each side", at_least=0)
-    vad_proportion_threshold: float = option(0.6, "it is voiced if this share of them is loud", at_least=0, at_most=1)
+    vad_proportion_threshold: float = option(
+        0.6, "a frame is voiced if this share of those frames is loud", at_least=0, at_most=1
+    )
 
 
 def voiced_frames(feats: np.ndarray, options: VadOptions) -> np.ndarray:

@@ -142,9 +142,8 @@ class ModelFolder:
     def inputs(self, audio: AudioLike, sample_rate: int | None = None, speaker: Speaker | None = None) -> Inputs:
         """The features and the online i-vectors that the network takes. A speaker model takes voiced frames only."""
         if self.layout.is_speaker_model:
-            return Inputs(
-                self._speech_frames(as_utterance(audio, sample_rate, self.sample_rate), self.xvector_options), None
-            )
+            utterance = as_utterance(audio, sample_rate, self.sample_rate)
+            return Inputs(self._speech_frames(utterance, self.xvector_options), None)
         return self.front_end.inputs(audio, sample_rate, speaker)
 
     def compute(

@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
 
 
 class FrontEnd:
-    """It holds no utterance's state, so streams and threads can share it."""
+    """A model's features, CMVN and extractor. It holds no utterance's state, so streams and threads can share it."""
 
     def __init__(self, features: Features, extractor: IvectorExtractor | None = None, cmvn: Cmvn | None = None) -> None:
         self.features, self.extractor, self.cmvn = features, extractor, cmvn
@@ -99,7 +99,7 @@ class FrontEndStream:
         return self._cmvn.push(feats, last) if self._cmvn else feats
 
     def update_speaker(self) -> None:
-        """Call it after the last i-vector has been estimated."""
+        """Hand the utterance's statistics to its speaker, once the last i-vector has been estimated."""
         if self._cmvn and self._speaker:
             self._speaker.input_cmvn = self._cmvn.speaker_stats
         if self.ivectors:
@@ -115,7 +115,7 @@ def _cmvn_stream(cmvn: Cmvn, speaker: Speaker) -> CmvnStream | UtteranceCmvnStre
 def front_end_of(
     layout: Layout, needs_ivectors: bool, overrides: Mapping[str, Any], input_dim: int | None = None
 ) -> FrontEnd:
-    """A folder's own, which resamples whatever it is given. It has no pitch if `input_dim` leaves no room for any."""
+    """A folder's front end, which resamples any rate. It has no pitch if `input_dim` leaves no room for any."""
     overrides = {"allow_downsample": True, "allow_upsample": True, **overrides}
     with located(str(layout.folder)):
         refuse_other_types(overrides, layout.feature_type, FEATURE_TYPES)
@@ -131,7 +131,7 @@ def front_end_of(
 
 
 def read_front_end(feature_type: str | None = None, **options: Any) -> FrontEnd:
-    """One that belongs to no folder. The keywords are those of `FRONT_END_OPTIONS`, and the default type is mfcc."""
+    """A front end without a folder. The keywords are those of `FRONT_END_OPTIONS`; the default type is mfcc."""
     split_keywords(options, *FRONT_END_OPTIONS)
     files = FileOptions(**among(options, FileOptions))
     if files.feature_type and feature_type not in (None, files.feature_type):

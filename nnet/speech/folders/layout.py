@@ -15,37 +15,16 @@ from nnet.network import Network
 from nnet.speech.confs import first_existing
 from nnet.speech.ivectors.extractor import ExtractorFiles
 
-_GRAPH_FILES = (
-    "HCLG.fst",
-    "HCLr.fst",
-    "Gr.fst",
-    "disambig_tid.int",
-    "words.txt",
-    "word_boundary.int",
-    "tree",
-    "den.fst",
-)
-_PHONE_FILES = tuple(
-    f"{name}.{suffix}"
-    for name in ("word_boundary", "align_lexicon", "optional_silence", "silence", "disambig")
-    for suffix in ("int", "txt", "csl")
-)
-_LANG_FILES = (
-    *_GRAPH_FILES,
-    *(
-        "phones.txt",
-        "optional_silence.int",
-        "silence.csl",
-        "align_lexicon.int",
-        "align_lexicon.txt",
-        "num_pdfs",
-        "lexicon.txt",
-        "lexiconp.txt",
-    ),
-    *("frame_subsampling_factor", "cmvn_opts", "online_cmvn"),
-)
-_RESCORING_FILES = (  # Vosk's
-    *("rescore/G.carpa", "rescore/G.fst", "rnnlm/final.raw", "rnnlm/word_feats.txt"),
+# What decoders read, by where it is looked for.
+_FSTS = ("HCLG.fst", "HCLr.fst", "Gr.fst", "den.fst")
+_GRAPH_FILES = (*_FSTS, "disambig_tid.int", "words.txt", "word_boundary.int", "tree")
+_PHONE_LISTS = ("word_boundary", "align_lexicon", "optional_silence", "silence", "disambig")
+_PHONE_FILES = tuple(f"{name}.{suffix}" for name in _PHONE_LISTS for suffix in ("int", "txt", "csl"))
+_LANG_FILES = ("phones.txt", "num_pdfs", "lexicon.txt", "lexiconp.txt")
+_TRAINING_FILES = ("frame_subsampling_factor", "cmvn_opts", "online_cmvn")
+_FOLDER_FILES = (
+    "conf/online_cmvn.conf",  # which cmvn_opts may name
+    *("rescore/G.carpa", "rescore/G.fst", "rnnlm/final.raw", "rnnlm/word_feats.txt"),  # Vosk's rescoring
     *("rnnlm/feat_embedding.final.mat", "rnnlm/special_symbol_opts.conf"),
 )
 
@@ -58,7 +37,7 @@ class ExtractorLayout:
 
 @dataclass
 class Layout:
-    """A path that is not None is needed, though it may not exist: see `missing`."""
+    """A path that is not None is one that the folder needs. It may not exist: see `missing`."""
 
     folder: Path
     kind: str
@@ -73,8 +52,7 @@ class Layout:
     stated_subsampling: int | None = None
     is_vosk: bool = False  # whether Vosk loads it as it is
     is_online: bool = True  # whether it is for an online decoder, whose resampler is not compute-mfcc-feats'
-    other_files: list[Path] = field(default_factory=list)
-    optional_files: list[Path] = field(default_factory=list)  # others that the folder's own decoder reads
+    other_files: list[Path] = field(default_factory=list)  # confs that the layout itself was read from
     # For x-vectors
     is_speaker_model: bool = False
     extract_config: Path | None = None
@@ -88,24 +66,15 @@ class Layout:
         """The one that the folder states; failing that, 3 for a chain model, as in nearly all of Kaldi's recipes."""
         if self.stated_subsampling or not _is_chain_model(network):
             return self.stated_subsampling or 1
-        logging.getLogger("nnet").info(
-            "%s: a chain model that states no frame-subsampling-factor: taking 3", self.folder
-        )
+        logging.getLogger("nnet").info("%s: taking a chain model's usual frame-subsampling-factor, 3", self.folder)
         return 3
 
     def missing(self, needs_ivectors: bool) -> list[Path]:
         return [path for path in self._needed(needs_ivectors) if not os.path.isfile(path)]
 
     def _needed(self, with_ivectors: bool) -> list[Path]:
-        needed = [
-            self.network,
-            *self.other_files,
-            self.feature_conf,
-            self.pitch_conf,
-            self.cmvn_stats,
-            self.cmvn_conf,
-            self.vad_conf,
-        ]
+        confs = self.feature_conf, self.pitch_conf, self.cmvn_conf, self.vad_conf
+        needed = [self.network, *self.other_files, *confs, self.cmvn_stats]
         if with_ivectors and self.extractor:
             needed += self.extractor.files
         return list(dict.fromkeys(filter(None, needed)))
@@ -128,12 +97,8 @@ class Layout:
 
     def find(self, *names: str) -> Path | None:
         """The first of these files, such as `tree` or `words.txt`, that is with the graph, the network or the lang."""
-        homes = (
-            self.graph_folder() or self.folder / "graph",
-            self.network.parent,
-            self.folder,
-            self.folder / "data/lang",
-        )
+        graph = self.graph_folder() or self.folder / "graph"
+        homes = graph, self.network.parent, self.folder, self.folder / "data/lang"
         paths = (place / name for name in names for home in homes for place in (home, home / "phones"))
         return next(filter(os.path.isfile, paths), None)
 
@@ -142,13 +107,15 @@ class Layout:
 
     def decoder_files(self) -> list[Path]:
         """Every file that a decoder, or nnet, reads from this folder. A conf may name one that lies outside it."""
-        files = [*self._needed(with_ivectors=True), *self.optional_files, *map(self.find, _LANG_FILES)]
+        anywhere = *_GRAPH_FILES, *_PHONE_FILES, *_LANG_FILES, *_TRAINING_FILES
+        files = [*self._needed(with_ivectors=True), *map(self.find, anywhere)]
         if place := self.graph_folder():
             files += [*(place / name for name in _GRAPH_FILES), *(place / "phones" / name for name in _PHONE_FILES)]
-        files += [self.folder / name for name in _RESCORING_FILES]
+        files += [self.folder / name for name in _FOLDER_FILES]
         return list(dict.fromkeys(path for path in files if path and os.path.isfile(path)))
 
     def shown(self, path: Path) -> str:
+        """The name that messages give to one of the folder's files."""
         return str(path.relative_to(self.folder) if path.is_relative_to(self.folder) else path)
 
 

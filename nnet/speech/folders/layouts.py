@@ -1,4 +1,4 @@
-"""Where each kind of model folder keeps its files. Nothing large is read here."""
+"""The kinds of model folder: how each is recognised, and where it keeps its files. Nothing large is read here."""
 
 from __future__ import annotations
 
@@ -29,19 +29,21 @@ def find_layout(folder: Path, given: FileOptions | None = None) -> Layout:
     """A folder that lacks some files is still known by the rest."""
     if not folder.is_dir():
         raise FormatError(f"{folder}: {'this is not a model folder' if folder.exists() else 'there is no such folder'}")
-    if (folder / "am").is_dir() or (folder / "conf/model.conf").exists():
+
+    def has(name: str) -> bool:
+        return os.path.exists(folder / name)
+
+    if (folder / "am").is_dir() or has("conf/model.conf"):
         layout = _vosk(folder)
-    elif (folder / "conf/online.conf").exists():
+    elif has("conf/online.conf"):
         layout = _kaldi_online(folder, folder)
     elif _is_zamia(folder):
         layout = _zamia(folder)
-    elif first_existing(*(folder / name for name in ("ivector_extractor", "ivector_extractor.conf"))):
+    elif has("ivector_extractor") or has("ivector_extractor.conf"):
         layout = _active_grammar(folder)
     elif nnet_dir := _xvector_nnet_dir(folder):
         layout = _kaldi_xvector(folder, nnet_dir)
-    elif (folder / "final.ext.raw").exists() or (
-        first_existing(folder / "mean.vec") and not first_existing(folder / "final.raw")
-    ):
+    elif has("final.ext.raw") or (has("mean.vec") and not has("final.raw")):
         layout = _vosk_speaker(folder)
     else:
         layout = _flat(folder)
@@ -62,7 +64,6 @@ def _find_training_settings(layout: Layout) -> None:
         layout.stated_subsampling = _number_in(stated)
     if not layout.cmvn_stats:
         layout.cmvn_conf = found("cmvn_opts")
-        layout.optional_files.append(layout.folder / "conf/online_cmvn.conf")  # which cmvn_opts may name
         if found("online_cmvn"):
             layout.cmvn_stats = found("global_cmvn.stats") or home / "global_cmvn.stats"
 

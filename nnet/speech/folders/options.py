@@ -17,12 +17,12 @@ class FileOptions(Options):
     """Files to use in place of a folder's own."""
 
     mfcc_config: Path | None = option(None, "a file of MFCC options, in place of the folder's")
-    fbank_config: Path | None = option(None, "likewise, for filterbank features")
-    online_pitch_config: Path | None = option(None, "likewise, for the pitch features that are appended to them")
+    fbank_config: Path | None = option(None, "a file of filterbank options, in place of the folder's")
+    online_pitch_config: Path | None = option(None, "a file of pitch options, in place of the folder's")
     ivector_extraction_config: Path | None = option(None, "an ivector_extractor.conf, in place of the folder's")
     vad_config: Path | None = option(None, "a file of compute-vad's options, in place of the folder's")
     mean_vec: Path | None = option(None, "the mean of the x-vectors, in place of the folder's mean.vec")
-    transform_mat: Path | None = option(None, "their transform, in place of the folder's transform.mat")
+    transform_mat: Path | None = option(None, "the x-vectors' transform, in place of the folder's transform.mat")
 
     def check(self) -> None:
         if self.mfcc_config and self.fbank_config:

@@ -16,7 +16,7 @@ _BATCH_FRAMES = 24_000  # of short utterances, which run together
 
 
 class RecurrentComputer:
-    """It has the `blocks` of a `PieceComputer`."""
+    """Gives `blocks` as a `PieceComputer` does. Short utterances run in batches, and a long one runs alone."""
 
     def __init__(self, front_end: FrontEnd, new_stream: Callable[[], Stream]) -> None:
         self._front_end, self._new_stream = front_end, new_stream

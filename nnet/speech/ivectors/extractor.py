@@ -21,7 +21,7 @@ from nnet.speech.rows import overlapping_rows
 
 
 class ExtractorFiles(NamedTuple):
-    """By the names of Kaldi's flags."""
+    """An extractor's files, by the names of Kaldi's flags."""
 
     lda_matrix: Path
     global_cmvn_stats: Path
@@ -38,7 +38,7 @@ class ExtractorFiles(NamedTuple):
 
 
 class IvectorExtractor:
-    """It holds no state, so streams and threads can share it."""
+    """The LDA, GMM and projections of an extractor. It holds no state, so streams and threads can share it."""
 
     def __init__(self, files: ExtractorFiles, options: IvectorOptions) -> None:
         self.files, self.options = files, options

@@ -23,7 +23,7 @@ class RawPitchOptions(FrameOptions):
     penalty_factor: float = _option(0.1, "the cost of a change of pitch", at_least=0, at_most=1e6)
     delta_pitch: float = _option(0.005, "the relative step between the pitches that are tried", above=0, at_most=1)
     lowpass_cutoff: float = _option(1000.0, "what is kept of the signal, in Hz", at_least=10)
-    lowpass_filter_width: int = _option(1, "zeros of that filter's sinc, on each side", at_least=1, at_most=100)
+    lowpass_filter_width: int = _option(1, "zeros of the low-pass sinc, on each side", at_least=1, at_most=100)
     resample_frequency: float = _option(4000.0, "the rate of the analysis", at_least=MIN_RATE, at_most=MAX_RATE)
     upsample_filter_width: int = _option(5, "zeros of the sinc that interpolates the NCCF", at_least=1, at_most=100)
     nccf_ballast: float = _option(7000.0, "more makes quiet frames count for less", at_least=0, at_most=1e12)
@@ -65,10 +65,10 @@ class PitchOptions(RawPitchOptions):
     IGNORED_FLAGS = frozenset({"srand"})
 
     add_pov_feature: bool = _option(True, "give a measure of voicing")
-    pov_scale: float = _option(2.0, "multiply that by this")
-    pov_offset: float = _option(0.0, "and add this")
+    pov_scale: float = _option(2.0, "multiply the voicing by this")
+    pov_offset: float = _option(0.0, "add this to the voicing")
     add_normalized_log_pitch: bool = _option(True, "give the log pitch, less its mean over the voiced frames nearby")
-    pitch_scale: float = _option(2.0, "multiply that by this")
+    pitch_scale: float = _option(2.0, "multiply the normalised log pitch by this")
     normalization_left_context: int = _option(75, "frames before each that are in its mean", at_least=0, at_most=_MOST)
     normalization_right_context: int = _option(
         75, "frames after it; a stream waits for them", at_least=0, at_most=_MOST
