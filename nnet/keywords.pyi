@@ -2,6 +2,13 @@
 from pathlib import Path
 from typing import Literal, TypedDict
 
+class AlignKeywords(TypedDict, total=False):
+    lexicon: str | Path | None
+    channel: int
+    allow_pipes: bool | None
+    phones: str | Path | None
+    scores: str | Path | None
+
 class AmCopyKeywords(TypedDict, total=False):
     binary: bool
     srand: int

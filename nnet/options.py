@@ -113,12 +113,31 @@ class Options:
     IGNORED_FLAGS: ClassVar[frozenset[str]] = frozenset()  # Kaldi's, which are accepted and change nothing
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True)(cls)
+        # The methods below serve every subclass, because generating them for each would slow every program's start.
+        cls.__doc__ = cls.__doc__ or cls.__name__
+        dataclasses.dataclass(init=False, repr=False, eq=False)(cls)
 
-    def __post_init__(self) -> None:
-        for name, declared in self.declared().items():
-            object.__setattr__(self, name, declared.checked(getattr(self, name)))
+    def __init__(self, *values: Any, **keywords: Any) -> None:
+        declared = self.declared()
+        (given,) = split_keywords(dict(zip(declared, values), **keywords), type(self))
+        for name, each in declared.items():
+            vars(self)[name] = each.checked(given[name]) if name in given else each.default
         self.check()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot assign to field '{name}'")
+
+    def _values(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in self.declared())
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._values() == other._values()
+
+    def __hash__(self) -> int:
+        return hash(self._values())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self.declared())})"
 
     def check(self) -> None:
         """Raise ConfigError if options that are each allowed do not go together."""
@@ -131,8 +150,8 @@ class Options:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
-        """From a caller's keywords, which may be misspelt."""
-        return cls(**split_keywords(keywords, cls)[0])
+        """From a caller's keywords, of any types."""
+        return cls(**keywords)
 
     def shaping_result(self) -> dict[str, Any]:
         """What a checkpoint remembers: the values that must not change when a run resumes."""

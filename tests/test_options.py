@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import pickle
 import re
+from dataclasses import FrozenInstanceError, replace
 from pathlib import Path
 
 import numpy as np
@@ -114,6 +116,14 @@ def test_a_conf_that_options_write_reads_back_as_them(tmp_path_factory, options)
 def test_a_file_of_settings_has_kaldis_comments_and_may_hold_ignored_flags(tmp_path):
     (tmp_path / "c").write_text("--sound.loud --old=3\n--count=2#was --count=3\n--note=x#y\n--verbose=1\n")
     assert keywords_of(read_settings(tmp_path / "c"), DemoOptions) == {"loud": True, "count": 2, "note": "x"}
+
+
+def test_options_are_values():
+    options = DemoOptions(2, note="x")
+    assert options == pickle.loads(pickle.dumps(options)) == replace(DemoOptions(note="x"), count="2") != DemoOptions()
+    assert len({options, DemoOptions(2, note="x")}) == 1 and repr(options).startswith("DemoOptions(count=2, share=None")
+    with pytest.raises(FrozenInstanceError):
+        options.count = 3
 
 
 def test_keywords_are_split_among_classes():
