@@ -53,7 +53,7 @@ def lexicon_arcs(lexicon, disambiguate):
 def backoff_grammar(count):
     """State 1 is the unigram. The start, and the first word, have histories of their own."""
     arcs = [(0, 1, count + 1, 0, 0.1), (0, 2, 1, 1, 2.0), (2, 1, count + 1, 0, 0.1), (2, 1, count, count, 2.0)]
-    return [*arcs, *((1, 2 if word == 1 else 1, word, word, 2.0) for word in range(1, count + 1)), (1,)]
+    return [*arcs, *((1, 2 if word == 1 else 1, word, word, 2.0 + word / 7) for word in range(1, count + 1)), (1,)]
 
 
 def write_triphone_tree(path):

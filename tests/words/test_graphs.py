@@ -102,6 +102,29 @@ def test_any_lexicon_and_tree_are_recovered_from_the_graphs_that_kaldi_builds(ka
             assert (found == right)[found != NO_UNIT].all()
 
 
+def test_a_lookahead_pair_that_was_composed_is_read_though_it_has_unrolled_self_loops(kaldi, tmp_path):
+    bigrams = [(state, 1, word, word, word / 3) for state in (2, 3) for word in (state, state + 3)]
+    unigrams = [(1, 2 + word % 2, word, word, 1 + word / 5) for word in range(1, len(LEXICON) + 1)]
+    transitions = built(tmp_path, grammar=[(0, 1, 0, 0), *unigrams, *bigrams, (2, 1, 0, 0, 1), (3, 1, 0, 0, 1), (1,)])
+    fst = read_fst(tmp_path / "composed/HCLG.fst")
+    assert (transitions.ids.is_self_loop[fst.ilabel] & (fst.source != fst.nextstate)).any()
+    assert recovered(tmp_path / "composed", transitions) == LEXICON
+
+
+def test_a_large_graph_is_recovered_once_until_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("NNET_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("nnet.words.lexicon.cache._SMALLEST", 0)
+    monkeypatch.setattr("nnet.words.lexicon.spelling._PATHS_AT_ONCE", 2)
+    graph = shutil.copytree(DATA / "model/graph", tmp_path / "graph")
+    assert recovered(tmp_path) == LEXICON
+    with monkeypatch.context() as patch:
+        patch.setattr("nnet.words.lexicon.language.read_fst", None)
+        assert recovered(tmp_path) == LEXICON
+    (graph / "HCLG.fst").write_bytes((graph / "HCLG.fst").read_bytes()[:200])
+    with pytest.raises(FormatError, match=r"HCLG\.fst"):
+        recovered(tmp_path)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_words_are_recovered_from_a_grammar_in_which_they_cannot_come_first(kaldi, tmp_path, kind):
     grammar = [(0, 1, 7, 7), (1, 2, 1, 1), (1, 2, 2, 2), (2, 3, 4, 4), (2, 3, 5, 5), (3,)]

@@ -27,7 +27,7 @@ from nnet.formats.fst import Fst
 from nnet.formats.io.stream import Array
 from nnet.words.lexicon.contexts import NO_UNIT, ContextTable
 from nnet.words.lexicon.phone_arcs import ranges
-from nnet.words.lexicon.recovery import Pronunciation
+from nnet.words.lexicon.spelling import Pronunciation
 from nnet.words.lexicon.units import Units
 
 Sentence: TypeAlias = Sequence[Sequence[Pronunciation]]  # the pronunciations of each word

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple
 from functools import cached_property
 from itertools import chain, islice, product
 from pathlib import Path
@@ -15,13 +17,15 @@ from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.fst import read_fst, read_fst_body, read_fst_symbols
 from nnet.formats.fst.header import Symbols, read_fst_header, read_symbol_file
 from nnet.formats.io.files import open_input, read_text
-from nnet.formats.io.stream import Array, Reader
+from nnet.formats.io.stream import Array, Reader, decode, encode
 from nnet.formats.transitions import TransitionModel
 from nnet.formats.tree import read_tree
 from nnet.speech.folders.layouts import find_layout
 from nnet.words.alignment.graphs import Phonetics, Sentence
+from nnet.words.lexicon.cache import cached
 from nnet.words.lexicon.contexts import ContextTable
-from nnet.words.lexicon.recovery import DecodingGraph, Pronunciation
+from nnet.words.lexicon.recovery import DecodingGraph
+from nnet.words.lexicon.spelling import PackedLexicon, Pronunciation
 from nnet.words.lexicon.text_file import read_lexicon
 from nnet.words.lexicon.units import Units
 from nnet.words.lexicon.vocabulary import Word
@@ -40,6 +44,17 @@ def find_graph(folder: Path) -> Path:
 
 def read_words(graph: Path) -> dict[str, int]:
     """Each word's output label in the graph. As in Vosk, symbols inside the graph come before words.txt."""
+
+    def as_arrays() -> tuple[Array, Array]:
+        words = _read_words(graph)
+        return np.frombuffer(encode("\0".join(words)), np.uint8), np.array(list(words.values()), np.int64)
+
+    files = [path for path in (graph, graph.with_name("Gr.fst"), graph.with_name("words.txt")) if path.is_file()]
+    names, labels = cached("words", files, as_arrays)
+    return dict(zip(decode(names.tobytes()).split("\0"), labels.tolist()))
+
+
+def _read_words(graph: Path) -> dict[str, int]:
     labels = None
     if graph.name == "HCLG.fst":
         symbols = read_fst_symbols(graph)[1]
@@ -51,7 +66,7 @@ def read_words(graph: Path) -> dict[str, int]:
         symbols = read_symbol_file(path)
     if labels is not None:
         symbols = {labels[label]: word for label, word in symbols.items() if label in labels}
-    return {word: label for label, word in symbols.items() if label > 0 and word not in _NOT_WORDS}
+    return {word: label for label, word in symbols.items() if label > 0 and word not in _NOT_WORDS and "\0" not in word}
 
 
 def _read_grammar(path: Path) -> tuple[Symbols | None, dict[int, int] | None]:
@@ -85,7 +100,6 @@ class Language:
         self.graph_path, self._transitions = graph, transitions
         self.find = find_layout(folder).find
         self.words = read_words(graph)
-        self._looked_up: dict[str, list[Pronunciation]] = {}
 
     @cached_property
     def _units(self) -> Units:
@@ -93,8 +107,14 @@ class Language:
 
     @cached_property
     def _graph(self) -> DecodingGraph:
+        log.info("recovering the tree and lexicon from %s", self.graph_path)
+        return DecodingGraph(read_fst(self.graph_path), self._units)
+
+    def _recovered(self, name: str, recover: Callable[[DecodingGraph], Sequence[Array]], *given: object) -> list[Array]:
+        """A part of the language from the cache, or else from the graph. `given` is what else it depends on."""
+        model = hashlib.sha256(self._transitions.tuples.tobytes()).digest(), self._transitions.topology
         with located(str(self.graph_path)):
-            return DecodingGraph(read_fst(self.graph_path), self._units)
+            return cached(name, [self.graph_path], lambda: recover(self._graph), (model, given))
 
     def close_graph(self) -> None:
         """Free its memory. It is read again if it is needed."""
@@ -106,12 +126,7 @@ class Language:
 
     def _contexts(self) -> ContextTable:
         if not (path := self.find("tree")):
-            with located(str(self.graph_path)):
-                table = self._graph.contexts()
-            log.info(
-                "recovered the tree of %s from %s", "triphones" if table.looks_right else "biphones", self.graph_path
-            )
-            return table
+            return ContextTable(*self._recovered("tree", lambda graph: astuple(graph.contexts())))
         log.info("using the tree %s", path)
         with located(str(path)):
             table = self._units.tabulate(read_tree(path))
@@ -124,8 +139,7 @@ class Language:
             if text not in map(str, self._units.phones):
                 raise FormatError(f"{path}: expected the number of one of the model's phones, found {text[:40]!r}")
             return int(text)
-        with located(str(self.graph_path)):
-            return self._graph.optional_silence()
+        return int(self._recovered("silence", lambda graph: [np.array(graph.optional_silence())])[0])
 
     @cached_property
     def phone_names(self) -> Symbols:
@@ -151,17 +165,20 @@ class Language:
         log.info("using the lexicon %s", path)
         return lexicon
 
+    @cached_property
+    def _graph_lexicon(self) -> PackedLexicon:
+        given = self.phonetics.silence, self.phonetics.contexts.looks_right
+        labels = np.fromiter(self.words.values(), np.int32)
+        digest = hashlib.sha256(labels).digest()
+        lexicon = PackedLexicon(*self._recovered("lexicon", lambda graph: graph.lexicon(labels, *given), digest, given))
+        self.close_graph()
+        return lexicon
+
     def look_up(self, words: Iterable[str]) -> dict[str, list[Pronunciation]]:
-        """The pronunciations of those of the words that have any. One call for many words walks the graph once."""
-        wanted = [word for word in dict.fromkeys(words) if word in self.words]
-        new = [word for word in wanted if word not in self._looked_up]
-        self._looked_up |= {word: self._lexicon.get(word, []) for word in new}
-        if missing := {self.words[word]: word for word in new if word not in self._lexicon}:
-            found = self._graph.pronunciations(
-                np.array(list(missing)), self.phonetics.silence, self.phonetics.contexts.looks_right
-            )
-            self._looked_up |= {missing[label]: each for label, each in found.items()}
-        return {word: self._looked_up[word] for word in wanted if self._looked_up[word]}
+        """The pronunciations of those of the words that have any."""
+        wanted = (word for word in dict.fromkeys(words) if word in self.words)
+        found = ((word, self._lexicon.get(word) or self._graph_lexicon.of(self.words[word])) for word in wanted)
+        return {word: pronunciations for word, pronunciations in found if pronunciations}
 
     @cached_property
     def stock_words(self) -> list[str]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.errors import ConfigError
+from nnet.formats import ragged
 from nnet.formats.fst import Fst
 from nnet.formats.io.stream import Array
 from nnet.words.lexicon.units import Units
@@ -24,8 +25,7 @@ _MOST_EPSILONS = 200  # in a row; only a loop of them goes on for longer
 def ranges(begins: Array, ends: Array) -> tuple[Array, Array]:
     """The ranges laid end to end: for each number, which range it is from, and the number."""
     counts = ends - begins
-    which = np.repeat(np.arange(len(counts)), counts)
-    return which, np.arange(len(which)) + (ends - counts.cumsum())[which]
+    return np.arange(len(counts)).repeat(counts), ragged.ranges(begins, counts)
 
 
 def distinct_rows(*columns: Array) -> Array:
@@ -34,6 +34,12 @@ def distinct_rows(*columns: Array) -> Array:
     is_first = np.ones(len(order), bool)
     is_first[1:] = np.any([np.diff(column[order]) != 0 for column in columns], axis=0)
     return order[is_first]
+
+
+def _sorted_set(numbers: Array) -> Array:
+    """As `np.unique`, whose hash table is many times slower than a sort on arrays of millions."""
+    ordered = np.sort(numbers)
+    return ordered[np.diff(ordered, prepend=-1) != 0]
 
 
 class Paths(NamedTuple):
@@ -89,10 +95,10 @@ class PhoneArcs:
 
     def closure(self, states: Array, tags: Array) -> tuple[Array, Array]:
         """The distinct (state, tag) pairs that these arcs lead to from the given ones, which are included."""
-        found = fresh = np.unique(states.astype(np.int64) << 32 | tags)
+        found = fresh = _sorted_set(states.astype(np.int64) << 32 | tags)
         while len(fresh):
             origin, arcs = self.leaving(fresh >> 32)
-            reached = np.unique(self.target[arcs].astype(np.int64) << 32 | fresh[origin] & 0xFFFFFFFF)
+            reached = _sorted_set(self.target[arcs].astype(np.int64) << 32 | fresh[origin] & 0xFFFFFFFF)
             fresh = reached[~np.isin(reached, found, assume_unique=True)]
             found = np.concatenate([found, fresh])
         return found >> 32, found & 0xFFFFFFFF
@@ -108,7 +114,7 @@ class PhoneArcs:
         """The distinct paths, with all that any number of these arcs make of them."""
         parts = [paths]
         while len(parts[-1].state) and len(parts) < _MOST_EPSILONS:
-            parts.append(self.follow(parts[-1])[0].distinct())
+            parts.append(self.follow(parts[-1].select(parts[-1].word != SEVERAL_WORDS))[0].distinct())
         return joined(*parts).distinct()
 
 

@@ -1,17 +1,11 @@
-"""Recovering the tree and the lexicon from a decoding graph.
+"""Recovering the tree, the optional silence and the lexicon from a decoding graph.
 
 A graph's input labels are transition ids. Each names a phone, with the pdfs that the tree gave it in its context. So
-any three phones in a row show one entry of the tree.
-
-Its output labels are words, but determinisation has moved each to wherever the word became certain. So labels do not
-show where words meet. Optional silence does: the phones between two silences, on a path that has just one label, are
-a pronunciation of that word. With biphones, the label can be as late as the silence after the word. With triphones,
-each phone is chosen one arc ahead, so the label can be as early as the silence before it.
+any three phones in a row show one entry of the tree. `spelling` has the walk that finds the lexicon.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,15 +14,12 @@ from nnet.errors import ConfigError
 from nnet.formats.fst import Fst
 from nnet.formats.io.stream import Array
 from nnet.words.lexicon.contexts import NO_UNIT, ContextTable
-from nnet.words.lexicon.phone_arcs import Paths, PhoneArcs, distinct_rows, joined, phone_arcs, ranges
+from nnet.words.lexicon.phone_arcs import PhoneArcs, distinct_rows, phone_arcs, ranges
+from nnet.words.lexicon.spelling import PackedLexicon, Pronunciation, recover_lexicon
 from nnet.words.lexicon.units import Units
 
 __all__ = ["DecodingGraph", "Pronunciation", "ranges"]
 
-Pronunciation = tuple[int, ...]
-
-_LONGEST_WORD = 200  # phones; only a loop without a word label goes on for longer
-_MOST_BEGINNINGS = 1000  # of one length, for one word; only a model of any phones, as --unk-fst makes, has more
 _STATES_AT_ONCE = 1 << 16
 
 
@@ -99,66 +90,7 @@ class DecodingGraph:
             return int(both[0])
         raise ConfigError("the graph has no optional silence, without which its words cannot be told apart")
 
-    def pronunciations(self, labels: Array, silence: int, triphones: bool) -> dict[int, list[Pronunciation]]:
-        """Those of each of these word labels that the graph has. A word that can be any phones at all has none."""
-        # In a lexicon, or a language model that backs off, any word can come first. A grammar needs the wider search.
-        start = Paths(np.array([self._start]), np.zeros(1, int), np.zeros(1, int))
-        found = self._spell(labels, start, silence, triphones)
-        missing = np.setdiff1d(labels, list(found))
-        if np.isin(self._arcs.word, missing).any():
-            pauses = self._arcs.select(self._arcs.phone == silence)
-            after_pauses = Paths(pauses.target, np.zeros_like(pauses.target), pauses.word * triphones).distinct()
-            found |= self._spell(missing, after_pauses, silence, triphones)
-        return {label: pronunciations for label, pronunciations in found.items() if pronunciations}
-
-    def _spell(self, labels: Array, origins: Paths, silence: int, triphones: bool) -> dict[int, list[Pronunciation]]:
-        """Walk one phone, then two, and so on. A path's tag is its row in `prefixes`, which has its phones so far."""
-        pauses = self._arcs.select(self._arcs.phone == silence)
-        if triphones:
-            pauses.word[:] = 0  # those labels are the next word's
+    def lexicon(self, labels: Array, silence: int, triphones: bool) -> PackedLexicon:
+        """Of the words with these labels. The graph has others, such as that of a language model's back-off."""
         arcs = self._arcs.select((self._arcs.word == 0) | np.isin(self._arcs.word, labels))
-        epsilons, phones = arcs.select(arcs.phone == 0), arcs.select((arcs.phone != silence) & (arcs.phone != 0))
-        pauses = pauses.select((pauses.word == 0) | np.isin(pauses.word, labels))
-        can_end, can_get_label = self._prospects(arcs, pauses, silence)
-
-        def are_alive(paths: Paths) -> Array:
-            return (paths.word > 0) & can_end[paths.state] | (paths.word == 0) & can_get_label[paths.state]
-
-        found: dict[int, list[Pronunciation]] = defaultdict(list)
-        prefixes, paths = np.zeros((1, 0), np.int32), origins.select(np.isin(origins.word, np.append(labels, 0)))
-        while len(paths.state) and prefixes.shape[1] < _LONGEST_WORD:
-            paths = epsilons.follow_all(paths)
-            endless = _endless_words(paths)
-            found |= {word: [] for word in endless.tolist()}
-            paths = paths.select(are_alive(paths) & ~np.isin(paths.word, endless))
-            if prefixes.shape[1]:
-                ended = joined(pauses.follow(paths)[0], paths.select(self._is_final[paths.state]))
-                ended = ended.select(ended.word > 0)
-                ended = ended.select(distinct_rows(ended.tag, ended.word))
-                for word, spelling in zip(ended.word.tolist(), prefixes[ended.tag].tolist()):
-                    found[word].append(tuple(spelling))
-            paths, last_arcs = phones.follow(paths)
-            alive = are_alive(paths)
-            paths, phone = paths.select(alive), phones.phone[last_arcs[alive]]
-            longer, tags = np.unique(paths.tag.astype(np.int64) * self._size + phone, return_inverse=True)
-            prefixes = np.column_stack([prefixes[longer // self._size], (longer % self._size).astype(np.int32)])
-            paths = paths._replace(tag=tags)
-        return dict(found)
-
-    def _prospects(self, arcs: PhoneArcs, pauses: PhoneArcs, silence: int) -> tuple[Array, Array]:
-        """For each state: whether a word can end from there with no further label, and whether it can get a label.
-
-        Without pruning by these, each word's end would go on into the beginnings of all the words that can follow it.
-        """
-        unlabelled = arcs.select((arcs.word == 0) & (arcs.phone != silence))
-        can_end, has_label = self._is_final.copy(), np.zeros(arcs.num_states, bool)
-        can_end[pauses.source[pauses.word == 0]] = True
-        has_label[arcs.source[arcs.word > 0]] = True
-        return unlabelled.reaching(can_end), unlabelled.reaching(has_label)
-
-
-def _endless_words(paths: Paths) -> Array:
-    """The labels whose paths have begun in too many ways for a word."""
-    beginnings = np.unique(paths.word.astype(np.int64) << 32 | paths.tag) >> 32
-    words, counts = np.unique(beginnings[beginnings > 0], return_counts=True)
-    return words[counts > _MOST_BEGINNINGS]
+        return recover_lexicon(arcs, self._start, self._is_final, silence, triphones)
