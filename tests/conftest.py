@@ -16,6 +16,31 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# CI sets this once it has installed PyTorch, Kaldi, Oclgrind and an OpenCL driver, so that no test can skip for them.
+HAS_EVERYTHING = bool(os.environ.get("NNET_TEST_EVERYTHING"))
+_PASSED = "nnet/passed"  # a key in pytest's cache
+
+
+def pytest_addoption(parser):
+    parser.addoption("--not-passed", action="store_true", help="run only the tests that the last run did not pass")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--not-passed"):
+        passed = set(config.cache.get(_PASSED, []))
+        items[:] = [item for item in items if item.nodeid not in passed]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.pluginmanager.has_plugin("cacheprovider"):
+        config.cache.set(_PASSED, [report.nodeid for report in terminalreporter.stats.get("passed", [])])
+
+
+def require(module):
+    """Import a package that the dev extra lacks, or skip the test."""
+    return __import__(module) if HAS_EVERYTHING else pytest.importorskip(module)
+
+
 def runner(command_of):
     def run(program, *args, check=True, **options):
         done = subprocess.run([*command_of(program), *map(str, args)], capture_output=True, **options)
@@ -55,14 +80,14 @@ def cli(capfd):
 
 @pytest.fixture(scope="session", params=["cpu", "opencl", "cuda"])
 def device(request):
-    """Each kind of device. The `dev` extra brings an OpenCL device, so only CUDA may be absent."""
+    """Each kind of device. The `dev` extra's OpenCL driver does not know every processor."""
     from nnet.devices import get_device
     from nnet.errors import DeviceError
 
     try:
         return get_device(request.param)
     except DeviceError as error:
-        if request.param == "cuda" or (request.param == "opencl" and not os.environ.get("CI")):
+        if request.param == "cuda" or (request.param == "opencl" and not HAS_EVERYTHING):
             pytest.skip(str(error))
         raise
 

@@ -1,12 +1,11 @@
 """Each recipe, on a little data. The digits are tones that stand in for recordings."""
 
-import os
 import re
 import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, require
 
 import nnet
 
@@ -48,8 +47,8 @@ def test_adapt(tones, tmp_path):
 
 @pytest.mark.parametrize("way", [[], ["--torch"]], ids=["objective", "torch"])
 def test_margin_softmax(way, tones, tmp_path):
-    if way and not os.environ.get("CI"):
-        pytest.importorskip("torch")
+    if way:
+        require("torch")
     printed = recipe("margin_softmax", tones, "--num-epochs=15", f"--out={tmp_path}", *way)
     assert int(re.search(r"(\d+)/100 right", printed)[1]) >= 95
 

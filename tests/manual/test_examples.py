@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, require
 from support.manual.pages import PAGES, blocks
 from support.manual.stand_ins import write_stand_ins
 
@@ -102,8 +102,8 @@ def run(stand_ins, environment, tmp_path):
     shutil.copytree(stand_ins, tmp_path, symlinks=True, dirs_exist_ok=True)
 
     def run_script(script):
-        if "import torch" in script and not os.environ.get("CI"):
-            pytest.importorskip("torch")
+        if "import torch" in script:
+            require("torch")
         (tmp_path / "page.py").write_text(script, "utf-8")
         command = [sys.executable, "-u", "page.py"]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, encoding="utf-8")
@@ -111,7 +111,12 @@ def run(stand_ins, environment, tmp_path):
     return run_script
 
 
-@pytest.mark.parametrize("name", [name for name in SCRIPTS if name != "docs/tutorial.md"])
+def case(name):
+    """With Kaldi, a page that names its programs runs more lines, and so is another test."""
+    return pytest.param(name, id=f"{name}-with-kaldi" if KALDI and "ark:nnet3-" in SCRIPTS[name] else name)
+
+
+@pytest.mark.parametrize("name", [case(name) for name in SCRIPTS if name != "docs/tutorial.md"])
 def test_the_examples_run(name, run):
     done = run(SCRIPTS[name])
     assert done.returncode == 0, done.stderr[-3000:]
