@@ -23,6 +23,20 @@ from .runtime.streaming.streams import Stream as Stream
 from .runtime.streaming.streams import finish_all as finish_all
 from .runtime.streaming.streams import push_all as push_all
 from .speech.folders.folder import read_folder as read_folder
+from .speech.training import train_from_audio as train_from_audio
+from .tasks.components import check_components as check_components
+from .tasks.describe import describe_acoustic_model as describe_acoustic_model
+from .tasks.describe import describe_model as describe_model
+from .tasks.export import export_model as export_model
+from .tasks.models import average_models as average_models
+from .tasks.models import copy_acoustic_model as copy_acoustic_model
+from .tasks.models import copy_model as copy_model
+from .tasks.models import init_model as init_model
+from .tasks.tables import compute_table as compute_table
+from .tasks.tables import embed_table as embed_table
+from .training.one_pass import compute_prob as compute_prob
+from .training.one_pass import train_one_pass as train_one_pass
 from .training.trainer import train as train
+from .words.lexicon.recovered_files import recover as recover
 
 __version__: str
