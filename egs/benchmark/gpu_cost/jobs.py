@@ -1,4 +1,4 @@
-"""The jobs whose cost is predicted. Each is a function that does one unit of work: a minibatch, or 100,000 frames."""
+"""The jobs whose cost is predicted. Each is a function that does some units: minibatches, or 100,000 frames each."""
 
 import time
 from pathlib import Path
@@ -70,7 +70,7 @@ def chain_example(network, rng):
 
 
 def training(name, device, precision, folder, den_fst=None, chain_egs=None):
-    """A step, and the CPU seconds that reading its minibatch took. The chain files are made up unless given."""
+    """The job, and the CPU seconds that reading a minibatch took. The chain files are made up unless given."""
     network, rng = load(name.removesuffix("-chunks"), device), np.random.default_rng(0)
     if name.startswith("chain"):
         if not den_fst:
@@ -89,22 +89,27 @@ def training(name, device, precision, folder, den_fst=None, chain_egs=None):
             pass
     reading = (time.process_time() - start) / COPIES
     stepper = Stepper(network, StepOptions(precision=precision), 0, egs.objective)
-    return lambda: stepper.submit(minibatch), reading
+
+    def train(units):
+        for _ in range(units):
+            stepper.submit(minibatch)
+
+    return train, reading
 
 
 def inference(name, device, precision):
-    """The outputs for 125 utterances of 3 to 13 s, which are 100,000 frames."""
+    """A unit is 125 utterances of 3 to 13 s. The units make one table, as in a long run."""
     network, rng = load(name, device).with_precision(precision), np.random.default_rng(0)
     lengths = rng.permutation(np.linspace(300, 1300, 125).round().astype(int))
     utterances = [(str(length), rng.standard_normal((length, network.dim("input")), np.float32)) for length in lengths]
     options = {"extra_left_context": 40} if name == "lstm" else {"frame_subsampling_factor": 3}
 
-    def compute():
+    def compute(units):
         if name == "xvector":
-            for _, feats in utterances:
+            for _, feats in utterances * units:
                 network.embed(feats, min_chunk_size=25)
         else:
-            for _ in nnet.compute_all(network, utterances, frames_per_chunk=150, **options):
+            for _ in nnet.compute_all(network, utterances * units, frames_per_chunk=150, **options):
                 pass
 
     return compute

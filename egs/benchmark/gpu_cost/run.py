@@ -25,7 +25,7 @@ JOBS = [*CHAIN, *(f"{task}-{name}" for task in ("train", "compute") for name in 
 MORE_JOBS = ["train-xvector-chunks", *(f"compute-{name}" for name in CHAIN)]
 COLUMNS = ["elapsed", "busy", "cuBLAS", "launches", "GFLOP", "reading", "step", "helpers"]
 WARM_STEPS, STEPS = 24, 16  # the natural gradient's updates settle to one step in four
-WARM_ROUNDS, ROUNDS = 3, 1
+WARM_ROUNDS, ROUNDS = 10, 10  # of 100,000 frames
 
 
 class Result(NamedTuple):
@@ -49,20 +49,18 @@ def measure(job, precision, den_fst=None, chain_egs=None):
     """Run the job on a device that does nothing."""
     device, reading = LoggingDevice(), 0.0
     if job.startswith("compute-"):
-        unit, warm_up, units = jobs.inference(job.removeprefix("compute-"), device, precision), WARM_ROUNDS, ROUNDS
+        work, warm_up, units = jobs.inference(job.removeprefix("compute-"), device, precision), WARM_ROUNDS, ROUNDS
     else:
         with tempfile.TemporaryDirectory() as folder:
             name = job.removeprefix("train-")
-            unit, reading = jobs.training(name, device, precision, Path(folder), den_fst, chain_egs)
+            work, reading = jobs.training(name, device, precision, Path(folder), den_fst, chain_egs)
         warm_up, units = WARM_STEPS, STEPS
-    for _ in range(warm_up):
-        unit()
+    work(warm_up)
     gc.collect()  # or the garbage of the first steps and of earlier jobs would count as host time
     device.synchronize()
     first_event, flops = len(device.events) - 1, device.flops
     all_threads, this_thread = time.process_time(), time.thread_time()
-    for _ in range(units):
-        unit()
+    work(units)
     device.synchronize()
     step = (time.thread_time() - this_thread) / units
     helpers = max(0, (time.process_time() - all_threads) / units - step)
