@@ -1,4 +1,4 @@
-"""Numbers and truth values from text (`to_...`), or from Python's and numpy's types (`as_...`), as plain Python."""
+"""Numbers and truth values as plain Python, from text or from numpy's types."""
 
 from __future__ import annotations
 

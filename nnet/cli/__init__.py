@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run(argv: Sequence[str]) -> int:
-    """The exit status of a program, which may go by its name in Kaldi. What a user can cause is told in one line."""
+    """The exit status of a program, which may go by its name in Kaldi. A user's error is logged in one line."""
     if argv and argv[0] in NAMESAKES:
         argv = [*NAMESAKES[argv[0]], *argv[1:]]
     with logging_as(f"nnet-{argv[0]}" if argv and argv[0] in PROGRAMS else "nnet"):
@@ -90,7 +90,7 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 
 def _imported(module: str) -> ModuleType:
-    """What imports make lives to the end, so the garbage collector need never search it, not even at exit."""
+    """Objects that imports make live to the end, so freezing them spares the garbage collector a search."""
     if module in sys.modules or not gc.isenabled():
         return importlib.import_module(module)
     gc.disable()

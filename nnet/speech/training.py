@@ -20,12 +20,13 @@ from nnet.speech import Features
 from nnet.speech.audio.options import RecordingOptions
 from nnet.speech.audio.reading import Recording
 from nnet.speech.audio.recordings import find_recordings, read_utt2spk
-from nnet.speech.features.options import FEATURE_TYPES
+from nnet.speech.features.options import FEATURE_TYPES, MfccOptions
 from nnet.speech.folders.folder import ModelFolder, read_folder
 from nnet.speech.folders.front_end import FrontEnd, front_end_of, read_front_end
 from nnet.speech.folders.layouts import find_layout
 from nnet.speech.folders.options import FRONT_END_OPTIONS, FileOptions
 from nnet.speech.folders.speakers import with_speakers
+from nnet.speech.resample import ONLINE_BANDWIDTH
 from nnet.training.data.dataset import Data
 from nnet.training.options import TrainOptions
 from nnet.training.ranks import Ranks, join_job
@@ -66,34 +67,44 @@ def train_from_audio(
     with ExitStack() as stack:
         with ranks.starting():
             recording, overrides, run = split_keywords(options, RecordingOptions, FRONT_END_OPTIONS, TrainOptions)
-            source = read_folder(model_dir, **overrides) if model_dir else read_front_end(feature_type, **overrides)
+            source = _source(network, model_dir, feature_type, overrides)
+            front_end = _front_end(source)
             if isinstance(source, ModelFolder):
                 run.setdefault("frame_subsampling_factor", source.frame_subsampling_factor)
             if keywords.get("ivectors") is not None:  # the caller's come before the front end's own
-                _front_end(source).extractor = None
+                front_end.extractor = None
                 if not run.get("online_ivector_period"):
                     keywords["utt2spk"], utt2spk = utt2spk, None
+            keywords["recomputed"] = bool(front_end.extractor) or front_end.features.bandwidth == ONLINE_BANDWIDTH
             subsampling = TrainOptions(**run).frame_subsampling_factor
             if out is not None:
                 keywords["files"] = _model_files(Path(out), network, source, subsampling) | keywords.get("files", {})
 
             # Both lists are read first, so that a fault in the second shows before the long work.
-            settings = RecordingOptions(**recording)
-            sets = {"": (audio, find_recordings(audio, settings.segments, settings.channel, allow_pipes))}
-            if valid_audio:
-                sets["valid_"] = (
-                    valid_audio,
-                    find_recordings(valid_audio, valid_segments, settings.channel, allow_pipes),
-                )
+            chosen = RecordingOptions(**recording)
+            recordings = find_recordings(audio, chosen.segments, chosen.channel, allow_pipes)
+            valid = find_recordings(valid_audio, valid_segments, chosen.channel, allow_pipes) if valid_audio else None
             speakers = read_utt2spk(utt2spk) if utt2spk else None
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nnet-feats-")))
-            for prefix, (name, recordings) in sets.items():
-                feats, ivectors = scratch / f"{prefix}feats.ark", scratch / f"{prefix}ivectors.ark"
-                keywords[f"{prefix}feats"] = feats
-                if _write_inputs(source, str(name), recordings, speakers, feats, ivectors):
-                    keywords[f"{prefix}ivectors"] = ivectors
-                    run["online_ivector_period"] = _front_end(source).ivector_period
+            keywords |= _write_inputs(source, str(audio), recordings, speakers, scratch, "")
+            if valid is not None:
+                keywords |= _write_inputs(source, str(valid_audio), valid, speakers, scratch, "valid_")
+            if "ivectors" in keywords and front_end.extractor:
+                run["online_ivector_period"] = front_end.ivector_period
         return train(network, targets=targets, out=out, mpi=mpi, allow_pipes=allow_pipes, **keywords, **run)
+
+
+def _source(
+    network: Network, model_dir: str | Path | None, feature_type: str | None, overrides: Mapping[str, Any]
+) -> ModelFolder | FrontEnd:
+    if model_dir:
+        return read_folder(model_dir, **overrides)
+    front_end = read_front_end(feature_type, **overrides)
+    options, pitch = front_end.features.options, front_end.features.pitch
+    if network.transitions and isinstance(options, MfccOptions):
+        # A final.mdl beside an mfcc.conf is a Vosk folder, whose audio is resampled as Vosk does it.
+        front_end.features = Features(options, pitch, ONLINE_BANDWIDTH)
+    return front_end
 
 
 def _front_end(source: ModelFolder | FrontEnd) -> FrontEnd:
@@ -105,11 +116,12 @@ def _write_inputs(
     name: str,
     recordings: Iterable[Recording],
     speakers: Mapping[str, str] | None,
-    feats: Path,
-    ivectors: Path,
-) -> bool:
-    """Write the archives of the network's inputs, and say whether there are i-vectors."""
-    has_ivectors = False
+    scratch: Path,
+    prefix: str,
+) -> dict[str, Path]:
+    """Write archives of the network's inputs. It returns them as keywords of `train`, which start with `prefix`."""
+    feats, ivectors = scratch / f"{prefix}feats.ark", scratch / f"{prefix}ivectors.ark"
+    written = {f"{prefix}feats": feats}
     with TableWriter(feats) as feats_writer, TableWriter(ivectors) as ivectors_writer, Outcomes(name) as outcomes:
         for recording, speaker in with_speakers(outcomes.counted(recordings), speakers, _front_end(source)):
             with outcomes.skipping():
@@ -117,8 +129,8 @@ def _write_inputs(
                 feats_writer.write(recording.key, inputs.feats)
                 if inputs.ivectors is not None:
                     ivectors_writer.write(recording.key, inputs.ivectors)
-                    has_ivectors = True
-    return has_ivectors
+                    written[f"{prefix}ivectors"] = ivectors
+    return written
 
 
 def _model_files(out: Path, network: Network, source: ModelFolder | FrontEnd, subsampling: int) -> dict[str, str]:

@@ -26,7 +26,13 @@ from nnet.training.options import TABLES, TrainOptions
 from nnet.training.ranks import Ranks, join_job
 from nnet.training.run import checkpoint
 from nnet.training.run.folder import RunFolder, label_files
-from nnet.training.run.identity import changes_since, network_digest, require_one_job, take_first_ranks_weights
+from nnet.training.run.identity import (
+    RECOMPUTED,
+    changes_since,
+    network_digest,
+    require_one_job,
+    take_first_ranks_weights,
+)
 from nnet.training.run.loop import Callback, Outcome, RunSetup, Trainer
 from nnet.training.run.metrics import Metrics
 
@@ -61,6 +67,7 @@ def train(
     mpi: bool = False,
     allow_pipes: bool | None = None,
     model_name: str = "the model",
+    recomputed: bool = False,
     **options: Unpack[_Keywords],
 ) -> list[Metrics]:
     """Train the network in place, and return each epoch's metrics. The other keywords are nnet-train's options.
@@ -76,6 +83,7 @@ def train(
         files: the text of further files to write beside the model, by name.
         callback: it gets each epoch's metrics. If it returns True, training ends there.
         model_name: what to call the network in a message about egs that do not fit it.
+        recomputed: whether nnet computed these features, in a way that differs slightly from earlier releases.
     """
     ranks = join_job() if mpi else Ranks()
     tables = Tables(feats, targets, ivectors, utt2spk)
@@ -98,6 +106,8 @@ def train(
             described = _describe_objective(network, inputs.objective, den_fst, chain)
             if inputs.ivector_digest:
                 described["ivectors"] = inputs.ivector_digest
+            if recomputed:
+                described[RECOMPUTED] = True
             labels = {} if out is None else label_files(Path(out), inputs.label_names)
         return fit(
             network,

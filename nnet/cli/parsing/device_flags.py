@@ -85,7 +85,7 @@ def _kaldi_choice(use_gpu: str, local_rank: int | None) -> Device:
     except DeviceError as error:
         if use_gpu != "optional":
             raise
-        log.warning("using the cpu, for %s", error)
+        log.warning("using the cpu, because %s", error)
         return get_device("cpu")
 
 

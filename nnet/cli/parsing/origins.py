@@ -39,7 +39,7 @@ def naming_origins() -> Iterator[None]:
 
 
 def _speaks_of(message: str, name: str) -> bool:
-    """As `--frames-per-chunk`, or as the library does, without the dashes. A plain word counts only as the subject."""
+    """Whether the message names the option, with or without dashes. A bare single word counts only as its subject."""
     spelling = "[-_]".join(map(re.escape, name.split("-")))
     if "-" in name:
         return bool(re.search(rf"(?:--|(?<![\w/.-])){spelling}(?![\w/-])", message))

@@ -17,7 +17,7 @@ _FOR_EACH_OUTPUT = ("targets", "valid-targets", "objective")
 
 
 def add_output_choices(flags: Flags) -> None:
-    help = "those to train, as in output,aux:0.3; each may have its --targets.NAME and --objective.NAME"
+    help = "the outputs to train, as in output,aux:0.3; each may have its --targets.NAME and --objective.NAME"
     flags.option("outputs", None, help, _to_weights, "NAME[:WEIGHT],...")
     flags.option("objective", "", "linear, quadratic, or a function that --import defines", metavar="NAME")
 
@@ -33,7 +33,7 @@ def _to_weights(text: str) -> dict[str, float]:
 
 
 class OutputFlags:
-    """Flags such as `--targets.aux`. As no network is known yet, it declares whichever of them the settings have."""
+    """Flags such as `--targets.aux`. No network is known yet, so each such flag that the user gave is declared."""
 
     def __init__(self, flags: Flags, settings: Iterable[Setting]) -> None:
         names = dict.fromkeys(setting.name for setting in settings)

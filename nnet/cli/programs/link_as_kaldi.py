@@ -1,4 +1,4 @@
-"""Make links to our programs under the names of Kaldi's, so that Kaldi's scripts run them.
+"""Make links to nnet's programs under the names of Kaldi's, so that Kaldi's scripts run them.
 
 nnet link-as-kaldi nnet-bin
 export PATH=$PWD/nnet-bin:$PATH    # at the end of the recipe's path.sh
@@ -54,7 +54,7 @@ def main(argv: list[str]) -> None:
 
 
 def _names_in_the_way(folder: Path) -> list[str]:
-    """The files that we would replace, other than those of an earlier run."""
+    """The files that the links would replace, other than those of an earlier run."""
     return [name for name in (*NAMESAKES, _LAUNCHER) if os.path.lexists(folder / name) and not _is_ours(folder / name)]
 
 

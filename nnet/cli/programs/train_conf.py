@@ -70,7 +70,7 @@ def add_options(flags: Flags) -> None:
 
 
 def main(argv: list[str]) -> None:
-    """It joins any MPI job first, so that a rank that cannot even read its conf does not leave the others waiting."""
+    """Join any MPI job first, so that a rank that cannot even read its conf does not leave the others waiting."""
     ranks = join_job()
     with ranks.starting():
         args, lines, outputs = _parse(argv)

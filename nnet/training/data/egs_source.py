@@ -1,7 +1,7 @@
 """Archives of egs as the data of a run: shuffled, merged and shifted anew in each epoch.
 
-One pass notes where each example starts, and its shape. After that an example is read only for its minibatch, so
-memory holds no egs but those, a run resumes at once, and an MPI rank reads only its own.
+A first reading notes where each example starts, and its shape. After that an example is read only for its minibatch, so
+memory holds few egs, a run resumes at once, and an MPI rank reads only its own.
 """
 
 from __future__ import annotations

@@ -113,7 +113,7 @@ def objective_of(
 
 
 class _AnyTargets:
-    """What a whole `Objective` is taken to want of each output's targets."""
+    """The needs of a user's own `Objective`: any targets, and no padding."""
 
     takes_any_targets = True
 
@@ -122,7 +122,7 @@ class _AnyTargets:
 
 
 def _own_targets(targets: Data, network: Network) -> dict[str, Data]:
-    """The targets by output, if it is outputs that they name and not utterances. Otherwise nothing."""
+    """The targets by output, if their keys are names of outputs; nothing if their keys are utterances."""
     if isinstance(targets, Mapping) and any(name in targets for name in network.output_dims):
         return dict(targets)
     return {}

@@ -10,23 +10,23 @@ from nnet.training.data.minibatch import Minibatch
 
 Batch = TypeVar("Batch")  # a small description of a minibatch, such as which chunks it holds
 
-_FEW = 4  # minibatches that are not worth a thread
+_FEW = 4  # so few minibatches are not worth a thread
 
 
 class MinibatchSource(Protocol[Batch]):
     """Tables, egs or anything else. As an epoch is planned before it is read, a run can resume anywhere in it."""
 
     def epoch(self, number: int) -> Sequence[Batch]:
-        """Its batches in order. Every epoch has as many, and one number always gives the same ones."""
+        """That epoch's batches, in order. All epochs have equally many, and the same number gives the same batches."""
 
     def minibatch(self, batch: Batch) -> Minibatch:
-        """Read one. It may be called from another thread."""
+        """Read a batch's data. This may be called from another thread."""
 
     def cost(self, batch: Batch) -> int:
-        """Roughly its frames, padding included, by which MPI ranks share the work."""
+        """Roughly the batch's frames, padding included, by which MPI ranks share the work."""
 
     def digest(self) -> str:
-        """It differs for other data, with which a run must not resume."""
+        """A quick digest of the data. A run does not resume if it has changed."""
 
 
 def minibatches(source: MinibatchSource[Batch], batches: Sequence[Batch]) -> Generator[Minibatch, None, None]:

@@ -30,7 +30,7 @@ class TableSource:
     """A batch is an array with a row (utterance, first, count) for each chunk, in output frames.
 
     Every frame is in exactly one chunk. A chunk that is shorter than its batch is padded with frames of no weight.
-    An output that pools gets one target for a chunk, at frame 0. If all do, a chunk has no context, as in
+    An output that pools gets one target for a chunk, at frame 0. If all outputs pool, a chunk has no context, as in
     nnet-xvector-compute.
     """
 
@@ -77,7 +77,7 @@ class TableSource:
         return [batches[index] for index in rng.permutation(len(batches))]
 
     def _by_rough_length(self, rng: np.random.Generator) -> np.ndarray:
-        """All chunks. Those of one group get the same noise, and so stay together."""
+        """All chunks, sorted by length plus noise. The chunks of one group get the same noise, and so stay together."""
         chunks = self._chunks[np.lexsort((rng.random(len(self._chunks)), self._chunks[:, _UTTERANCE]))]
         utterances, counts = chunks[:, _UTTERANCE], chunks[:, _COUNT]
         place_in_utterance = np.arange(len(chunks)) - utterances.searchsorted(utterances)

@@ -42,7 +42,7 @@ class OutputTargets:
         self.allows_padding = criterion.allows_padding(_are_labels(data.utterance(0).targets[output]))
 
     def check_lengths(self, subsampling: int) -> None:
-        """There is a target for each frame, each subsampled frame or each utterance."""
+        """Require a target for each frame, each subsampled frame or each utterance."""
         data, subsampled = self._data, ceil_div(self._data.lengths, subsampling)
         wrong = (self._lengths != subsampled) & (self._lengths != data.lengths)
         if self._per_utterance or not wrong.any():
@@ -78,7 +78,7 @@ class OutputTargets:
         return targets
 
     def of_chunk(self, targets: TargetRows, length: int, output_frames: np.ndarray, subsampling: int) -> TargetRows:
-        """From the targets of an utterance of this `length`."""
+        """A chunk's targets, from those of its utterance, which has `length` frames."""
         if self.pools:
             return targets[:1]
         if self._per_utterance:
@@ -107,7 +107,7 @@ def _fewest_pooled(runner: Runner, longest: int) -> int:
 
 
 def interleaved(chunks: Sequence[np.ndarray]) -> np.ndarray:
-    """Matrices of one shape as one, in (frame, sequence) order."""
+    """Matrices of one shape as a single matrix, in (frame, sequence) order."""
     return np.stack(chunks, axis=1, dtype=np.float32).reshape(-1, chunks[0].shape[1])
 
 
@@ -118,7 +118,7 @@ class _Entries(NamedTuple):
 
 
 def target_rows(chunks: Sequence[TargetRows], width: int) -> TargetRows:
-    """In (frame, sequence) order. Frames past a chunk's end, up to `width`, have no targets."""
+    """The chunks' targets in (frame, sequence) order. Frames past a chunk's end, up to `width`, have no targets."""
     dense = [chunk for chunk in chunks if isinstance(chunk, np.ndarray) and chunk.ndim == 2]
     if dense:
         if len(dense) < len(chunks) or len({chunk.shape[1] for chunk in dense}) > 1:

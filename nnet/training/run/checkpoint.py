@@ -54,7 +54,7 @@ def as_saved(settings: Mapping[str, object]) -> dict[str, object]:
 
 
 def in_pieces(data: bytes) -> list[bytes]:
-    """For bytes in a state that may pass msgpack's limit, such as a model's."""
+    """Split bytes that may exceed msgpack's limit, such as a model's."""
     return [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
 
 
@@ -73,7 +73,7 @@ def _write_part(file: BinaryIO, body: bytes) -> None:
 
 
 def load(path: Path, rank: int = 0) -> State:
-    """The common state, with the number of `ranks` and this rank's `stepper`. Further ranks take the saved in turn."""
+    """The common state, with the number of `ranks` and this rank's `stepper`. Extra ranks reuse the saved ones."""
     with open_input(path) as file:
         if (start := file.read(len(_NAME))) != _NAME:
             kind = describe(start + file.read(1 << 16))
@@ -118,7 +118,7 @@ def _decoded(digest: bytes, body: bytes) -> State:
 
 
 def _from_version_1(state: State, rank: int) -> State:
-    """It had one part, in which each rank's state repeated the statistics. It knew one term, and no best epoch."""
+    """Format 1 had one part, where each rank's state repeated the statistics. It had one term, and no best epoch."""
     steppers = state.pop("steppers")
     stepper = dict(steppers[rank % len(steppers)])
     stepper["optimizer"] = stepper.pop("sgd")

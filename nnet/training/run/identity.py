@@ -15,6 +15,9 @@ from nnet.network import Network
 from nnet.training.options import TrainOptions
 from nnet.training.ranks import Ranks
 
+RECOMPUTED = "recomputed"  # a setting of runs whose features an earlier release would not have made to the last bit
+
+_FEATURE_DIGESTS = ("data", "ivectors", "validation data")
 _MOST_NAMED = 8
 _ONLY_IF_CHOSEN = ("outputs", "objective")  # a run that leaves these at their defaults has no such settings
 
@@ -28,6 +31,8 @@ def changes_since(saved: Mapping[str, object], settings: Mapping[str, object]) -
 
     A checkpoint of an earlier release lacks some. An option then had its default, and a digest is taken on trust.
     """
+    if RECOMPUTED in settings and RECOMPUTED not in saved:
+        saved = {name: value for name, value in saved.items() if name not in _FEATURE_DIGESTS}
     unchosen = dict.fromkeys(_ONLY_IF_CHOSEN)
     now = {**unchosen, **settings}
     then = {**settings, **unchosen, **TrainOptions(keep_batchnorm_stats=False).shaping_result(), **saved}

@@ -39,8 +39,8 @@ from nnet.training.step.stepper import BACKSTITCH, Stepper, StepResult
 
 Callback = Callable[[Metrics], object]
 
-_DIVERGED = 1000  # times the first minibatch's loss per frame, or times 1 if that is more
-_EPOCHS_LOGGED = 20  # of very many
+_DIVERGED = 1000  # a loss per frame of this many times the first minibatch's (taken as at least 1) ends the run
+_EPOCHS_LOGGED = 20  # a longer run logs only about this many of its epochs
 _PRIOR_MINIBATCHES = 200
 
 log = logging.getLogger("nnet")
@@ -71,7 +71,7 @@ class Outcome(NamedTuple):
 class Trainer:
     """Work goes in rounds, after each of which the ranks agree on the model. Alone, a round is one minibatch.
 
-    It touches only the components that the job's outputs need. The ranks do not communicate until `run`.
+    It touches only the components that the run's outputs need. The ranks do not communicate until `run`.
     """
 
     def __init__(self, setup: RunSetup, saved: checkpoint.State | None) -> None:
@@ -224,7 +224,7 @@ class Trainer:
         )
         if self._setup.valid:
             metrics = metrics.with_validation(self._validate())
-        self._warn_of_failures()
+        self._report_failures()
         state.close_epoch(metrics)
         if options.keep_best and state.best_epoch == metrics.epoch:
             state.keep_as_best(self._components)
@@ -237,10 +237,12 @@ class Trainer:
                 self._setup.folder.write_metrics(state.history)
         return metrics
 
-    def _warn_of_failures(self) -> None:
+    def _report_failures(self) -> None:
         for name, score in self._state.terms.items():
             if name.endswith(FAILURES) and score.total:
                 share = f"{score.total:.0f} of {score.weight:.0f} minibatches"
+                if score.total == score.weight:
+                    raise TrainingError(f"epoch {self._epochs + 1}: {share} failed ('{name}'), so nothing was learnt")
                 log.warning("epoch %d: %s failed ('%s'), and taught nothing", self._epochs + 1, share, name)
 
     def _validate(self) -> Evaluation:
@@ -249,7 +251,7 @@ class Trainer:
             return sum(self._ranks.share(evaluate(self._network, mine, self._setup.objective)), Evaluation())
 
     def _finish_model(self) -> None:
-        """Choose its parameters, and then measure what it stores about the data."""
+        """Choose the final parameters, and then measure the batch-norm statistics and priors that go with them."""
         network, options, setup = self._network, self._options, self._setup
         self._state.set_to_mean(network, self._schedule.learning)
         if options.keep_best:
@@ -281,12 +283,12 @@ class Trainer:
         self._last_saved = time.monotonic()
 
     def _resume(self, saved: checkpoint.State) -> None:
-        """With another number of ranks, they take the saved ranks' states in turn, but random numbers of their own."""
+        """If the number of ranks has changed, they take the saved states in turn, but draw their own random numbers."""
         try:
             self._state = RunState.from_state(saved, self._network.device)
             if self._state.position > self._steps_per_epoch:
                 raise ValueError("its counts are impossible")
-            self._state.set_to_best({name: each.copy() for name, each in self._components.items()})  # only to check it
+            self._state.set_to_best({name: each.copy() for name, each in self._components.items()})  # a check
             self._stepper = self._new_stepper()
             model = from_bytes(b"".join(saved["model"]), self._network.device)
             for name, component in self._components.items():

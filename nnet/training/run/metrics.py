@@ -12,7 +12,7 @@ class Metrics:
     """One epoch. Objectives are means over `frames` targets, and higher is better.
 
     If the objective has further terms, as with several outputs, `terms` has the mean of each by name. In validation
-    those are `valid NAME`, and the accuracies of several outputs are `valid NAME accuracy`.
+    the terms are `valid NAME`, and the accuracies of several outputs are `valid NAME accuracy`.
     """
 
     epoch: int
@@ -36,7 +36,7 @@ class Metrics:
         return replace(self, valid_objective=result.headline.mean, valid_accuracy=first_accuracy, terms=terms)
 
     def columns(self) -> dict[str, float | None]:
-        """Its row of metrics.csv."""
+        """The epoch's row of metrics.csv."""
         return {name: value for name, value in vars(self).items() if name != "terms"} | self.terms
 
     def describe(self) -> str:

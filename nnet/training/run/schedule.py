@@ -10,6 +10,7 @@ import numpy as np
 from nnet.components import Component, Property, UpdatableComponent
 from nnet.components.contract.protocols import HasDropout
 from nnet.components.contract.updatable import trained_leaves
+from nnet.errors import ConfigError
 from nnet.optim import DropoutSchedule, exponential_decay
 from nnet.training.options import TrainOptions
 
@@ -43,20 +44,19 @@ class StepSchedule:
         self.learning = {name: each for name, each in self._updatable.items() if name not in self.frozen}
 
     def report(self) -> None:
-        """Say which components the run's rate does not reach, as a model may hold a rate of 0 from an earlier run."""
+        """Say which components a rate of 0 from an earlier run freezes. It is an error if nothing is left to learn."""
         held = [name for name, each in self._updatable.items() if name in self.frozen and each.learning_rate_factor]
         if held and self._options.learning_rate != 0:
-            log.log(
-                logging.INFO if self.learning else logging.WARNING,
-                "%d of %d components, such as '%s', are frozen by their own learning rate of 0; "
-                "--edits='set-learning-rate learning-rate=0.001' frees them",
-                len(held),
-                len(self._updatable),
-                held[0],
+            message = (
+                f"{len(held)} of {len(self._updatable)} components, such as '{held[0]}', are frozen by their own "
+                "learning rate of 0; --edits='set-learning-rate learning-rate=0.001' frees them"
             )
+            if not self.learning:
+                raise ConfigError(f"nothing would be trained: {message}")
+            log.info("%s", message)
 
     def rate(self, step: int) -> float | None:
-        """None if each component keeps its own."""
+        """The run's learning rate at this step; None if each component keeps its own."""
         first, last = self._options.learning_rate, self._options.final_learning_rate
         return exponential_decay(first, last, step / self._last_step) if first and last else first
 

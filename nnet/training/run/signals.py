@@ -18,7 +18,7 @@ class Interruption(KeyboardInterrupt):
 
 @contextmanager
 def deferred_signals(received: list[int], second_interrupts: bool) -> Iterator[None]:
-    """Their numbers are put in `received`. Only the main thread can catch them."""
+    """In the block, SIGINT and SIGTERM only add their numbers to `received`. This works in the main thread alone."""
 
     def note(number: int, frame: object) -> None:
         if number == signal.SIGINT and received and second_interrupts:

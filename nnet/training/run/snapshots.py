@@ -32,7 +32,7 @@ def numbers(component: Component, roles: tuple[Role, ...]) -> Numbers:
 
 
 def set_numbers(component: Component, roles: tuple[Role, ...], values: Numbers) -> None:
-    """Raises ValueError or TypeError if they do not fit. Statistics may be empty until they are first stored."""
+    """Values that do not fit raise ValueError or TypeError. Statistics may be empty until they are first stored."""
     for (member, entry), value in zip(_fields(component, roles), values, strict=True):
         old = getattr(member, entry.name)
         axes = 2 if isinstance(old, Matrix) else 0
@@ -46,7 +46,7 @@ def set_numbers(component: Component, roles: tuple[Role, ...], values: Numbers) 
 
 
 def set_to_multiple(component: Component, factor: float, other: Component) -> None:
-    """In place, its parameters and statistics become `factor` times the other's."""
+    """In place, the component's parameters and statistics become `factor` times the other's."""
     component.scale(0.0)
     component.add(factor, other)
 

@@ -22,9 +22,9 @@ from nnet.training.run.snapshots import PARAMETERS, Numbers
 class RunState:
     history: list[Metrics] = field(default_factory=list)
     position: int = 0  # minibatches done in this epoch
-    score: Score = field(default_factory=Score)  # of those
-    terms: dict[str, Score] = field(default_factory=dict)  # likewise
-    first_loss: float = 0.0
+    score: Score = field(default_factory=Score)  # the objective over those minibatches
+    terms: dict[str, Score] = field(default_factory=dict)  # and each of its terms
+    first_loss: float = 0.0  # per frame, at the first step; divergence is judged against it
     sum: Graph | None = None  # of the models to average
     summed: int = 0
     baseline: float | None = None  # the starting model's validation objective, if it was measured
@@ -36,7 +36,7 @@ class RunState:
 
     @property
     def best_epoch(self) -> int | None:
-        """The first with the highest validation objective. 0 is the starting model."""
+        """The first epoch with the highest validation objective. 0 is the starting model."""
         measured = {0: self.baseline} | {each.epoch: each.valid_objective for each in self.history}
         objectives = {epoch: value for epoch, value in measured.items() if value is not None}
         return max(objectives, key=objectives.__getitem__, default=None)
@@ -72,7 +72,7 @@ class RunState:
 
     @classmethod
     def from_state(cls, state: State, device: Device) -> RunState:
-        """It raises one of Python's own errors if the state is damaged."""
+        """A damaged state raises a built-in error, such as KeyError or ValueError."""
         result = cls(
             history=[_metrics(epoch) for epoch in state["history"]],
             position=int(state["position"]),

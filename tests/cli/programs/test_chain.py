@@ -162,3 +162,8 @@ def test_a_run_warns_of_failed_minibatches_in_each_epoch(tmp_path, caplog):
         "epoch 2: 1 of 2 minibatches failed",
     ]
     assert [metrics.terms["output failures"] for metrics in history] == [0.5, 0.5]
+
+    with nnet.TableWriter(tmp_path / "bad", "chain") as table:
+        table.write(*next(nnet.read_table(egs, "chain")))
+    with pytest.raises(nnet.TrainingError, match=r"1 of 1 minibatches failed .* nothing was learnt"):
+        nnet.train(nnet.read(START), egs=tmp_path / "bad", **options)

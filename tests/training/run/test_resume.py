@@ -8,7 +8,9 @@ from conftest import ROOT
 from support import toy_training as toy
 
 import nnet
+from nnet.training.options import TrainOptions
 from nnet.training.run import checkpoint
+from nnet.training.run.identity import RECOMPUTED, changes_since
 
 
 def stop(name, where, when, *args):
@@ -151,3 +153,10 @@ def test_a_failure_to_write_the_results_loses_no_training(tmp_path, caplog):
     (tmp_path / "notes").rmdir()
     nnet.train(network, *toy.data(6), **options)
     assert "in epoch 4" in caplog.text and (tmp_path / "notes").read_text() == "mine"
+
+
+def test_only_an_earlier_releases_digest_of_recomputed_features_is_taken_on_trust():
+    then = TrainOptions(keep_batchnorm_stats=False).shaping_result() | {"data": "a", "network": "n"}
+    now = then | {"data": "b", RECOMPUTED: True}
+    assert changes_since(then, now) == "" and changes_since(then, now | {"network": "m"}) == "network"
+    assert changes_since(then | {RECOMPUTED: True}, now) == changes_since(then, then | {"data": "b"}) == "data"

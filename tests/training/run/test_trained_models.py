@@ -205,3 +205,10 @@ def test_the_starting_model_wins_if_training_only_harms(trained, caplog):
     assert "no epoch did better" in caplog.text
     with pytest.raises(nnet.ConfigError, match="need a validation set"):
         nnet.train(model, feats, labels, keep_best=True)
+
+
+def test_a_run_in_which_nothing_could_learn_is_refused(trained):
+    model = trained.copy()
+    model.set_learning_rate(0.0)
+    with pytest.raises(nnet.ConfigError, match="nothing would be trained: 4 of 4 components"):
+        nnet.train(model, *toy.data(), **toy.QUICK)
