@@ -1,16 +1,16 @@
-"""The PyTorch bridge. CI installs PyTorch; elsewhere these tests are skipped without it."""
+"""The PyTorch bridge."""
 
 import copy
 import io
-import os
 import sys
 
 import numpy as np
 import pytest
+from conftest import require
 
 import nnet
 
-torch = __import__("torch") if os.environ.get("CI") else pytest.importorskip("torch")
+torch = require("torch")
 
 CONFIG = """
     input name=ivector dim=2
