@@ -17,13 +17,13 @@ from nnet.formats.text.quoting import shown
 
 
 def read_fst(rxfilename: FileOrName) -> Fst:
-    """A file in the vector, const, compact-acceptor or olabel-lookahead layout."""
+    """A file in the vector, const, compact-acceptor, olabel-lookahead or ngram layout."""
     with open_input(rxfilename) as file:
         return read_binary_fst(Reader(file, input_name(rxfilename), binary=False))
 
 
 def read_fst_symbols(rxfilename: FileOrName) -> tuple[Symbols | None, Symbols | None]:
-    """The input and output symbols in the header of an FST of any layout, such as ngram."""
+    """The input and output symbols in the header of an FST of any layout."""
     with open_input(rxfilename) as file:
         header = read_fst_header(Reader(file, input_name(rxfilename), binary=False))
     return header.input_symbols, header.output_symbols

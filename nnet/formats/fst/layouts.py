@@ -19,6 +19,7 @@ from nnet.formats.fst.header import (
     write_fst_header,
 )
 from nnet.formats.fst.lists import FstList
+from nnet.formats.fst.ngram import read_ngram_layout
 from nnet.formats.fst.transducer import Fst
 from nnet.formats.io.stream import Reader, Writer
 from nnet.formats.ragged import offsets
@@ -27,9 +28,10 @@ _ARC = np.dtype([("ilabel", "<i4"), ("olabel", "<i4"), ("weight", "<f4"), ("next
 _CONST_STATE = np.dtype([("final", "<f4"), ("first_arc", "<u4"), ("num_arcs", "<u4"), ("num_epsilons", "<u4", 2)])
 _COMPACT_ENTRY = np.dtype([("label", "<i4"), ("weight", "<f4"), ("nextstate", "<i4")])
 _VECTOR_STATE = np.dtype([("final", "<f4"), ("num_arcs", "<i8")])
-_ADD_ON_MAGIC = struct.pack("<i", 446681434)
+ADD_ON_MAGIC = struct.pack("<i", 446681434)
 _NO_LABEL = -1  # marks the compact entry that holds a state's final cost
 _EXPANDED, _MUTABLE, _ACCEPTOR = 1, 2, 1 << 16  # properties; OpenFst works the others out when it needs them
+SORTED_BY_INPUT, SORTED_BY_OUTPUT = _EXPANDED | 1 << 28, _EXPANDED | 1 << 30  # each state's arcs, by that label
 _BLOCK = 1 << 20  # bytes of the vector layout that are taken apart at once
 _COMPACT_START = plain_header_start("compact_acceptor")
 _USUAL_ACCEPTOR, _MAX_LIST = 1 << 10, 1 << 26  # bytes
@@ -192,7 +194,7 @@ def _state_words(counts: ArrayLike) -> NDArray[np.bool_]:
 
 def _read_lookahead(reader: Reader, header: FstHeader) -> Fst:
     """A whole const FST, with a header of its own. The tables for looking ahead, which follow it, are left unread."""
-    if not reader.skip_prefix(_ADD_ON_MAGIC) or (inner := read_fst_header(reader)).layout != "const":
+    if not reader.skip_prefix(ADD_ON_MAGIC) or (inner := read_fst_header(reader)).layout != "const":
         raise reader.error("the lookahead FST is truncated or damaged")
     return _read_const(reader, inner)
 
@@ -202,6 +204,7 @@ BODY_READERS = {
     "const": _read_const,
     "compact_acceptor": _read_compact_acceptor,
     "olabel_lookahead": _read_lookahead,
+    "ngram": read_ngram_layout,
 }
 
 
@@ -210,11 +213,26 @@ def _write_header(writer: Writer, fst: Fst, layout: str, properties: int) -> Non
     write_fst_header(writer, FstHeader(layout, fst.start, fst.num_states, fst.num_arcs, properties, False, *symbols))
 
 
-def write_vector_layout(writer: Writer, fst: Fst) -> None:
-    states, arcs = np.empty(fst.num_states, _VECTOR_STATE), np.empty(fst.num_arcs, _ARC)
-    states["final"], states["num_arcs"] = fst.final, np.diff(fst.first_arc)
+def _arc_records(fst: Fst) -> NDArray:
+    arcs = np.empty(fst.num_arcs, _ARC)
     arcs["ilabel"], arcs["olabel"] = fst.ilabel, fst.olabel
     arcs["weight"], arcs["nextstate"] = fst.weight, fst.nextstate
+    return arcs
+
+
+def write_const_layout(writer: Writer, fst: Fst, properties: int) -> None:
+    states = np.empty(fst.num_states, _CONST_STATE)
+    states["final"], states["first_arc"], states["num_arcs"] = fst.final, fst.first_arc[:-1], np.diff(fst.first_arc)
+    for side, labels in enumerate((fst.ilabel, fst.olabel)):
+        states["num_epsilons"][:, side] = np.diff(offsets(labels == 0)[fst.first_arc])
+    _write_header(writer, fst, "const", properties)
+    writer.file.write(states.view(np.uint8).data)
+    writer.file.write(_arc_records(fst).view(np.uint8).data)
+
+
+def write_vector_layout(writer: Writer, fst: Fst) -> None:
+    states, arcs = np.empty(fst.num_states, _VECTOR_STATE), _arc_records(fst)
+    states["final"], states["num_arcs"] = fst.final, np.diff(fst.first_arc)
     in_state = _state_words(states["num_arcs"])
     words = np.empty(len(in_state), "<i4")
     words[in_state], words[~in_state] = states.view("<i4"), arcs.view("<i4")
