@@ -12,15 +12,22 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.corpora.source import GivenUtterance
-from nnet.words.alignment.aligner import Aligner, Alignment
+from nnet.errors import ConfigError
+from nnet.integers import ceil_div
+from nnet.words.alignment.aligner import Aligner
+from nnet.words.alignment.alignment import Alignment
+from nnet.words.alignment.fit import mismatch
 from nnet.words.matched_corpus import MatchedCorpus, Transcribed
 
 log = logging.getLogger("nnet")
 
 LONGEST = 20.0  # seconds; the memory of a training step grows with the longest utterance
 _MARGIN = 1.0  # seconds of a pause that a piece keeps at either end
+_MOST_SAMPLED = 100  # short utterances that are aligned, to see that the transcripts belong to the audio
 _MOST_HELD_BACK = 1800.0  # seconds
 _SHORTEST_GENERAL, _LONGEST_GENERAL = 0.1, 6.0  # seconds
+
+_UNKNOWN = "words that the model lacks"
 
 
 class Piece(NamedTuple):
@@ -52,40 +59,49 @@ class Dropped(NamedTuple):
 class Selection:
     usable: list[Piece] = field(default_factory=list)
     dropped: list[Dropped] = field(default_factory=list)
+    words_not_found: int = 0  # in long recordings
+
+    def add(self, piece: Piece, corpus: MatchedCorpus) -> None:
+        if fault := _fault(piece.cut_from(corpus.utterances), corpus):
+            self.dropped.append(fault)
+        else:
+            self.usable.append(piece)
 
 
 def select_examples(corpus: MatchedCorpus) -> Selection:
+    """Short utterances whole, and the stretches of long ones that fit, by the corpus's network as it now is."""
     selection = Selection(dropped=[Dropped(key, "no transcript") for key in corpus.untranscribed])
-    pieces, long = [], {}
+    long = {}
     for number, utterance in enumerate(corpus.utterances):
         if not utterance.words:
             selection.dropped.append(Dropped(utterance.key, "no words in its transcript"))
         elif utterance.seconds <= LONGEST:
-            pieces.append(Piece(number, 0, len(utterance.words), 0.0, utterance.seconds))
+            selection.add(Piece(number, 0, len(utterance.words), 0.0, utterance.seconds), corpus)
         else:
             long[number] = utterance
 
-    for number, alignment in zip(long, Aligner(corpus).align_all(list(long.values()))):
-        stretches = [Piece(number, 0, len(alignment.words), 0.0, long[number].seconds)] if alignment.words else []
-        cut = [piece for stretch in stretches for piece in _cut(stretch, alignment)]
-        seconds = sum(piece.end - piece.start for piece in cut)
-        log.info(
-            "cut '%s', of %.0f s, into %d pieces of %.0f s", alignment.key, long[number].seconds, len(cut), seconds
-        )
-        pieces += cut
-        selection.dropped += _words_between(cut, long[number])
+    step = ceil_div(len(selection.usable), _MOST_SAMPLED) or 1
+    sample = [corpus.utterances[piece.utterance] for piece in selection.usable[::step]]
+    alignments = list(Aligner(corpus).align_all([*long.values(), *sample]))
+    if reason := mismatch(alignments):
+        raise ConfigError(reason)
 
-    for piece in pieces:
-        if fault := _fault(piece.cut_from(corpus.utterances), corpus):
-            selection.dropped.append(fault)
-        else:
-            selection.usable.append(piece)
+    for (number, utterance), alignment in zip(long.items(), alignments):
+        pieces = [piece for stretch in alignment.stretches for piece in _cut(Piece(number, *stretch), alignment)]
+        for piece in pieces:
+            selection.add(piece, corpus)
+        selection.dropped += _words_between(pieces, utterance)
+        found = sum(piece.stop - piece.first for piece in pieces)
+        selection.words_not_found += len(utterance.words) - len(utterance.unknown_words) - found
+        log.info(
+            "cut '%s' into %d pieces, with %d of its %d words", utterance.key, len(pieces), found, len(utterance.words)
+        )
     return selection
 
 
 def _fault(utterance: Transcribed, corpus: MatchedCorpus) -> Dropped | None:
     if unknown := utterance.unknown_words:
-        return Dropped(utterance.key, "words that the model lacks", " ".join(unknown))
+        return Dropped(utterance.key, _UNKNOWN, " ".join(unknown))
     if utterance.seconds > 2 * LONGEST:
         return Dropped(utterance.key, "one word that lasts too long", utterance.text)
     language = corpus.language
@@ -126,9 +142,7 @@ def _words_between(pieces: list[Piece], utterance: Transcribed) -> Iterator[Drop
     edges = [0, *(edge for piece in pieces for edge in (piece.first, piece.stop)), len(utterance.words)]
     for first, stop in zip(edges[::2], edges[1::2]):
         if words := utterance.words[first:stop]:
-            reason = (
-                "words that the model lacks" if not any(word.spelling for word in words) else "not found in the audio"
-            )
+            reason = _UNKNOWN if any(not word.spelling for word in words) else "not found in the audio"
             yield Dropped(f"{utterance.key}#{first + 1}-{stop}", reason, " ".join(word.text for word in words))
 
 

@@ -7,12 +7,15 @@ from collections import Counter
 
 from nnet.errors import ConfigError
 from nnet.finetuning import upgrade
-from nnet.finetuning.examples import Dropped, Piece, choose_held_back, select_examples
+from nnet.finetuning.examples import Dropped, Piece, Selection, choose_held_back, select_examples
 from nnet.finetuning.inputs import RunInputs
 from nnet.finetuning.records import RunRecord, RunRecords
+from nnet.finetuning.training import briefly_tuned
 from nnet.training.run.identity import differences
 
 log = logging.getLogger("nnet")
+
+_MOST_LOST = 0.2  # the share of the words that may go unfound without a second alignment
 
 
 def plan_run(inputs: RunInputs, records: RunRecords) -> RunRecord:
@@ -27,7 +30,7 @@ def plan_run(inputs: RunInputs, records: RunRecords) -> RunRecord:
 
     inputs.corpus.pronounce()
     inputs.corpus.warn_of_unknown_words()
-    selection = select_examples(inputs.corpus)
+    selection = _select(inputs)
     if len(selection.usable) < 2:
         raise ConfigError(
             f"fine-tuning needs two utterances or more, and {len(selection.usable)} can be used; "
@@ -46,6 +49,18 @@ def plan_run(inputs: RunInputs, records: RunRecords) -> RunRecord:
     _write_tables(record, selection.dropped, inputs, records)
     records.write(record)
     return record
+
+
+def _select(inputs: RunInputs) -> Selection:
+    """On a hard channel, the original finds only part of a long recording's text. Tuned on that part, it finds more."""
+    corpus = inputs.corpus
+    first = select_examples(corpus)
+    if not first.usable or first.words_not_found <= _MOST_LOST * sum(len(each.words) for each in corpus.utterances):
+        return first
+    log.info("%d words were not found; aligning again, after a short training on the rest", first.words_not_found)
+    with briefly_tuned(inputs, [piece.cut_from(corpus.utterances) for piece in first.usable]):
+        second = select_examples(corpus)
+    return min(first, second, key=lambda selection: selection.words_not_found)
 
 
 def _divided(usable: list[Piece], inputs: RunInputs, held_before: set[str]) -> tuple[list[Piece], list[Piece]]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import fields
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
 
 import numpy as np
 
@@ -109,6 +111,23 @@ class Training:
         self._record.settings = self._inputs.settings
         if self._ranks.rank == 0:
             self._records.write(self._record)
+
+
+@contextmanager
+def briefly_tuned(inputs: RunInputs, utterances: list[Transcribed]) -> Iterator[None]:
+    """In the block, the corpus's network is a copy that has had just enough training to follow the new channel."""
+    corpus, options, original = inputs.corpus, inputs.options, inputs.corpus.folder.network
+    graph, bigram = make_denominator("mixed", corpus.language, utterances)  # the aligner weighs all phones
+    source = UtteranceSource(corpus, utterances, [], bigram, options, is_training=True)
+    steps = len(source.epoch(0))
+    epochs = min(epoch_of_check(steps), _MOST_EPOCHS)
+    brief = replace(_train_options(options, steps), num_epochs=epochs, keep_best=False, patience=0, plot=False)
+    corpus.folder.network = original.copy()
+    try:
+        fit(corpus.folder.network, source, FinetuneObjective(graph, graph, original, 0.0), brief, outputs=["output"])
+        yield
+    finally:
+        corpus.folder.network = original
 
 
 def _divided_general(

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from nnet.corpora.problems import listed
 from nnet.finetuning.records import RunRecords
 from nnet.integers import ceil_div
-from nnet.words.alignment.aligner import Aligner, suspects
+from nnet.words.alignment.aligner import Aligner
+from nnet.words.alignment.fit import suspects
 from nnet.words.matched_corpus import MatchedCorpus, Transcribed
 
 log = logging.getLogger("nnet")
@@ -23,8 +24,8 @@ def epoch_of_check(steps_in_epoch: int) -> int:
 
 def find_suspects(corpus: MatchedCorpus, utterances: Sequence[Transcribed], records: RunRecords) -> list[str]:
     """Their keys, the worst first, by the network as it now is. All the scores go to scores.tsv."""
-    scores = {each.key: each.score for each in Aligner(corpus).align_all(utterances)}
-    doubtful = suspects(scores)
+    alignments = list(Aligner(corpus).align_all(utterances))
+    scores, doubtful = {each.key: each.score for each in alignments}, suspects(alignments)
     marked = set(doubtful)
     rows = (
         (each.key, round(scores[each.key], 2), "yes" if each.key in marked else "no", each.text)

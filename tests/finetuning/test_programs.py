@@ -180,6 +180,15 @@ def test_everything_that_is_wrong_is_in_one_error(cli, few, tmp_path):
     )
 
 
+def test_transcripts_of_other_recordings_are_refused(tmp_path):
+    said = write_corpus(tmp_path / "data", 20, seed=11, words=(4, 7))
+    for key, (words, _) in zip(np.roll(list(said), 1), said.values()):
+        (tmp_path / f"data/{key}.txt").write_text(" ".join(words), "utf-8")
+    with pytest.raises(nnet.ConfigError, match="most transcripts do not fit their audio"):
+        finetune(MODEL, tmp_path / "data", tmp_path / "out", **QUICK)
+    assert not (tmp_path / "out").exists()
+
+
 def test_bad_results_are_named():
     before = WordErrors(100, substitutions=20)
     assert "collapsed to silence" in bad_news(before, WordErrors(100, deletions=90))
@@ -187,15 +196,16 @@ def test_bad_results_are_named():
     assert not bad_news(before, WordErrors(100, substitutions=20))
 
 
-def test_a_long_recording_is_cut_between_words_and_only_an_unknown_word_s_piece_is_dropped(tmp_path):
+def test_a_long_recording_is_cut_into_pieces_that_have_just_their_words(tmp_path):
+    """Its first words, and some in the middle, are not written, and a word that is written is unknown."""
     ((key, (text, times)),) = write_corpus(tmp_path, 1, seed=4, words=(200, 201)).items()
-    (tmp_path / f"{key}.txt").write_text(" ".join([*text, "zebra"]), "utf-8")
+    (tmp_path / f"{key}.txt").write_text(" ".join([*text[30:100], *text[120:], "zebra"]), "utf-8")
     with open_corpus(MODEL, tmp_path, Problems(), FinetuneOptions()) as corpus:
         corpus.pronounce()
         selection = select_examples(corpus)
-    assert [each.detail for each in selection.dropped] == ["zebra"]
+    assert selection.dropped[-1].detail.endswith("zebra")
     pieces = [piece.cut_from(corpus.utterances) for piece in selection.usable]
-    assert pieces[-1].recording.end > times[-1][1] - LONGEST
+    assert sum(len(piece.words) for piece in pieces) > 130
     for piece in pieces:
         inside = [
             word for word, span in zip(text, times) if piece.recording.start < np.mean(span) < piece.recording.end

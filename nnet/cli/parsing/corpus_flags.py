@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
 from pathlib import Path
 from typing import TypedDict
 
-from nnet.cli.parsing.flags import Flags, at_least, to_path
+from nnet.cli.parsing.flags import Arguments, Flags, at_least, to_path
 
 MODEL_HELP = "a model folder, with HCLG.fst, or HCLr.fst and Gr.fst"
 DATA_HELP = "recordings with transcripts: a folder, a manifest such as a CSV file, or one recording"
@@ -28,5 +27,5 @@ def add_corpus_options(flags: Flags) -> None:
         flags.table_options()
 
 
-def corpus_keywords(args: Namespace) -> CorpusKeywords:
+def corpus_keywords(args: Arguments) -> CorpusKeywords:
     return {"lexicon": args.lexicon, "channel": args.channel, "allow_pipes": args.allow_pipes}
