@@ -91,6 +91,10 @@ class LoggingDevice(CountingDevice):
         self._captured = None
         return lambda: self._note("graph", graph)
 
+    def host_array(self, rows, cols):
+        """Nothing is ever copied to it. Stray numbers would look like errors to the choice of bf16's layers."""
+        return np.zeros((rows, cols), np.float32)
+
     def _reserve(self, size):
         return Storage()
 
