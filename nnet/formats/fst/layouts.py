@@ -62,8 +62,7 @@ def _read_compact_acceptor(reader: Reader, header: FstHeader) -> Fst:
         raise reader.error("the FST is damaged: its states do not share out its arcs")
     skip_padding(reader, header)
     entries = reader.array(_COMPACT_ENTRY, int(first_entry[-1]), f"an FST of {header.num_arcs} arcs")
-    final, first_arc, *columns = _from_compact_entries(first_entry, entries)
-    return Fst(header.start, final, first_arc, *columns, header.input_symbols, header.output_symbols)
+    return Fst(header.start, *_from_compact_entries(first_entry, entries), header.input_symbols, header.output_symbols)
 
 
 def _from_compact_entries(
