@@ -138,6 +138,11 @@ def _require_chain_model(network: Network, transitions: TransitionModel) -> None
         raise ConfigError("this is not a chain model: it has priors, so it was trained with cross-entropy")
 
 
+def vocabulary_of(language: Language, options: CorpusOptions) -> Vocabulary:
+    vocabulary = Vocabulary(language.words)
+    return vocabulary.with_lexicon(options.lexicon) if options.lexicon else vocabulary
+
+
 @contextmanager
 def open_corpus(
     model_dir: Path,
@@ -150,10 +155,8 @@ def open_corpus(
     """Raises one error with all that is wrong, including what `problems` holds already."""
     model = read_chain_model(model_dir, problems, device, any_model)
     if model:
-        vocabulary = Vocabulary(model[1].words)
-        if options.lexicon:
-            with problems.noted():
-                vocabulary = vocabulary.with_lexicon(options.lexicon)
+        with problems.noted():
+            vocabulary = vocabulary_of(model[1], options)
     with _checked_corpus(data, problems, options) as corpus:
         assert model
         yield MatchedCorpus(*model, vocabulary, corpus, options)

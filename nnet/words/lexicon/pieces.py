@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 _HANGUL = "\u1100-\u11ff\u3130-\u318f\uac00-\ud7af"
 # Thai, Lao and Tibetan; Myanmar; Khmer; kana; the Han characters; half-width kana.
@@ -17,6 +17,7 @@ _UNSPACED += "\U00020000-\U000323af"
 
 UNSPACED_SCRIPT = re.compile(f"[{_UNSPACED}]")
 _DIVISIBLE = re.compile(f"[{_HANGUL}{_UNSPACED}'\N{RIGHT SINGLE QUOTATION MARK}\N{MODIFIER LETTER APOSTROPHE}]")
+_SPACE_BETWEEN_PIECES = re.compile(f"(?<={_DIVISIBLE.pattern}) | (?={_DIVISIBLE.pattern})")
 _MOST_PARTS = 24  # in one piece; this keeps the work linear in a long text without spaces
 
 
@@ -39,6 +40,11 @@ def split_into_pieces(text: str, is_known: Callable[[str], bool]) -> list[str]:
         pieces.append(text[cuts[first] : cuts[last]])
         last = first
     return pieces[::-1]
+
+
+def join_pieces(words: Iterable[str]) -> list[str]:
+    """The words, with those joined that may be pieces of one. The reverse of splitting, as far as can be told."""
+    return _SPACE_BETWEEN_PIECES.sub("", " ".join(words)).split()
 
 
 def _may_cut(left: str, right: str) -> bool:

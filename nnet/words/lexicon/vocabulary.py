@@ -13,7 +13,7 @@ from pathlib import Path
 from nnet.corpora.problems import listed
 from nnet.errors import ConfigError
 from nnet.formats.io.files import numbered_lines, read_text
-from nnet.words.lexicon.pieces import UNSPACED_SCRIPT, split_into_pieces
+from nnet.words.lexicon.pieces import UNSPACED_SCRIPT, join_pieces, split_into_pieces
 
 _SPOKEN_SIGNS = "%&@#"  # Unicode calls them punctuation, but a speaker says something for them
 _SILENT_SYMBOLS = "<>|~^*`♪♫"  # and the reverse
@@ -106,6 +106,10 @@ class Vocabulary:
         befores = [gaps[0], *(_OPENING.findall(gap)[0] for gap in gaps[1:])]
         afters = [*(gap.removesuffix(before) for gap, before in zip(gaps[1:], befores[1:])), transcript[end:]]
         return [replace(word, before=before, after=after) for word, before, after in zip(words, befores, afters)]
+
+    def segmented(self, words: Iterable[str]) -> list[str]:
+        """The model's words in a form for comparing, which is the same wherever the spaces between pieces were."""
+        return [piece for text in join_pieces(words) for piece in split_into_pieces(text, self._words.__contains__)]
 
     def _match_token(self, token: str) -> list[Word]:
         """Words whose written forms add up to the token, or none if nothing is said for it."""

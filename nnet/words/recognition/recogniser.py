@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +18,10 @@ _FEED_SECONDS = 0.2  # of audio in each call, as from a microphone
 class Recogniser:
     """`grammar` lists the only phrases to listen for. Without it, the folder's language model is used."""
 
-    def __init__(self, folder: Path, sample_rate: int, grammar: Sequence[str] = ()) -> None:
+    def __init__(self, folder: Path, sample_rate: int, grammar: Any = None) -> None:
         vosk = import_extra("vosk", "vosk")
         vosk.SetLogLevel(-2)  # errors only
-        phrases = [json.dumps(list(grammar), ensure_ascii=False)] if grammar else []
+        phrases = [json.dumps(grammar.phrases, ensure_ascii=False)] if grammar else []
         try:
             self._decoder = vosk.KaldiRecognizer(vosk.Model(str(folder)), sample_rate, *phrases)
         except Exception:  # Vosk raises nothing more specific

@@ -1,36 +1,31 @@
-"""Counting the words that a recogniser got wrong."""
+"""Counting the words, or the characters, that a recogniser got wrong."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import numpy as np
+from rapidfuzz.distance import Levenshtein
 
 
 @dataclass(frozen=True)
 class WordErrors:
-    """`words` is the number in the transcripts. The others are the fewest edits that turn them into what was heard."""
+    """`words` is the number in the transcripts. The others are the fewest edits that turn them into the hypotheses."""
 
     words: int = 0
     substitutions: int = 0
     deletions: int = 0
     insertions: int = 0
 
-    @classmethod
-    def between(cls, said: Sequence[str], heard: Sequence[str]) -> WordErrors:
+    @staticmethod
+    def between(reference: Sequence[str], hypothesis: Sequence[str]) -> WordErrors:
         """Of the alignments with the fewest errors, this takes one with the most substitutions."""
-        substitution = len(said) + len(heard) + 1
+        substitution = len(reference) + len(hypothesis) + 1
         gap = substitution + 1  # so a cost is `substitution` times the errors, plus the number of gaps
-        heard_words, insertions = np.array(heard, dtype=object), gap * np.arange(len(heard) + 1)
-        costs = insertions  # of the words said so far, against each beginning of what was heard
-        for word in said:
-            best = costs + gap
-            best[1:] = np.minimum(best[1:], costs[:-1] + substitution * (heard_words != word))
-            costs = np.minimum.accumulate(best - insertions) + insertions
-        errors, gaps = divmod(int(costs[-1]), substitution)
-        deletions = (gaps + len(said) - len(heard)) // 2
-        return cls(len(said), errors - gaps, deletions, gaps - deletions)
+        cost = Levenshtein.distance(reference, hypothesis, weights=(gap, gap, substitution))
+        errors, gaps = divmod(cost, substitution)
+        deletions = (gaps + len(reference) - len(hypothesis)) // 2
+        return WordErrors(len(reference), errors - gaps, deletions, gaps - deletions)
 
     @property
     def errors(self) -> int:
@@ -38,7 +33,7 @@ class WordErrors:
 
     @property
     def rate(self) -> float:
-        """The word error rate, in percent."""
+        """The error rate, in percent."""
         return 100 * self.errors / max(self.words, 1)
 
     @property
@@ -54,8 +49,19 @@ class WordErrors:
             self.insertions + other.insertions,
         )
 
-    def __str__(self) -> str:
+    def described(self, unit: str) -> str:
         return (
-            f"{self.rate:.1f}% of {self.words} words: {self.substitutions} substitutions, "
+            f"{self.rate:.1f}% of {self.words} {unit}: {self.substitutions} substitutions, "
             f"{self.deletions} deletions, {self.insertions} insertions"
         )
+
+    def __str__(self) -> str:
+        return self.described("words")
+
+
+@dataclass(frozen=True)
+class Score(WordErrors):
+    """The word errors of a corpus, with the same counts over its letters and digits, and the hypotheses."""
+
+    characters: WordErrors = field(default_factory=WordErrors)
+    hypotheses: dict[str, str] = field(default_factory=dict, repr=False)
