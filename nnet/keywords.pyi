@@ -130,6 +130,14 @@ class ProbKeywords(TypedDict, total=False):
     compute_accuracy: bool
     compute_per_dim_accuracy: bool
 
+class ScoreKeywords(TypedDict, total=False):
+    lexicon: str | Path | None
+    channel: int
+    allow_pipes: bool | None
+    grammar: str | Path | None
+    num_threads: int | None
+    hypotheses: str | Path | None
+
 class TrainKeywords(TypedDict, total=False):
     optimizer: Literal["kaldi", "sgd", "adam"]
     momentum: float
@@ -171,3 +179,10 @@ class TrainKeywords(TypedDict, total=False):
     checkpoint_interval: float
     restart: bool
     plot: bool
+
+class TranscribeKeywords(TypedDict, total=False):
+    lexicon: str | Path | None
+    channel: int
+    allow_pipes: bool | None
+    grammar: str | Path | None
+    num_threads: int | None

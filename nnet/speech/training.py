@@ -100,10 +100,9 @@ def _source(
     if model_dir:
         return read_folder(model_dir, **overrides)
     front_end = read_front_end(feature_type, **overrides)
-    options, pitch = front_end.features.options, front_end.features.pitch
-    if network.transitions and isinstance(options, MfccOptions):
+    if network.transitions and isinstance(front_end.features.options, MfccOptions):
         # A final.mdl beside an mfcc.conf is a Vosk folder, whose audio is resampled as Vosk does it.
-        front_end.features = Features(options, pitch, ONLINE_BANDWIDTH)
+        front_end.features.bandwidth = ONLINE_BANDWIDTH
     return front_end
 
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import logging
 import shlex
-from argparse import Namespace as Arguments
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import nnet
@@ -81,6 +81,12 @@ _KIND_METAVARS = {"int": "N", "Seed": "N", "float": "X"}
 # A program with one of these flags may be given a downloaded model's mfcc.conf or ivector_extractor.conf as --config.
 _FRONT_END_FLAGS = ("sample-frequency", "ivector-period")
 _DASHES = "-\u2010\u2011\u2013\u2014\u2212"
+
+
+class Arguments(SimpleNamespace):
+    """The value of each flag and argument, under the name that `attribute_of` gives."""
+
+    given: set[str]  # the flags that the user set
 
 
 def keywords(args: Arguments, *classes: type[Options]) -> dict[str, Any]:
@@ -156,10 +162,7 @@ class Flags:
         self.option("allow-pipes", None, "run commands found in scp files; so does NNET_ALLOW_PIPES=1", boolean)
 
     def parse(self, argv: Sequence[str], conf: Iterable[Setting] = ()) -> Arguments:
-        """The values of the flags and arguments, and in `given` the names of the flags that were set.
-
-        `--config` files override `conf`, and the command line overrides both.
-        """
+        """`--config` files override `conf`, and the command line overrides both."""
         self._add_standard_options()
         typed, words = split(argv)
         self._answer_help_and_version(typed)

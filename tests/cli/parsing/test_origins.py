@@ -10,7 +10,7 @@ from nnet.cli import run
     [
         ("--dither=0\n--num-ceps=30\n", [], "--num-mel-bins=23 (--num-ceps is set at my.conf:2)"),
         ("--num-ceps=10\n", ["--num-ceps=30"], "--num-ceps=30 is more than --num-mel-bins=23"),
-        ("--dither=-1\n", [], "not -1 (--dither is set at my.conf:1)"),
+        ("--dither=-1\n", [], "my.conf:1: --dither=-1: expected at least 0 and at most 32768"),
         ("--dither=x\n", [], "my.conf:1: --dither=x: expected a number"),
     ],
 )
