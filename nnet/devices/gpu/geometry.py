@@ -7,17 +7,18 @@ from typing import NamedTuple
 
 from nnet.integers import ceil_div
 
+_MAX_STRIPS = 512  # of a column sum, roughly; each leaves a row of partial sums
+
 # On a CPU
 _PATCH = 8192  # elements that are worth a work-group
-_MAX_STRIPS = 512  # of a column sum
 _CPU_TERMS = 1024  # partial sums that one work-group adds up
 
 # On a GPU
 _BUSY_THREADS = 1 << 18  # about as many as a large GPU runs at once; with fewer, it waits for its memory
-_PLAIN_HEIGHTS, _SUMMED_HEIGHTS = (1, 8), (4, 32)  # the least and the most rows in a thread's strip
+_MAX_HEIGHT, _MAX_SUMMED_HEIGHT = 8, 32  # of a thread's strip
 _SHORT_ROW_LANES = 64
 _SUM_WIDTH = 16  # columns of partial sums that one work-group takes
-_GPU_TERMS = 32  # partial sums that one thread adds up
+_GPU_TERMS = 64  # partial sums that one thread adds up
 
 
 def power_of_two_within(limit: int) -> int:
@@ -93,8 +94,8 @@ class Geometry(NamedTuple):
         if not self.is_gpu:
             width = cols if whole_rows else min(cols, _PATCH)
             return Patches(rows, cols, max(_PATCH // width, ceil_div(rows, _MAX_STRIPS) if summed else 1), width)
-        least, most = _SUMMED_HEIGHTS if summed else _PLAIN_HEIGHTS
-        height = power_of_two_within(min(max(rows * cols // _BUSY_THREADS, least), most))
+        height = max(rows * cols // _BUSY_THREADS, rows // _MAX_STRIPS if summed else 0, 1)
+        height = power_of_two_within(min(height, _MAX_SUMMED_HEIGHT if summed else _MAX_HEIGHT))
         if whole_rows:
             return Patches(rows, cols, height if summed else 1, cols)
         return Patches(rows, cols, height, 1)

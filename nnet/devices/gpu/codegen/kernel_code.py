@@ -54,7 +54,7 @@ _REDUCTIONS = {
     "row_max": _RowReduction(-math.inf, "{0} < {1} || {1} != {1} ? {1} : {0}"),  # a NaN wins
 }
 
-_ROWS_AT_ONCE = 4
+ROWS_AT_ONCE = 4  # whose loads a thread has in flight
 _LONG_KERNEL = 150  # instructions; a longer kernel is bound by its arithmetic, and takes one row at a time
 
 PATCH_PARAMETERS = indexes("rows cols height width across")
@@ -166,7 +166,7 @@ class _ColumnWriter(_Writer):
         self.compute_for_all_rows()
         self.lines += [f"float sum{result.operand} = 0.0f;" for result in sums]
 
-        at_once = _ROWS_AT_ONCE if len(code) <= _LONG_KERNEL else 1
+        at_once = ROWS_AT_ONCE if len(code) <= _LONG_KERNEL else 1
         loads = [number for number, step in enumerate(code) if step.op == "load" and number not in self.known]
         each_of_them = f"#pragma unroll\nfor (unsigned k = 0; k < {at_once}; k++) {{"
         self.lines.append(f"for (unsigned first = top; first < bottom; first += {at_once}) {{")
