@@ -53,7 +53,7 @@ def _parse(name: str) -> tuple[str, str]:
 
 
 def _module(kind: str) -> ModuleType:
-    """Loaded only now, so that a job on the CPU imports nothing of the others."""
+    """The back end is imported only now, so that a job on the CPU imports nothing of the others."""
     return importlib.import_module(_MODULES[kind])
 
 
@@ -62,7 +62,7 @@ def _pickled_by_name(device: Device) -> tuple[Callable[[str], Device], tuple[str
 
 
 def count_devices(kind: str) -> int:
-    """Those that the ranks of a job take in turn. OpenCL's CPUs, which come last, count only if it has no GPU."""
+    """How many devices of this kind a job's ranks share out. OpenCL's CPUs count only if it has no GPU."""
     module = _module(kind)
     gpus: int = module.count_gpus() if kind == "opencl" else 0
     return gpus or len(module.describe())

@@ -89,7 +89,7 @@ class Loop(NamedTuple):
 
 
 def matrices_of(command: Command) -> list[Matrix]:
-    """All that it names, in the order in which `mapped` meets them."""
+    """The command's matrices, in the order in which `mapped` meets them."""
     found: list[Matrix] = []
 
     def note(matrix: Matrix) -> Matrix:

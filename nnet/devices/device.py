@@ -51,7 +51,7 @@ class Buffer:
         self.capacity = capacity  # in floats
         self.size = size  # the numbers that were asked for
         self.derived: dict[Any, Any] | None = None  # a cache, such as packed weights, that lasts until the next write
-        self.packings: MutableMapping[Any, Any] | None = None  # where those go, for as long as anything uses them
+        self.packings: MutableMapping[Any, Any] | None = None  # where packed weights go, while anything uses them
         self.number = next(buffer_numbers)
         self.shared = False  # whether another library has a view of it, and may write to it unseen
 
@@ -92,7 +92,7 @@ class Matrix:
 
     @property
     def T(self) -> Transposed:
-        """For use in `matmul`."""
+        """The transpose, as a factor for `matmul`."""
         return Transposed(self)
 
     @property
@@ -101,7 +101,7 @@ class Matrix:
 
     @property
     def end(self) -> int:
-        """The offset after its last element."""
+        """The offset just past the last element."""
         return self.offset + (self.rows - 1) * self.stride + self.cols
 
     def __getitem__(self, index: slice | tuple[slice, slice]) -> Matrix:
@@ -146,7 +146,7 @@ class Matrix:
         return Matrix(self.buffer, self.offset + (self.rows - 1) * self.stride, self.rows, self.cols, -self.stride)
 
     def widened(self, count: int, step: int) -> Matrix:
-        """A view that covers `count` of it, each moved `step` on from the last."""
+        """A view that covers `count` views like this one, each `step` elements on from the last."""
         if count == 1 or step == 0:
             return self
         reach = (count - 1) * step
@@ -230,13 +230,13 @@ class Command(Protocol):
     """Work for a device, as a value. The module `commands` has the others beside `Product`."""
 
     def reads(self) -> list[Matrix]:
-        """Views that cover all that it reads."""
+        """Views that cover all that the command reads."""
 
     def writes(self) -> list[Matrix]:
-        """Views that cover all that it writes."""
+        """Views that cover all that the command writes."""
 
     def mapped(self, replace: Callable[[Matrix], Matrix]) -> Self:
-        """The same on other matrices."""
+        """The same command, with each of its matrices replaced."""
 
     def issue(self, device: Device) -> None: ...
 
@@ -353,7 +353,7 @@ class Device:
     batch_factor = 1  # how many times larger than a CPU's its batches should be
     uses_host_cores = True  # whether its commands run on the host's own processor
     sequences_side_by_side = True  # how sums over arcs lay out a frame; see arcs/graphs.py
-    precisions: tuple[str, ...] = ("float32",)  # of products: those that it has instructions for
+    precisions: tuple[str, ...] = ("float32",)  # the precisions of products that it has instructions for
     storage_types: tuple[StorageType, ...] = (FLOAT32,)
     bf16_activations = False  # whether the precision bf16 also stores activations and their derivatives as bf16
     prefers_large_products = False  # whether a filter's taps and a convolution's patches are worth copying together
@@ -364,7 +364,7 @@ class Device:
         self.pool = Pool(self.allocate)
         self.guard = Guard(name)
         self.flops = 0  # in all the products so far
-        self.commands = self  # where callers send commands; `recording` stands in between for a while
+        self.commands = self  # where callers send commands: the device itself, or an `Observer` of it
 
     def empty(self, rows: int, cols: int) -> Matrix:
         """A matrix from the pool, which may hold any numbers."""
@@ -471,7 +471,7 @@ class Device:
         return replay
 
     def run(self, command: Command) -> None:
-        """For a command that stands for many, such as a loop."""
+        """Carry out any command. A device may have a quick way for one that stands for many, such as a `Loop`."""
         command.issue(self)
 
     def share(self, matrix: Matrix) -> Any:
@@ -479,7 +479,7 @@ class Device:
         raise BufferError(f"the memory of {self.name} cannot be shared; np.asarray gives a copy")
 
     def sole_writer(self) -> AbstractContextManager[None]:
-        """A promise that no other library touches shared memory meanwhile, so that it is as fast as any."""
+        """Inside, the caller promises that no other library writes to shared matrices, so they can be cached."""
         return nullcontext()
 
     def synchronize(self) -> None:

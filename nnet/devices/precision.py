@@ -13,7 +13,7 @@ from nnet.devices.device import Product
 PRECISIONS = ("float32", "tf32", "bf16", "int8")  # that a user may ask for; devices may have "int16" too
 TRAINING_PRECISIONS = ("float32", "tf32", "bf16")
 ROW_LEVELS = 254  # in int8, the steps from a row's least number to its greatest; one is spare, so that 0 is exact
-_COLUMN_LEVELS = 127  # and those from 0 to a column's largest
+_COLUMN_LEVELS = 127  # in int8, the steps from 0 to a column's largest number
 INT16_LENGTH = 32600  # of a row or a column, in steps; rounding may add to it, but not so much as to reach 2^15
 _SIGNIFICANT_BITS = {"bf16": 8, "tf32": 11}
 _FEWEST_TERMS, _FEWEST_COLUMNS = 32, 16
@@ -33,7 +33,7 @@ def rounding_to(precision: str) -> Iterator[None]:
 
 
 def is_worth_rounding(product: Product) -> bool:
-    """Rounding a row takes longer than a few short sums do."""
+    """Whether the product is large enough. For a few short sums, rounding the factors takes longer than it saves."""
     terms = product.depth * (1 if product.repeat.c else product.repeat.times)
     return terms >= _FEWEST_TERMS and product.c.cols >= _FEWEST_COLUMNS
 

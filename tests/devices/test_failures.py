@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from conftest import ROOT
 from support.devices.gpus import assert_lost, open_gpu, raising
+from support.devices.stand_in_cupy import opencl_cpu
 
 from nnet.devices import assign, kernel
 from nnet.devices.cpu import CpuDevice
@@ -38,7 +39,7 @@ def test_a_failed_gpu_command(kind, part, monkeypatch):
 
 
 def test_a_command_that_fails_after_it_was_queued():
-    device = OpenClDevice("opencl:0")
+    device = OpenClDevice(opencl_cpu())
     matrix = device.matrix(np.ones((3, 2)))
     device._track(SimpleNamespace(command_execution_status=-5))
     with pytest.raises(DeviceError, match="OUT_OF_RESOURCES"):
@@ -53,7 +54,7 @@ def test_a_failed_cpu_build():
 
 
 def test_a_failed_allocation_loses_nothing():
-    device = OpenClDevice("opencl:0")
+    device = OpenClDevice(opencl_cpu())
     matrix = device.matrix(np.ones((3, 2)))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(DeviceError, match="cannot allocate"):
         patch.setattr(device, "_reserve", raising(MemoryError()))
@@ -63,7 +64,7 @@ def test_a_failed_allocation_loses_nothing():
 
 @pytest.mark.parametrize("when", ["queued", "run"])
 def test_opencl_runs_out_of_memory_at_first_use_and_frees_its_pool(when, monkeypatch):
-    device = OpenClDevice("opencl:0")
+    device = OpenClDevice(opencl_cpu())
     cl, fill, refusals = device._cl, device._cl.enqueue_fill_buffer, []
     kept = device.matrix(np.ones((3, 2)))
     device.empty(100, 100)  # it goes back to the pool
@@ -81,19 +82,19 @@ def test_opencl_runs_out_of_memory_at_first_use_and_frees_its_pool(when, monkeyp
     large = device.zeros(500, 500)
     assert not refusals and not device.pool._free and not large.numpy().any()
     refusals += [1, 2, 3]
-    with pytest.raises(OutOfMemoryError, match="opencl:0: out of memory"):
+    with pytest.raises(OutOfMemoryError, match=f"{device.name}: out of memory"):
         device.empty(600, 600)
     assert len(refusals) == 1 and kept.numpy().sum() == 6
 
 
 def test_a_matrix_larger_than_the_driver_allows():
-    device = OpenClDevice("opencl:0")
+    device = OpenClDevice(opencl_cpu())
     with pytest.raises(OutOfMemoryError, match=r"past the driver's limit of \d+ MiB"):
         device.allocate(device._hardware.max_mem_alloc_size // 4 + 1)
 
 
 def test_a_queued_command_that_runs_out_of_memory():
-    device = OpenClDevice("opencl:0")
+    device = OpenClDevice(opencl_cpu())
     device._track(SimpleNamespace(command_execution_status=-4))
     with pytest.raises(OutOfMemoryError, match="MEM_OBJECT_ALLOCATION_FAILURE"):
         device.synchronize()

@@ -36,7 +36,7 @@ class _Strip(NamedTuple):
     x_start: int  # the first columns, for the lowest of those heights
     y_start: int
     weights_start: int
-    width: int  # of x and of the weights
+    width: int  # the columns that it reads, of x and of the weights
 
 
 def _to_pairs(text: str) -> list[tuple[int, int]]:

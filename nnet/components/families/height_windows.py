@@ -89,7 +89,7 @@ class HeightWindows(NamedTuple):
             windows.project(y_rows, weights, plus=bias)
 
     def split_derivative(self, dy: Matrix) -> list[_Share]:
-        """For the two methods below."""
+        """Each set of outputs with the derivative that it is to take, for `add_input_derivative` and `add_gradient`."""
         inside = copy(dy)
         for edge in self._edges():
             assign(inside.columns(edge.first * self.filters_out, self.filters_out), 0.0)

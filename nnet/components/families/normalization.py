@@ -27,7 +27,7 @@ _CONTIGUOUS = Property.INPUT_CONTIGUOUS | Property.OUTPUT_CONTIGUOUS
 @kernel
 def _normalize(x: Expr, dim: Expr, target: Expr) -> tuple[Expr, Expr]:
     """y, and the logarithm of the root mean square of x."""
-    ratio = sqrt(maximum(row_sum(x * x) / (dim * target * target), _FLOOR))  # of that to the target
+    ratio = sqrt(maximum(row_sum(x * x) / (dim * target * target), _FLOOR))  # the root mean square, over the target
     return x * (1 / ratio), log(ratio * target)
 
 
@@ -175,7 +175,7 @@ def _pool(
 
 
 class _Standardization(NamedTuple):
-    """Of one minibatch: y = (x - mean) * gain."""
+    """How one minibatch was standardized: y = (x - mean) * gain."""
 
     mean: Matrix
     variance: Matrix

@@ -97,7 +97,7 @@ def launch_all(calls: list[DeviceCall]) -> None:
 
 
 class Target(Protocol):
-    """What the lowering needs of a device."""
+    """What `Lowering` needs of a device."""
 
     geometry: Geometry
     blas: Launcher | None

@@ -6,7 +6,7 @@ import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -30,18 +30,15 @@ from nnet.devices.gpu.lowering import Lowering
 from nnet.devices.gpu.product_forms import issue_in_best_form
 from nnet.devices.gpu.replay import compiled as replay
 from nnet.devices.gpu.replay.batching import BUFFER_SLOTS, batch_program
-from nnet.devices.kernels.expression import Expr
-from nnet.devices.kernels.kernel import kernel
 from nnet.devices.kernels.storage import BF16, FLOAT32, StorageType
 from nnet.devices.kernels.trace import Trace
+from nnet.devices.operations import assign, copy
 from nnet.devices.resources.guard import Guard
 from nnet.devices.selection import Selection
 from nnet.errors import DeviceError
 from nnet.integers import ceil_div
 
 _FORKED = "a driver does not survive a fork; start the process with multiprocessing's 'spawn' method"
-
-_Result = TypeVar("_Result")
 
 
 def _is_plain(matrix: Matrix) -> bool:
@@ -53,11 +50,6 @@ def _is_one_copy(matrix: Matrix, array: np.ndarray) -> bool:
     """Whether the matrix's bytes, as they lie, are the array's."""
     is_plain_array = array.dtype == np.float32 and array.flags.c_contiguous and array.flags.writeable
     return _is_plain(matrix) and is_plain_array and array.shape == matrix.shape
-
-
-@kernel
-def _copy(x: Expr) -> Expr:
-    return x
 
 
 @dataclass
@@ -73,7 +65,7 @@ class Traffic:
 class GpuDevice(Device):
     """All commands join one queue, in order, so a buffer may be reused as soon as its last command is queued."""
 
-    _forked: set[type] = set()  # the kinds that were open in a parent process; using one would hang
+    _forked: set[type] = set()  # the classes of device that were open in a parent process; using one would hang
     batch_factor = 16
     storage_types: tuple[StorageType, ...] = (FLOAT32, BF16)
     bf16_activations = True
@@ -100,7 +92,7 @@ class GpuDevice(Device):
         self._by_settings: dict[tuple[object, ...], Routine] = {}
         self._by_text: dict[str, Routine] = {}  # two traces may well give one program
         self._batch_routines: dict[str, Routine | None] = {}
-        self._scratch: list[Matrix] = []  # each at least twice the last, which compiled lists may still use
+        self._scratch: list[Matrix] = []  # rows of growing size; compiled lists may still use the earlier ones
         system.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
@@ -133,23 +125,12 @@ class GpuDevice(Device):
         raise NotImplementedError
 
     def _build(self, program: Program) -> Launcher:
-        """It may raise GroupTooLargeError."""
+        """Compile a program. GroupTooLargeError means that the driver cannot run it with so many threads."""
         raise NotImplementedError
 
     def _finish(self) -> None:
         """Wait for the queue, and raise if any of its commands failed."""
         raise NotImplementedError
-
-    def _start_read(self, storage: Any, start: int, size: int) -> Callable[[], np.ndarray]:
-        """Queue a copy of `size` floats. The function gives them, and a driver should wait there for no more."""
-        values = np.empty(size, np.float32)
-        self._read(storage, start, values)
-
-        def wait() -> np.ndarray:
-            self._finish()
-            return values
-
-        return wait
 
     def _start_reads(self, copies: list[tuple[Matrix, np.ndarray]]) -> Callable[[], None]:
         """Queue copies straight into the arrays. The function waits for them, and a driver should wait for no more."""
@@ -191,33 +172,27 @@ class GpuDevice(Device):
             self.traffic.uploads += 1
             self._write(target.buffer.storage, first_byte(target), values)
             if target is not matrix:
-                _copy(target, out=matrix)
+                assign(matrix, target)
 
     def download(self, matrix: Matrix, array: np.ndarray) -> None:
         values = np.empty(matrix.shape, np.float32)  # the caller's array is touched only if all went well
         source = matrix if _is_plain(matrix) else self.empty(*matrix.shape)
         with self.guard:
             if source is not matrix:
-                _copy(matrix, out=source)
+                assign(source, matrix)
             self.traffic.downloads += 1
             self._read(source.buffer.storage, first_byte(source), values)
             self.synchronize()
         array[...] = values
 
     def start_download(self, matrix: Matrix, out: np.ndarray | None = None) -> Callable[[], np.ndarray]:
-        shape = matrix.shape
-        array = np.empty(shape, np.float32) if out is None else out
-        if not matrix.size:
-            return lambda: array
-        source = matrix if _is_plain(matrix) else self.empty(*shape)
-        with self.guard:
-            if source is not matrix:
-                _copy(matrix, out=source)
-            self.traffic.downloads += 1
-            wait = self._start_read(source.buffer.storage, first_byte(source), int(source.size))
+        staged = self.host_array(*matrix.shape)
+        wait = self.start_downloads([(copy(matrix), staged)])  # of a copy, as later commands may write to the matrix
+        array = np.empty(matrix.shape, np.float32) if out is None else out
 
         def result() -> np.ndarray:
-            array[...] = self._awaited(wait).reshape(shape)  # the driver's memory may be page-locked, which is scarce
+            wait()
+            array[...] = staged  # which may be page-locked, and so is scarce
             return array
 
         return result
@@ -228,22 +203,21 @@ class GpuDevice(Device):
         with self.guard:
             self.traffic.downloads += len(copies)
             wait = self._start_reads([(matrix, array) for matrix, array in copies if matrix.size])
-        return partial(self._awaited, wait)
+        return partial(self._await, wait)
 
-    def _awaited(self, wait: Callable[[], _Result]) -> _Result:
+    def _await(self, wait: Callable[[], None]) -> None:
         """The driver's wait runs outside the guard, so that other threads may queue commands meanwhile."""
         try:
-            result = wait()
+            wait()
         except self._failures:
             with self.guard:
                 raise
         with self.guard:
             self.traffic.early_waits += 1
             self._check()
-        return result
 
     def _check(self) -> None:
-        """Raise if a command is known to have failed, where the driver's waits do not say so."""
+        """Look over the commands that have finished: let go of what they used, and raise if one of them failed."""
 
     def synchronize(self) -> None:
         with self.guard:
@@ -281,7 +255,7 @@ class GpuDevice(Device):
             return self._batch_routines[text]
 
     def scratch(self, size: int) -> Matrix:
-        """A row of at least this size, which all commands share: none leaves anything in it for the next."""
+        """A row of at least this size, for a command's own use while it runs. All commands share it."""
         row = self._scratch[-1] if self._scratch else None
         if row is None or row.cols < size:
             row = self.empty(1, max(size, 2 * row.cols if row else 0))

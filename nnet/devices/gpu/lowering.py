@@ -28,7 +28,7 @@ _with_totals_by_column = lru_cache(maxsize=4096)(Trace.with_totals_by_column)
 
 
 class Lowering:
-    """It takes commands as a device does, and leaves `stages`, to be run in order.
+    """It takes commands as a device does, and turns them into `stages` of calls, to be run in order.
 
     The calls of one stage do not depend on each other. All that they need is built, allocated and uploaded by then.
     """

@@ -73,19 +73,19 @@ class CommandList:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.commands: list[Command] = [Handover({}, {})]
-        self.host_functions: list[list[HostFunction]] = []  # of each section
+        self.host_functions: list[list[HostFunction]] = []  # for each section, those given to `on_host`
         self.flops = 0
         self.can_replay = True
         self.claimed: set[object] = set()  # see `claim`
         self._first_new_buffer = next(buffer_numbers)
-        self._places: dict[int, tuple[Temporary, int]] = {}  # of each new buffer, by its number
-        self._must_die: dict[int, weakref.ref[Buffer]] = {}
+        self._places: dict[int, tuple[Temporary, int]] = {}  # by a new buffer's number: its stand-in, and an offset
+        self._must_die: dict[int, weakref.ref[Buffer]] = {}  # new buffers that the Python may not keep
         self._variables = Temporary(device)
 
     def section(
         self, function: Callable[[dict[str, Matrix]], dict[str, Matrix]], inputs: dict[str, Matrix]
     ) -> dict[str, Matrix]:
-        """Run and record one more. The inputs must have been made since the recording began."""
+        """Run and record one more section. The inputs must have been made since the recording began."""
         given = cast("Handover", self.commands[-1]).given
         given |= self._handed_over(inputs)
         self.host_functions.append([])
@@ -100,7 +100,7 @@ class CommandList:
         return outputs
 
     def finish(self) -> None:
-        """A new matrix that the Python has kept is state, which a replay would not give it again."""
+        """Refuse a replay if the Python has kept a new matrix: that is state, which a replay would not renew."""
         self.device.synchronize()  # a command that waits keeps its matrices alive
         if any(buffer() is not None for buffer in self._must_die.values()):
             self.can_replay = False
@@ -140,7 +140,7 @@ class _Recorder(Observer):
         self.recording.add(command)
 
     def on_upload(self, matrix: Matrix, array: np.ndarray) -> None:
-        """The numbers are taken to be the same every time, and stay on the device."""
+        """Uploaded numbers are taken to be the same in every run, so they stay on the device as a constant."""
         constant = self.device.matrix(array)
         constant.buffer.number = -1  # as if it had always been there
         self.recording.add(Launch(_COPY, [constant, matrix], *matrix.shape))

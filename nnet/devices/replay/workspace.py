@@ -39,7 +39,7 @@ def place(commands: list[Command]) -> Placement:
 
 
 def _taking_before_giving(commands: list[Command]) -> Iterator[Command]:
-    """So a section's inputs can have the memory of the outputs before them, as a derivative that of its output."""
+    """Split each handover in two, so that a section's inputs can reuse the memory of the outputs before them."""
     for command in commands:
         if isinstance(command, Handover):
             yield Handover(command.taken, {})
@@ -109,7 +109,7 @@ class Workspace:
         self._slabs = []
 
     def bind(self, commands: list[Command], placement: Placement) -> list[Command]:
-        """The commands on real memory. Unless it `fits`, the workspace must have been released."""
+        """The commands on real memory. Unless the placement `fits`, the workspace must have been released."""
         if not self._slabs:
             self._sizes = [max(pair) for pair in zip_longest(placement.slab_sizes, self._sizes, fillvalue=0)]
             self._slabs = [self._device.empty(1, size).buffer for size in self._sizes]

@@ -84,7 +84,7 @@ class Pool:
         return self._held + size <= peak * 5 // 4 + _SLACK
 
     def _new(self, capacity: int) -> tuple[int, Any]:
-        """To make room, it drops only smaller blocks, the largest first. So blocks only grow, and the pool settles."""
+        """A new block. To make room, only smaller ones are dropped, the largest first, so that the pool settles."""
         while not self._has_room(capacity):
             smaller_blocks = bisect_left(self._free, capacity, key=_capacity)
             if not smaller_blocks:

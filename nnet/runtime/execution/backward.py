@@ -51,8 +51,8 @@ class BackwardPass:
         self._forward = forward
         self._device = forward.device
         self._sequences = forward.sequences
-        self._derivatives: dict[str, Matrix] = {}  # of each node, so far
-        self._whole_dx: dict[str, Matrix] = {}  # of the nodes in this recurrence that house another
+        self._derivatives: dict[str, Matrix] = {}  # by node: the sum so far
+        self._whole_dx: dict[str, Matrix] = {}  # the dx of each node in this recurrence that houses another
         # For deferred updates, by component: the rows of the nodes that are done, and how many nodes are not.
         self._deferred_rows: dict[str, list[_Operands]] = defaultdict(list)
         self._nodes_to_come = Counter(node.plan.component for node in forward.nodes.values() if node.defers_update)
@@ -121,7 +121,7 @@ class BackwardPass:
                 self._update(node, self._deferred_rows.pop(component))
 
     def _rows_with_derivative(self, step: PlanStep) -> tuple[int, int]:
-        """The first, and how many."""
+        """The first of the step's rows that lie within the deriv-times, and how many do."""
         return step.with_derivative.start * self._sequences, len(step.with_derivative) * self._sequences
 
     def _backprop(

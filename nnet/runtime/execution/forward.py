@@ -62,7 +62,7 @@ class SavedStage(NamedTuple):
 
 
 class ForwardPass:
-    """Making one runs it. `outputs` then has a matrix for each output node."""
+    """The constructor runs the pass. `outputs` then has a matrix for each output node."""
 
     def __init__(
         self,
@@ -91,16 +91,16 @@ class ForwardPass:
         self.tape: list[SavedStage] = []
         self.outputs: dict[str, Matrix] = {}
         self._values = dict(inputs)  # the matrices that a stage has yet to read
-        self._whole_inputs: dict[str, Matrix] = {}  # of the nodes in this recurrence that house another
+        self._whole_inputs: dict[str, Matrix] = {}  # the x of each node in this recurrence that houses another
         self._protected = {matrix.buffer for matrix in inputs.values()}  # what no step may overwrite
         self._run()
 
     def shape(self, name: str) -> tuple[int, int]:
-        """That of a node's matrix."""
+        """The shape of a node's matrix."""
         return len(self.plan.keys(name)) * self.sequences, self.plan.dim(name)
 
     def storage_type(self, name: str) -> StorageType:
-        """That of a node's matrix, and of its derivative."""
+        """How a node's matrix and its derivative are stored."""
         return self.nodes[name].output_type if name in self.nodes else FLOAT32
 
     def new_call(self, layout: object = None) -> Call:
@@ -198,7 +198,7 @@ class ForwardPass:
                 self._multiply(node, x_of_all_steps, self._values[name], is_first=True)
 
     def _run_steps(self, steps: Iterable[PlanStep]) -> list[SavedStep]:
-        """Returns those that the backward pass will need."""
+        """Run the steps, and return those that the backward pass will need."""
         saved_steps = []
         for step in steps:
             node = self.nodes[step.name]

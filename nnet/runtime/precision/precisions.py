@@ -74,7 +74,7 @@ def available(graph: Graph, precision: str, training: bool = False) -> str:
 
 
 def fixed_precisions(graph: Graph, precision: str) -> Precisions:
-    """Where nothing is measured: in training, and for the precisions that err little."""
+    """The choice that needs no calibration: in training, and for the precisions that err little."""
     if precision in ("float32", "int16"):
         return Precisions(precision)
     return Precisions(precision, input_layers(graph))

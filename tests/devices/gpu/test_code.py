@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.devices import shapes
+from support.devices.stand_in_cupy import opencl_cpu
 from support.kaldi_jobs import NETWORKS
 
 import nnet
@@ -15,7 +16,7 @@ from nnet.training.step.stepper import Minibatch, StepOptions, Stepper
 
 @pytest.mark.parametrize("shape", shapes.SHAPES)
 def test_kernels_that_the_driver_allows_fewer_threads_than_the_device(shape):
-    device = OpenClDevice("opencl:0", gpu_geometry(max_threads=1024))
+    device = OpenClDevice(opencl_cpu(), gpu_geometry(max_threads=1024))
     device._largest_group = lambda function: 24
     shapes.SHAPES[shape](device)
     sizes = {built.lanes for built in device._by_text.values()}
@@ -23,7 +24,7 @@ def test_kernels_that_the_driver_allows_fewer_threads_than_the_device(shape):
 
 
 def test_a_gpu_that_allows_only_small_work_groups():
-    device = OpenClDevice("opencl:0", gpu_geometry(max_threads=24))
+    device = OpenClDevice(opencl_cpu(), gpu_geometry(max_threads=24))
     assert check_component(component_types()["NormalizeComponent"], device) == []
     assert check_component(component_types()["AffineComponent"], device) == []
 
@@ -31,7 +32,7 @@ def test_a_gpu_that_allows_only_small_work_groups():
 @pytest.mark.parametrize("layers", [1, 6])
 def test_a_training_step_waits_for_the_device_once_however_deep_the_network(layers):
     hidden = "".join(f"relu-batchnorm-layer name=h{n} input=Append(-1,0) dim=8\n" for n in range(layers))
-    device, rng = nnet.get_device("opencl"), np.random.default_rng(0)
+    device, rng = nnet.get_device(opencl_cpu()), np.random.default_rng(0)
     network = nnet.Network.from_config(f"input name=input dim=3\n{hidden}output-layer name=output dim=4", device, 0)
     stepper = Stepper(network, StepOptions(), 0)
     for step in range(28):
@@ -44,7 +45,7 @@ def test_a_training_step_waits_for_the_device_once_however_deep_the_network(laye
 
 
 def test_a_recurrence_does_not_wait_at_each_frame():
-    network = nnet.Network.from_config(NETWORKS["recurrent"], "opencl", 0)
+    network = nnet.Network.from_config(NETWORKS["recurrent"], opencl_cpu(), 0)
     traffic = network.device.traffic
     before = traffic.synchronizations + traffic.early_waits
     network.compute(np.zeros((40, 7)))

@@ -4,9 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
-from conftest import ROOT
+from conftest import HAS_EVERYTHING, ROOT
 from support.devices.shapes import SHAPES
 
 # With --uniform-writes, it is a race too if two threads write the same value.
@@ -16,9 +17,9 @@ CHECKS = ["--data-races", "--uniform-writes", "--check-api"]
 @pytest.fixture
 def oclgrind(tmp_path):
     """Runs a shape, and gives the process and Oclgrind's findings."""
-    if not shutil.which("oclgrind"):
-        assert not os.environ.get("NNET_REQUIRE_OCLGRIND"), "oclgrind is not installed"
-        pytest.skip("oclgrind is not installed")
+    if not shutil.which("oclgrind") or not find_spec("pyopencl"):
+        assert not HAS_EVERYTHING, "oclgrind or pyopencl is not installed"
+        pytest.skip("oclgrind or pyopencl is not installed")
 
     def run(*arguments):
         log = tmp_path / "findings"

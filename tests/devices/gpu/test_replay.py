@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support.devices import shapes, stand_in_cupy
 from support.devices.gpus import assert_lost, open_gpu, raising
 from support.devices.shapes import Commands
+from support.devices.stand_in_cupy import opencl_cpu
 
 import nnet
 import nnet.devices as d
@@ -35,7 +36,7 @@ output-layer name=output dim=4
 
 @pytest.fixture(params=["opencl", "gpu-form", "stand-in"])
 def gpu(request, monkeypatch):
-    return d.get_device("opencl") if request.param == "opencl" else open_gpu(request.param, monkeypatch)
+    return d.get_device(opencl_cpu()) if request.param == "opencl" else open_gpu(request.param, monkeypatch)
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def test_layers_share_their_launches_and_a_replay_needs_nothing_new(like_cuda, l
 
 
 def test_a_batch_with_more_buffers_than_opencl_has_slots():
-    device = d.get_device("opencl")
+    device = d.get_device(opencl_cpu())
     matrices = [device.matrix([number]) for number in range(2 * BUFFER_SLOTS + 1)]
     compiled(device, lambda: [d.assign(matrix, matrix, 2.0) for matrix in matrices])()
     assert [matrix.item() for matrix in matrices] == list(range(0, 2 * len(matrices), 2))
@@ -263,7 +264,7 @@ def test_cuda_waits_for_an_early_result_and_not_for_its_stream(cuda):
 
 
 def test_opencl_gives_an_early_result_while_later_commands_are_held_up():
-    device = d.get_device("opencl")
+    device = d.get_device(opencl_cpu())
     cl, x = device._cl, device.matrix([3.0])
     result, gate = device.start_download(x), cl.UserEvent(device._context)
     cl.enqueue_barrier(device._queue, wait_for=[gate])
@@ -282,7 +283,7 @@ def test_a_failure_before_an_early_result(cuda, monkeypatch):
 
 
 def test_replayed_training_has_the_bits_of_plain_training():
-    device, results = d.get_device("opencl"), []
+    device, results = d.get_device(opencl_cpu()), []
     for is_replayed in (True, False):
         rng = np.random.default_rng(0)
         network = nnet.Network.from_config(NETWORK, device, rng=0)

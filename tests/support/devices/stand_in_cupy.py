@@ -19,6 +19,7 @@ from types import SimpleNamespace as Namespace
 
 import numpy as np
 import pytest
+from conftest import HAS_EVERYTHING
 
 from nnet.devices.gpu.codegen.program import CUDA
 from nnet.devices.gpu.cuda.cublas import CONSTANTS, PROTOTYPES, WORKSPACE_BYTES
@@ -70,11 +71,10 @@ def opencl_cpu():
     """The name of an OpenCL device whose kernels can follow the host's addresses. Without one, the test is skipped."""
     try:
         kinds = [hardware.type for hardware in opencl_hardware()]
-    except DeviceError as error:
-        pytest.skip(str(error))
-    if pyopencl().device_type.CPU not in kinds:
-        pytest.skip("there is no OpenCL CPU device")
-    return f"opencl:{kinds.index(pyopencl().device_type.CPU)}"
+        return f"opencl:{kinds.index(pyopencl().device_type.CPU)}"
+    except (DeviceError, ValueError) as error:
+        assert not HAS_EVERYTHING, error
+        pytest.skip(f"there is no OpenCL CPU device: {error}")
 
 
 def install(monkeypatch, free=(2**30,)):

@@ -47,7 +47,7 @@ class CudaDevice(GpuDevice):
         self._cuda = self._context.cuda
         failures = (*FAILURES, self._cuda.compiler.CompileException)
         super().__init__(name, gpu_geometry(gpu.max_threads, gpu.shared_memory), failures, is_out_of_memory)
-        self._staged: deque[tuple[Any, Any]] = deque()  # (event, host memory) of the copies still under way
+        self._uploads: deque[tuple[Any, Any]] = deque()  # (event, page-locked memory) of those still under way
         self._downloads: deque[tuple[Any, object]] = deque()  # (event, matrices and arrays), on the second stream
         self._host_bytes = 0  # in the page-locked arrays that callers hold
         self._dropped_host_bytes: deque[int] = deque()  # finalisers append here, without the guard
@@ -76,16 +76,14 @@ class CudaDevice(GpuDevice):
 
     def _pinned(self, size: int) -> tuple[Any, np.ndarray]:
         """Page-locked memory from cupy's pool, and its floats. A copy with any other memory may wait for the queue."""
-        while self._staged and self._staged[0][0].done:
-            self._staged.popleft()
+        while self._uploads and self._uploads[0][0].done:
+            self._uploads.popleft()
         pinned = self._cuda.alloc_pinned_memory(FLOAT_BYTES * size)
         return pinned, np.frombuffer(pinned, np.float32, size)
 
-    def _hold(self, pinned: Any) -> Any:
-        """Keep page-locked memory out of cupy's pool until the commands so far are done. Returns their event."""
-        copied = self._queue.stream.record(self._cuda.Event(disable_timing=True))
-        self._staged.append((copied, pinned))
-        return copied
+    def _event_on(self, stream: Any) -> Any:
+        """An event that happens when the stream's work so far is done."""
+        return stream.record(self._cuda.Event(disable_timing=True))
 
     def _write(self, storage: Allocation, start: int, array: np.ndarray) -> None:
         def copy() -> None:
@@ -94,7 +92,7 @@ class CudaDevice(GpuDevice):
             values[:] = array.ravel()
             kind = runtime.memcpyHostToDevice
             runtime.memcpyAsync(storage.address + start, pinned.ptr, array.nbytes, kind, stream.ptr)
-            self._hold(pinned)
+            self._uploads.append((self._event_on(stream), pinned))
 
         self._queue.submit(copy)
 
@@ -104,18 +102,6 @@ class CudaDevice(GpuDevice):
         with self._context.selected():
             kind = runtime.memcpyDeviceToHost
             runtime.memcpyAsync(array.ctypes.data, storage.address + start, array.nbytes, kind, stream.ptr)
-
-    def _start_read(self, storage: Allocation, start: int, size: int) -> Callable[[], np.ndarray]:
-        with self._context.selected():
-            pinned, values = self._pinned(size)
-            self._read(storage, start, values)
-            copied = self._hold(pinned)
-
-        def wait() -> np.ndarray:
-            self._wait_for(copied)
-            return values
-
-        return wait
 
     def host_array(self, rows: int, cols: int) -> np.ndarray:
         """Page-locked, unless callers hold too much such memory already, or the driver has no more."""
@@ -137,11 +123,11 @@ class CudaDevice(GpuDevice):
         self._queue.flush()
         self._check()
         with self._context.selected():
-            stream.wait_event(self._queue.stream.record(self._cuda.Event(disable_timing=True)))
+            stream.wait_event(self._event_on(self._queue.stream))
             for matrix, array in copies:
                 source = matrix.buffer.storage.address + first_byte(matrix)
                 runtime.memcpyAsync(array.ctypes.data, source, array.nbytes, runtime.memcpyDeviceToHost, stream.ptr)
-            copied = stream.record(self._cuda.Event(disable_timing=True))
+            copied = self._event_on(stream)
         self._downloads.append((copied, copies))
         return partial(self._wait_for, copied)
 
@@ -175,7 +161,7 @@ class CudaDevice(GpuDevice):
         with self._context.selected():
             self._queue.stream.synchronize()
             self._download_stream.synchronize()
-            self._staged.clear()
+            self._uploads.clear()
             self._downloads.clear()
 
     def _multiply(self, count: int, arguments: list[Any]) -> None:

@@ -62,8 +62,8 @@ class OpenClDevice(GpuDevice):
             self.batch_factor = 1
         self._cache = CodeCache()
         self._compiler = hardware.platform.version, hardware.name, hardware.version, hardware.driver_version
-        self._events: deque[Any] = deque()  # of the commands not yet known to have succeeded
-        self._binaries: dict[Launcher, Any] = {}  # the cl.Program of each
+        self._events: deque[Any] = deque()  # the events of the commands not yet known to have succeeded
+        self._binaries: dict[Launcher, Any] = {}  # the cl.Program that each launcher runs
         self._options, self._dialect = build_settings(hardware)
         with self.guard:
             self._context = cl.Context([hardware])
@@ -104,18 +104,6 @@ class OpenClDevice(GpuDevice):
 
     def _read(self, storage: Any, start: int, array: np.ndarray) -> None:
         self._track(self._cl.enqueue_copy(self._queue, array, storage, src_offset=start, is_blocking=False))
-
-    def _start_read(self, storage: Any, start: int, size: int) -> Callable[[], np.ndarray]:
-        values = np.empty(size, np.float32)
-        copied = self._cl.enqueue_copy(self._queue, values, storage, src_offset=start, is_blocking=False)
-        self._track(copied)
-        self._queue.flush()
-
-        def wait() -> np.ndarray:
-            copied.wait()
-            return values
-
-        return wait
 
     def _start_reads(self, copies: list[tuple[Matrix, np.ndarray]]) -> Callable[[], None]:
         super()._start_reads(copies)
@@ -176,7 +164,7 @@ class OpenClDevice(GpuDevice):
         self._check()
 
     def _track(self, event: Any) -> None:
-        """A copy's event also keeps its array alive, and would wait for the copy if it were dropped."""
+        """Keep a command's event until it is done. A copy's event holds its array, and dropping it would wait."""
         self._events.append(event)
         if len(self._events) % _CHECK_EVERY == 0:
             self._catch_up()

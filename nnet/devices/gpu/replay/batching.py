@@ -61,7 +61,7 @@ def _bits(value: float) -> int:
 
 
 def buffers_of(program: Program, calls: list[DeviceCall]) -> list[Any]:
-    """Each of them once."""
+    """The buffers among the calls' arguments, each once."""
     places = [place for place, (kind, _) in enumerate(program.parameters) if kind == POINTER]
     return list({id(call.arguments[place]): call.arguments[place] for call in calls for place in places}.values())
 

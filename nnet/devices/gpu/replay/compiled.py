@@ -18,8 +18,8 @@ from nnet.devices.gpu.replay.loops import LoopCalls
 from nnet.devices.gpu.replay.schedule import Batch, batched
 from nnet.devices.resources.guard import Guard
 
-MAX_UNROLLED = 2048  # calls of one loop; those of a longer one are worked out as it runs, and take no memory
-_MOVABLE = (Launch, Gather, Product, Loop)  # nothing passes any other, such as the host's work between two sections
+MAX_UNROLLED = 2048  # calls of a loop that are listed; a longer loop works its calls out as it runs
+_MOVABLE = (Launch, Gather, Product, Loop)  # no command is moved past any other kind, such as a handover
 
 
 class ReplayTarget(Target, Protocol):
@@ -40,7 +40,7 @@ def arrange(commands: list[Command], has_blas: bool) -> list[Command]:
 
 
 def _kind(command: Command, has_blas: bool) -> Hashable | None:
-    """Commands of one kind run the same program."""
+    """A key that is equal for commands that can share a launch. None for a command that cannot."""
     if isinstance(command, Launch):
         return kernel_text(command.trace), *(matrix.storage_type for matrix in matrices_of(command))
     if isinstance(command, Gather):
@@ -51,7 +51,7 @@ def _kind(command: Command, has_blas: bool) -> Hashable | None:
 
 
 class CompiledList:
-    """Call it to replay the commands. It keeps their matrices alive, and its own tables."""
+    """Call it to replay the commands. It keeps their matrices alive, and the tables of its batches."""
 
     def __init__(self, device: ReplayTarget, commands: Sequence[Command]) -> None:
         self._device = device

@@ -18,10 +18,10 @@ from nnet.devices.device import Buffer, Command, Device, Matrix
 from nnet.devices.replay.lifetimes import Lifetime, find_lifetimes
 from nnet.devices.replay.rewrites.overlap import overlap
 
-_MAX_ACCESSES = 256  # that are told apart in one buffer; it keeps the time linear
-_GROWTH = 1.1  # of the temporaries' peak
-_SLACK = 1 << 20  # elements by which it may always grow
-_SMALL = 1 << 16  # elements
+_MAX_ACCESSES = 256  # reads and writes that are told apart in one buffer; it keeps the time linear
+_GROWTH = 1.1  # the factor by which batching may raise the temporaries' peak
+_SLACK = 1 << 20  # floats by which the peak may always grow
+_SMALL = 1 << 16  # floats of temporaries with which a command may run early even at the peak
 
 
 class Batch(NamedTuple):
@@ -66,7 +66,7 @@ def prerequisites(commands: list[Command]) -> list[set[int]]:
 
 
 def _add_barriers(before: list[set[int]], barriers: list[int]) -> None:
-    """Each follows all since the last one, and precedes all up to the next."""
+    """Make each barrier follow every command since the last barrier, and precede every command up to the next."""
     for last, barrier in pairwise([0, *barriers]):
         before[barrier].update(range(last, barrier))
     for barrier, following in pairwise([*barriers, len(before)]):
@@ -120,11 +120,11 @@ class _Memory:
 
 
 def batched(commands: list[Command], kinds: list[Hashable | None], barriers: list[int]) -> list[Command]:
-    """The commands in a new order, and in batches of one kind. One of no kind stays alone. None passes a barrier."""
+    """The commands in a new order, in batches of one kind. A kind of None stays alone, and nothing passes a barrier."""
     before = prerequisites(commands)
     _add_barriers(before, barriers)
     after: list[list[int]] = [[] for _ in commands]
-    chain = [0] * len(commands)  # the length of the longest that waits for each
+    chain = [0] * len(commands)  # for each command, the length of the longest chain that waits for it
     for number in reversed(range(len(commands))):
         for earlier in before[number]:
             after[earlier].append(number)

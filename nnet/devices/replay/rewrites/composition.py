@@ -25,18 +25,19 @@ class _Source(NamedTuple):
 
 class _Part(NamedTuple):
     trace: Trace
-    sources: tuple[_Source | None, ...]  # of each operand that it reads
+    sources: tuple[_Source | None, ...]  # for each operand of the trace; None if it is only written
     kept: tuple[int, ...]  # the results that are stored
 
 
 def merged(first: Launch, second: Launch) -> Launch:
-    """Both have one shape. Where one writes what the other touches, they must have the same view of it."""
+    """Two launches of one shape as one. Where either writes what the other touches, both must have the same view."""
     overwritten = second.writes()
     kept = [number for number, out in enumerate(first.writes()) if _find(out, overwritten) is None]
     return _composed([(first, kept), (second, range(len(overwritten)))])
 
 
 def with_results(launch: Launch, kept: Collection[int]) -> Launch:
+    """The launch with only these of its results, by their numbers."""
     return _composed([(launch, kept)])
 
 

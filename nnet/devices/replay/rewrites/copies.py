@@ -10,7 +10,7 @@ from nnet.devices.device import Buffer, Command, Matrix, Product
 from nnet.devices.replay.recording import Handover, Temporary
 from nnet.devices.replay.rewrites.overlap import covers, overlap, position_in
 
-_MOST_COPIES = 32  # that are remembered of one buffer
+_MOST_COPIES = 32  # copies to or from one buffer that are remembered
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ def forward_copies(commands: list[Command]) -> list[Command]:
 
 
 def _as_copy(launch: Launch) -> _Copy | None:
-    """If it only fills a temporary with zeros, or with another matrix of its shape and type."""
+    """The copy that a launch makes, if it only fills a temporary with zeros, or a matrix of that shape and type."""
     target = launch.writes()[0]
     if not isinstance(target.buffer, Temporary):
         return None
@@ -51,7 +51,7 @@ def _as_copy(launch: Launch) -> _Copy | None:
 
 
 def _factors(launch: Launch) -> list[Matrix | float]:
-    """If its one result is an operand or a constant, or the product of two such: those. Otherwise none."""
+    """The factors of a launch's only result, if that is an operand, a constant or a product of two such. Else []."""
     code, (result, *others) = launch.trace.code, launch.trace.results
     last = code[result.value]
     steps = [code[number] for number in last.args] if last.op == "multiply" else [last]

@@ -10,11 +10,11 @@ from nnet.devices.replay.recording import Handover, Temporary
 from nnet.devices.replay.rewrites.composition import with_results
 from nnet.devices.replay.rewrites.overlap import covers, overlap
 
-_MOST_LOOKS = 8  # at the views that a write may make unwanted; a recurrence has very many, and the nearest matter
+_MOST_LOOKS = 8  # wanted views that a write is compared with; a recurrence has very many, and the nearest matter
 
 
 def drop_dead_stores(commands: list[Command]) -> list[Command]:
-    """From the end of the list, it keeps the views whose present contents will be read."""
+    """Goes back from the end of the list, and keeps track of the views whose present contents will be read."""
     wanted: dict[Buffer, list[Matrix]] = defaultdict(list)
 
     def is_wanted(out: Matrix) -> bool:

@@ -21,7 +21,7 @@ _MAX_OPERANDS = 32  # a GPU limits the bytes of a kernel's arguments, and a CPU 
 _MAX_INSTRUCTIONS = 200
 _MAX_REPEATED_INSTRUCTIONS = 24  # a sum along the row works out again whatever leads to it
 _NEAR = 16  # commands; a longer move would keep a large matrix alive for longer
-_MOST_LOOKS = 32  # at earlier uses of a buffer, of which a recurrence has very many
+_MOST_LOOKS = 32  # earlier uses of a buffer that are looked at; a recurrence has very many
 
 
 class _Use(NamedTuple):
@@ -31,7 +31,7 @@ class _Use(NamedTuple):
 
 
 def merge_kernels(commands: list[Command]) -> list[Command]:
-    """First each moves up to an earlier one, and then those that are left move down to a later one."""
+    """First each kernel tries to join an earlier one, and then those that are left try to join a later one."""
     commands = _Merger(is_backwards=False).run(commands)
     return _Merger(is_backwards=True).run(commands[::-1])[::-1]
 
@@ -59,7 +59,7 @@ class _Merger:
         return self._done
 
     def _merge(self, launch: Launch, accesses: list[tuple[Matrix, bool]]) -> int | None:
-        """The position of the kernel that it has joined, if any."""
+        """Merge the launch into a kernel that is done already, if one will do, and return that kernel's position."""
         may_go_far = not self._is_backwards and all(result.summed for result in launch.trace.results)
         for position in self._partners(accesses):
             partner = self._done[position]
@@ -71,7 +71,7 @@ class _Merger:
         return None
 
     def _partners(self, accesses: list[tuple[Matrix, bool]]) -> list[int]:
-        """The positions of the commands that share a view with it, and that it can reach. The furthest is first."""
+        """The positions of the commands that share a view with a launch, and that it can reach, furthest first."""
         furthest, sharing = 0, set()
         for matrix, is_written in accesses:
             if not isinstance(matrix.buffer, Temporary):  # at a handover, the host may change it
@@ -104,7 +104,10 @@ def _can_merge(first: Launch, second: Launch) -> bool:
 
 
 def _meets_element_by_element(writer: Launch, other: Launch) -> bool:
-    """Whether each element that `writer` writes is touched by `other` only in the same place. A sum comes too late."""
+    """Whether each element that `writer` writes is touched by `other` only in the same place.
+
+    A column sum never is: it is complete only when the whole kernel has run.
+    """
     touched = other.reads() + other.writes()
     for result, out in zip(writer.trace.results, writer.writes()):
         if any(overlap(out, matrix) and (result.summed or not out.same_view(matrix)) for matrix in touched):
