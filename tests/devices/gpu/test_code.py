@@ -30,7 +30,7 @@ def test_a_gpu_that_allows_only_small_work_groups():
 
 
 @pytest.mark.parametrize("layers", [1, 6])
-def test_a_training_step_waits_for_the_device_once_however_deep_the_network(layers):
+def test_a_training_step_never_drains_the_queue_however_deep_the_network(layers):
     hidden = "".join(f"relu-batchnorm-layer name=h{n} input=Append(-1,0) dim=8\n" for n in range(layers))
     device, rng = nnet.get_device(opencl_cpu()), np.random.default_rng(0)
     network = nnet.Network.from_config(f"input name=input dim=3\n{hidden}output-layer name=output dim=4", device, 0)
@@ -39,8 +39,8 @@ def test_a_training_step_waits_for_the_device_once_however_deep_the_network(laye
         before = dict(vars(device.traffic))
         stepper.step(Minibatch.from_arrays(rng.standard_normal((8, 16, 3)), rng.integers(4, size=(8, 10)), 6))
         used = {name: count - before[name] for name, count in vars(device.traffic).items()}
-        if step >= 20:  # the objective comes early, and the report at the end
-            assert (used["downloads"], used["early_waits"], used["synchronizations"]) == (2, 1, 1), used
+        if step >= 20:  # it waits only for the objective and for the report
+            assert (used["downloads"], used["early_waits"], used["synchronizations"]) == (2, 2, 0), used
             assert used["uploads"] <= 5, used  # inputs, labels, each section's variables, and new bases
 
 

@@ -242,9 +242,10 @@ def test_a_matrix_that_dies_in_a_cycle_is_not_freed_and_also_lent_again(machine)
     gc.collect()
     first, second = (device.matrix(np.full((300, 300), value)) for value in (2, 3))
     assert (first.numpy() == 2).all() and (second.numpy() == 3).all()
+    addresses = {matrix.buffer.storage.address for matrix in (first, second)}
     del first, second
     device.pool.release_idle()
-    assert not machine.violations and sum(block.size > 300 * 300 * 4 for block in machine.freed) == 2
+    assert not machine.violations and addresses.isdisjoint(machine.blocks)
 
 
 @pytest.mark.parametrize("integer", [np.int32, np.int64])

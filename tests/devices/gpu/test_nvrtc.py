@@ -37,6 +37,8 @@ ALL_HALVES = Formats(frozenset({"m0", "m1", "m2", "in", "out", "a", "b", "c", "p
 class Collector(ReferenceDevice):
     """It notes the trace of each kernel that it runs."""
 
+    prefers_large_products = True
+
     def __init__(self):
         super().__init__("reference")
         self.traces = {}
@@ -67,7 +69,8 @@ def run_real_work(device):
         nnet.train(network, *toy.data(8), num_epochs=2, minibatch_size=4, learning_rate=0.01, **options)
     judge(device, *random_case(0, 6, 3))
     for check in shapes.SHAPES.values():
-        check(device)
+        if check is not shapes.chain_passes:  # whose programs are not traced kernels
+            check(device)
 
 
 def run_on_plain_matrices(kernel, device):

@@ -29,6 +29,7 @@ class GraphCapturer:
         if self._has_failed:
             return None
         self.queue.flush()
+        self.queue.finish_building()
         try:
             with disposals.postponed(), self.queue.context.selected():
                 return self._capture(calls)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
@@ -41,6 +41,7 @@ class Queue:
             self.stream = context.cuda.Stream(non_blocking=True)
         self._kernel_class = cupy().RawKernel
         self._compilers = ThreadPoolExecutor(min(system.usable_cores(), _MAX_COMPILERS), "nnet-nvrtc")
+        self._builds: list[Future[Any]] = []  # since the last capture
         self._backlog: deque[tuple[Callable[[], None], Future[Any] | None]] = deque()
 
     def submit(self, work: Callable[[], None], kernel: Future[Any] | None = None) -> None:
@@ -55,14 +56,23 @@ class Queue:
         while self._backlog:
             self._run_next()
 
+    def finish_building(self) -> None:
+        """Wait until no thread is loading code, which could spoil a capture."""
+        wait(self._builds)
+        self._builds.clear()
+
     def _run_next(self) -> None:
-        work, _ = self._backlog.popleft()
+        work, kernel = self._backlog[0]
+        if kernel:
+            kernel.result()  # while the work is still in the backlog, so that an interrupt here loses nothing
+        self._backlog.popleft()
         with self.context.selected():
             work()
 
     def build(self, program: Program) -> Launcher:
         """If the program does not compile, its first launch or a later command raises."""
         kernel = self._compilers.submit(self._compile, program)
+        self._builds.append(kernel)
         conversions = [_CONVERSIONS[kind] for kind, _ in program.parameters]
         shared_bytes = FLOAT_BYTES * int(program.shared_floats)
 

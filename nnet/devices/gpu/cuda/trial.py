@@ -14,7 +14,7 @@ from nnet.devices.device import Matrix, Product, Repeat
 from nnet.devices.gpu.calls import call_to, launch_all
 from nnet.devices.gpu.codegen.program import POINTER, Program
 from nnet.devices.gpu.device import GpuDevice
-from nnet.devices.kernels.storage import BF16, StorageType
+from nnet.devices.kernels.storage import BF16, FLOAT32, StorageType
 from nnet.devices.operations import copy
 from nnet.errors import DeviceError
 
@@ -44,25 +44,28 @@ def _stored(device: GpuDevice, storage_type: StorageType, values: np.ndarray) ->
 
 
 def _products(device: GpuDevice, storage_type: StorageType) -> Iterator[_Case]:
-    """A product with a bias, one that adds to float32, and a batch; each three times, the last two as a graph."""
+    """Factors of this type in each kind of product: once directly, and then twice as a graph."""
     a = np.arange(_ROWS * _DEPTH).reshape(_ROWS, _DEPTH) % 3 - 1
     b = np.arange(_COLS * _DEPTH).reshape(_COLS, _DEPTH) % 5 // 2 - 1
-    bias = np.arange(_COLS)[None]
-    left, right, row = (_stored(device, storage_type, values) for values in (a, b, bias))
-    biased, added, batch = (
-        device.empty_as(storage_type, _ROWS, _COLS),
-        device.zeros(_ROWS, _COLS),
-        device.empty(_ROWS, _COLS),
-    )
-    plain = Product(added, left, right, False, True, 1.0, added, 1.0, Repeat())
-    half = _ROWS // 2
-    halves = plain._replace(
-        c=batch[:half], a=left[:half], addend=None, repeat=Repeat(2, a=half * _DEPTH, c=half * _COLS)
-    )
-    replay = device.compile(device.arrange([plain._replace(c=biased, addend=row), plain, halves]))
+    bias, half = np.arange(_COLS)[None], _ROWS // 2
+    left, right = _stored(device, storage_type, a), _stored(device, storage_type, b)
+    added, batch = device.zeros(_ROWS, _COLS), device.empty(_ROWS, _COLS)
+    adding = Product(added, left, right, False, True, 1.0, added, 1.0, Repeat())
+    halves = Repeat(2, a=half * _DEPTH, c=half * _COLS)
+    products = [adding, adding._replace(c=batch[:half], a=left[:half], addend=None, repeat=halves)]
+    if storage_type is BF16:
+        with_bias = [("bf16", BF16), ("bf16", FLOAT32)]
+    else:
+        with_bias = [(precision, FLOAT32) for precision in device.precisions]
+    for precision, result_type in with_bias:
+        c, row = device.empty_as(result_type, _ROWS, _COLS), _stored(device, result_type, bias)
+        products.append(adding._replace(c=c, addend=row, precision=precision))
+
+    replay = device.compile(device.arrange([*products]))
     for _ in range(3):
         replay()
-    yield f"a product of {storage_type.name} with a bias", copy(biased), a @ b.T + bias
+    for product in products[2:]:
+        yield f"a product of {storage_type.name} with a bias", copy(product.c), a @ b.T + bias
     yield f"a replayed product of {storage_type.name}", added, 3 * a @ b.T
     yield f"a batch of products of {storage_type.name}", batch, a @ b.T
 
