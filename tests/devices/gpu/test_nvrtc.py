@@ -64,7 +64,12 @@ def run_real_work(device):
     for kind in component_types().values():
         if kind.__module__.startswith("nnet."):
             check_component(kind, device, seed=1)
-    for options in ({"momentum": 0.5}, {"optimizer": "adam"}, {"backstitch_training_scale": 0.3}):
+    for options in (
+        {"momentum": 0.5},
+        {"optimizer": "adam"},
+        {"optimizer": "sgd", "momentum": 0.5},
+        {"backstitch_training_scale": 0.3},
+    ):
         network = nnet.Network.from_config(toy.NETWORK, device, rng=0)
         nnet.train(network, *toy.data(8), num_epochs=2, minibatch_size=4, learning_rate=0.01, **options)
     judge(device, *random_case(0, 6, 3))

@@ -57,7 +57,7 @@ def test_a_shape_is_clean(shape, oclgrind):
         ("gathers_and_scatters", "out_offset + row * out_stride", "out_offset", "data race"),
         ("sums_in_several_rounds", "BARRIER;", "", "data race at local memory"),
         ("batches", "group -= batch_row[0];", "group = 0;", "data race"),
-        ("elementwise", "first + k : first;", "first + k : first + 64;", "Invalid read"),
+        ("elementwise", "1 <= bottom", "1 <= bottom + 64", "Invalid read"),
     ],
 )
 def test_a_planted_fault_is_found(shape, right, wrong, finding, oclgrind):

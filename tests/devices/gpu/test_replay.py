@@ -127,6 +127,22 @@ def test_a_column_sum_has_the_same_strips_beside_a_row_reduction(geometry, rows,
     assert alone.height == beside.height
 
 
+@d.kernel
+def summed_beside_a_row_sum(x):
+    return d.row_sum(x), d.column_sum(x * x), d.total(x * x)
+
+
+def test_sums_have_the_same_bits_by_columns_and_by_rows(monkeypatch):
+    """A merge may put a sum into a kernel that goes by rows."""
+    monkeypatch.setattr("nnet.devices.gpu.geometry._BUSY_THREADS", 1)
+    device, results = open_gpu("gpu-form", monkeypatch), []
+    x, down, sums, total = random_matrices(device, (103, 70), (103, 1), (1, 70), (1, 1))
+    for row_sums in (None, down):
+        summed_beside_a_row_sum(x, out=(row_sums, sums, total))
+        results.append((sums.numpy().tobytes(), total.item()))
+    assert results[0] == results[1]
+
+
 views = st.tuples(st.integers(0, 2), st.integers(0, 3), st.integers(0, 3))
 
 

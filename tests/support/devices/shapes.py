@@ -165,6 +165,19 @@ def sums_in_several_rounds(device):
         compare(device, [(150, 19), (1, 1)], lambda x, total: grand_total(x, out=total))
 
 
+def tall_strips(device):
+    """In a large matrix a thread takes four rows at a time, and then those that are left one by one."""
+    selection = d.Selection.of([[2, 1], [0, -1], [4, 3]], 5)
+
+    def routine(x, across, down, sums, picked):
+        mixed(x, across, down, 0.5, out=x)
+        summed(x, out=(x, None, sums))
+        d.gather_columns(picked, x, selection, 0.5, add=True)
+
+    with patch("nnet.devices.gpu.geometry._BUSY_THREADS", 1):
+        compare(device, [(39, 5), (1, 5), (39, 1), (1, 5), (39, 3)], routine)
+
+
 def long_sums(device):
     """They are split into equal parts and a shorter one."""
     with patch("nnet.devices.gpu.product_forms._SHORTEST_PART", 16):
@@ -219,6 +232,7 @@ SHAPES = {
         products_of_taps,
         batches,
         sums_in_several_rounds,
+        tall_strips,
         long_sums,
         spliced_taps,
         stored_as_bf16,

@@ -124,8 +124,8 @@ class _Writer:
         self.known: set[int] = set()  # the instructions that have been computed outside the innermost loop
 
     def place(self, operand: int, row: str = "row") -> str:
-        """The index of the present element in the operand's buffer. No stride is negative, or past 32 bits."""
-        row_start = f"m{operand}_offset + (Index){row} * (unsigned)m{operand}_stride"
+        """The index of the present element in the operand's buffer."""
+        row_start = f"m{operand}_offset + {row} * m{operand}_stride"
         return f"{row_start} + column" if self.trace.kinds[operand] == MATRIX else row_start
 
     def load(self, operand: int, row: str = "row") -> str:
@@ -161,28 +161,32 @@ class _ColumnWriter(_Writer):
     """An output may be an input, so no compiler would move a load ahead of a store. This does so itself."""
 
     def write(self) -> str:
-        code, sums = self.trace.code, [result for result in self.trace.results if result.summed]
-        self.lines.append(COLUMN_STRIP.format(lanes=self.lanes))
+        sums = [result for result in self.trace.results if result.summed]
+        self.lines += COLUMN_STRIP.format(lanes=self.lanes), "Index first = top;"
         self.compute_for_all_rows()
         self.lines += [f"float sum{result.operand} = 0.0f;" for result in sums]
-
-        at_once = ROWS_AT_ONCE if len(code) <= _LONG_KERNEL else 1
-        loads = [number for number, step in enumerate(code) if step.op == "load" and number not in self.known]
-        each_of_them = f"#pragma unroll\nfor (unsigned k = 0; k < {at_once}; k++) {{"
-        self.lines.append(f"for (unsigned first = top; first < bottom; first += {at_once}) {{")
-        self.lines += [f"float loaded{number}[{at_once}];" for number in loads]
-        self.lines += each_of_them, "const unsigned row = first + k < bottom ? first + k : first;"
-        self.lines += [f"loaded{number}[k] = {self.load(code[number].constant)};" for number in loads]
-        self.lines += "}", each_of_them, "const unsigned row = first + k;", "if (row < bottom) {"
-        self.finish_row(loads)
-        self.lines += "}", "}", "}"
-
+        if len(self.trace.code) <= _LONG_KERNEL:
+            self.go_down(ROWS_AT_ONCE)
+        self.go_down(1)
         self.lines += [self.store(result.operand, f"sum{result.operand}", "strip") for result in sums]
         return "\n".join([*self.lines, "}"])
 
+    def go_down(self, at_once: int) -> None:
+        """A loop that takes this many rows at a time, for as long as the strip has so many left."""
+        code = self.trace.code
+        loads = [number for number, step in enumerate(code) if step.op == "load" and number not in self.known]
+        each_row = f"#pragma unroll\nfor (int k = 0; k < {at_once}; k++) {{\nconst Index row = first + k;"
+        self.lines.append(f"#pragma unroll 1\nfor (; first + {at_once} <= bottom; first += {at_once}) {{")
+        self.lines += [f"float loaded{number}[{at_once}];" for number in loads]
+        self.lines.append(each_row)
+        self.lines += [f"loaded{number}[k] = {self.load(code[number].constant)};" for number in loads]
+        self.lines += "}", each_row
+        self.finish_row(loads)
+        self.lines += "}", "}"
+
     def compute_for_all_rows(self) -> None:
         """What is the same all down the column, such as a bias."""
-        self.lines.append("const unsigned row = 0;")
+        self.lines.append("const Index row = 0;")
         for number, step in enumerate(self.trace.code):
             if step.op == "load":
                 is_same = self.trace.kinds[step.constant] == SCALAR or f"m{step.constant}" in self.formats.single_rows
