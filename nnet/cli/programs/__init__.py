@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 PROGRAMS = {
+    "transcribe": "write the words that are spoken in audio",
     "finetune": "adapt a model folder to recordings and their transcripts",
-    "score": "measure a model folder's word error rate",
+    "adapt-lm": "teach a model the words and phrases of a text",
+    "score": "measure a model folder's word and character error rates",
     "align": "find the times of words and phones",
     "recover": "write a model folder's lexicon and denominator graph",
     "features": "compute MFCC, filterbank, PLP or pitch features",
