@@ -20,6 +20,7 @@ from nnet.finetuning.tuned_folder import file_digest, files_to_copy
 from nnet.formats.io.stream import encode
 from nnet.speech.audio.recordings import find_recordings
 from nnet.words.matched_corpus import MatchedCorpus, Transcribed, open_corpus
+from nnet.words.recognition.decoder import Grammar
 from nnet.words.recognition.scoring import read_grammar
 
 _LEAST_GENERAL = 10.0  # seconds
@@ -31,7 +32,7 @@ class RunInputs:
     corpus: MatchedCorpus
     general: list[Transcribed]  # chunks without words
     tests: dict[str, MatchedCorpus]  # by the names that the user gave
-    grammar: list[str]
+    grammar: Grammar | None
     model_files: list[Path]  # those for the new folder, relative to the model's
     settings: dict[str, object]  # all that shapes the training: the options, and digests of the model and the data
 

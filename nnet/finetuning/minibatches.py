@@ -12,7 +12,7 @@ import numpy as np
 
 from nnet.finetuning.objective import FinetuneTarget
 from nnet.finetuning.options import FinetuneOptions
-from nnet.finetuning.perturbation import Masking, at_speed, with_pauses
+from nnet.finetuning.perturbation import at_speed, with_pauses
 from nnet.formats.io.stream import Array, encode
 from nnet.indexes import frames
 from nnet.integers import ceil_div, round_up
@@ -54,7 +54,6 @@ class UtteranceSource:
     ) -> None:
         self._corpus, self._bigram, self._options, self._is_training = corpus, bigram, options, is_training
         self._context = corpus.folder.network.context()
-        self._masking = Masking(corpus.folder.front_end.features.options, options.masking if is_training else 0)
         all_frames = sum(corpus.output_frames(utterance.seconds) for utterance in transcribed)
         budget = options.minibatch_frames or int(np.clip(all_frames // _STEPS_IN_EPOCH, _FEWEST_FRAMES, _MOST_FRAMES))
         self._transcribed, self._general = (_LengthGroups(corpus, each, budget) for each in (transcribed, general))
@@ -91,32 +90,27 @@ class UtteranceSource:
     def minibatch(self, batch: UtteranceBatch) -> Minibatch:
         rng, utterances = np.random.default_rng(batch.seed), batch.utterances
         language, factor = self._corpus.language, self._corpus.folder.frame_subsampling_factor
-        plain = self._network_inputs(utterances, rng)
-        lengths = np.array([ceil_div(len(each.feats), factor) for each in plain])
+        made = self._network_inputs(utterances, rng)
+        lengths = np.array([ceil_div(len(each.feats), factor) for each in made])
         sentences = [language.sentence(each.words) for each in utterances if each.words]
         graphs = [language.phonetics.numerator(sentence, self._bigram) for sentence in sentences]
         if graphs:  # an utterance that has become too fast for its transcript is lengthened by its last frame
             lengths = np.maximum(lengths, [int(graph.fewest_frames) for graph in graphs])
         padded = _padded_length(int(lengths.max()))
 
-        shifts = (rng.integers(factor, size=len(plain)) - factor // 2) * self._is_training
-        inputs = {"input": self._side_by_side([each.feats for each in plain], shifts, padded)}
-        if ivectors := [_draw_ivector(each.ivectors, rng) for each in plain if each.ivectors is not None]:
+        shifts = (rng.integers(factor, size=len(made)) - factor // 2) * self._is_training
+        inputs = {"input": self._side_by_side([each.feats for each in made], shifts, padded)}
+        if ivectors := [_draw_ivector(each.ivectors, rng) for each in made if each.ivectors is not None]:
             inputs["ivector"] = Rows(frames(0, 1), np.stack(ivectors))
-        masked = [self._masking.applied(each.feats, rng) for each in plain]
 
         chain = None
         if graphs:
             network = self._corpus.folder.network
             chain = ChainSupervision([graph.fst for graph in graphs], padded, network.dim("output"), lengths)
             chain.numerator.tables(network.device)  # made now, in the thread that reads ahead
-        target = FinetuneTarget(chain, lengths, inputs)
-        return Minibatch(
-            inputs | {"input": self._side_by_side(masked, shifts, padded)},
-            {"output": Supervision(frames(0, padded * factor, factor), len(plain), target)},
-            len(plain),
-            f"the minibatch with '{utterances[0].key}'",
-        )
+        keys = frames(0, padded * factor, factor)
+        supervision = Supervision(keys, len(utterances), FinetuneTarget(chain, lengths, inputs))
+        return Minibatch(inputs, {"output": supervision}, len(utterances), f"the minibatch with '{utterances[0].key}'")
 
     def _side_by_side(self, feats: list[Array], shifts: Array, outputs: int) -> Rows:
         """The input rows for so many output frames. An utterance's first and last frames repeat as needed."""

@@ -24,6 +24,7 @@ import numpy as np
 
 from nnet.devices import Expr, Matrix, clip, contiguous, kernel, total
 from nnet.errors import located
+from nnet.finetuning.options import FinetuneOptions
 from nnet.formats.fst import read_fst
 from nnet.formats.io.stream import Array
 from nnet.indexes import Keys
@@ -47,7 +48,7 @@ _LEAK, _OUTPUT_L2 = 0.1, 5e-5  # as in Kaldi's recipes
 class FinetuneTarget(NamedTuple):
     chain: ChainSupervision | None  # None for general audio
     lengths: Array  # the output frames of each sequence
-    inputs: Mapping[str, Rows]  # for the original network, with nothing masked
+    inputs: Mapping[str, Rows]  # for the original network
 
 
 def make_denominator(
@@ -96,17 +97,25 @@ def _difference(a: Expr, b: Expr) -> Expr:
 
 
 class FinetuneObjective:
-    """The penalty is left out of the value, so that epochs are compared by how well they fit the transcripts."""
+    """The first term is LF-MMI's alone, so that epochs are compared by how well they fit the transcripts."""
 
     def __init__(
-        self, graph: DenominatorGraph, general_graph: DenominatorGraph, original: Network, penalty: float
+        self, graph: DenominatorGraph, general_graph: DenominatorGraph, original: Network, options: FinetuneOptions
     ) -> None:
-        options = ChainOptions(l2_regularize=_OUTPUT_L2, leaky_hmm_coefficient=_LEAK, lwf_den_scale=penalty)
-        self._chain, self._original, self._penalty = ChainObjective(graph, options), original, penalty
+        has_xent = options.xent_regularize and original.output_dims.get("output-xent") == graph.pdfs
+        self.outputs = ["output", "output-xent"] if has_xent else ["output"]
+        chain_options = ChainOptions(
+            l2_regularize=_OUTPUT_L2,
+            leaky_hmm_coefficient=_LEAK,
+            xent_regularize=options.xent_regularize if has_xent else 0.0,
+            lwf_den_scale=options.penalty,
+        )
+        self._chain, self._original, self._penalty = ChainObjective(graph, chain_options), original, options.penalty
         self._denominator, self._general_denominator = Denominator(graph, _LEAK), Denominator(general_graph, _LEAK)
 
     def frames(self, supervision: Mapping[str, Supervision[FinetuneTarget]]) -> dict[str, Keys]:
-        return {"output": supervision["output"].keys}
+        keys, _, target = supervision["output"]
+        return dict.fromkeys(self.outputs if target.chain else ["output"], keys)
 
     def __call__(
         self,

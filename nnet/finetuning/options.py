@@ -40,6 +40,12 @@ class FinetuneOptions(CorpusOptions):
         choices=("auto", "mixed", "lexicon", "transcripts", "loop"),
         group=_TRAINING,
     )
+    xent_regularize: float = option(
+        0.1, "the weight of the cross-entropy branch, if the model has one", at_least=0, group=_TRAINING
+    )
+    dropout: float = option(
+        0.15, "the proportion in the model's general dropout layers, if any", at_least=0, at_most=0.5, group=_TRAINING
+    )
     precision: str = option(
         "float32", "of the matrix products in training; tf32 is for CUDA", choices=TRAINING_PRECISIONS, group=_TRAINING
     )
@@ -48,9 +54,9 @@ class FinetuneOptions(CorpusOptions):
     general: Path | None = option(
         None, "other people's audio, with no transcripts, on which the model is to stay as it was", group=_FORGETTING
     )
-    interpolation: float = option(
-        0.8,
-        "the trained weights' share in the result; the rest is the original's",
+    interpolation: float | None = option(
+        None,
+        "the trained weights' share in the result; the rest is the original's (default: 0.8, or 1 with --general)",
         at_least=0,
         at_most=1,
         group=_FORGETTING,
@@ -72,9 +78,6 @@ class FinetuneOptions(CorpusOptions):
     pauses: float = option(
         1.5, "add up to so many seconds of quiet around the speech", at_least=0, at_most=10, group=_PERTURBATION
     )
-    masking: float = option(
-        0.0, "the share of the frames, and of the frequencies, to hide", at_least=0, at_most=0.5, group=_PERTURBATION
-    )
 
     score: bool = option(
         True, "with the vosk extra, decode the held-back part before and after", group=_RESULTS, shapes_result=False
@@ -92,3 +95,10 @@ class FinetuneOptions(CorpusOptions):
     plot: bool = option(
         False, "draw learning-curve.png; this needs the plot extra", group=_RESULTS, shapes_result=False
     )
+
+    @property
+    def trained_share(self) -> float:
+        """Rehearsal keeps a model general, so it then needs none of the original's weights."""
+        if self.interpolation is not None:
+            return self.interpolation
+        return 1.0 if self.general else 0.8

@@ -39,6 +39,7 @@ def plan_run(inputs: RunInputs, records: RunRecords) -> RunRecord:
     record = RunRecord(
         dropped={each.key: each.reason for each in selection.dropped},
         unknown_words=dict(inputs.corpus.unknown_words().most_common()),
+        is_upgraded=is_stopped,
         published=record.published,
     )
     held_before = upgrade.held_back_keys(records) if is_stopped else set()

@@ -33,6 +33,7 @@ class RunRecord:
     suspects: list[str] | None = None  # None until the transcripts have been checked
     best_epoch: int | None = None
     forgetting: float | None = None
+    is_upgraded: bool = False  # whether release 0151e52 began the run
     published: list[str] = field(default_factory=list)  # "digest name" for each file written to the tuned folder
 
 

@@ -13,14 +13,13 @@ from nnet.finetuning.inputs import RunInputs
 from nnet.finetuning.options import FinetuneOptions
 from nnet.finetuning.records import RunRecord, RunRecords
 from nnet.words.matched_corpus import MatchedCorpus, Transcribed
-from nnet.words.recognition.recogniser import Recogniser
-from nnet.words.recognition.scoring import count_errors
-from nnet.words.recognition.word_errors import WordErrors
+from nnet.words.recognition.scoring import score_corpus
+from nnet.words.recognition.word_errors import Score, WordErrors
 
 log = logging.getLogger("nnet")
 
 _HELD_BACK = "the held-back part"
-_COLUMNS = ["model", "percent", "words", "substitutions", "deletions", "insertions", "data"]
+_COLUMNS = ["model", "percent", "words", "substitutions", "deletions", "insertions", "character percent", "data"]
 
 
 @dataclass
@@ -32,9 +31,9 @@ class FinetuneReport:
     dropped: dict[str, str]  # the reason for each utterance
     suspects: list[str]  # utterances whose transcripts seem wrong, the worst first
     forgetting: float | None  # with `general`: the divergence from the original on its held-back part, per frame
-    before: WordErrors | None = None  # on the held-back part, if Vosk decoded it
-    after: WordErrors | None = None
-    tests: dict[str, tuple[WordErrors, WordErrors]] = field(default_factory=dict)  # before and after, for each `test`
+    before: Score | None = None  # on the held-back part, if Vosk decoded it
+    after: Score | None = None
+    tests: dict[str, tuple[Score, Score]] = field(default_factory=dict)  # before and after, for each `test`
 
     @classmethod
     def of(cls, record: RunRecord) -> FinetuneReport:
@@ -46,13 +45,15 @@ def measure_errors(
 ) -> None:
     """Decode with both models, and put the results in the report, the log and word-errors.tsv."""
 
-    def compared(name: str, corpus: MatchedCorpus, utterances: Sequence[Transcribed]) -> tuple[WordErrors, WordErrors]:
-        folders, rate = (corpus.folder.layout.folder, tuned), corpus.folder.sample_rate
-        before, after = (count_errors(Recogniser(folder, rate, inputs.grammar), utterances) for folder in folders)
+    def compared(name: str, corpus: MatchedCorpus, utterances: Sequence[Transcribed]) -> tuple[Score, Score]:
+        folders = corpus.folder.layout.folder, tuned
+        before, after = (score_corpus(folder, corpus, utterances, inputs.grammar) for folder in folders)
         for model, each in (("before", before), ("after", after)):
-            log.info("word error rate on %s, %-7s %s", name, f"{model}:", each)
+            log.info(
+                "word error rate on %s, %-7s %s; %.1f%% of characters", name, f"{model}:", each, each.characters.rate
+            )
             counts = each.words, each.substitutions, each.deletions, each.insertions
-            rows.append((model, round(each.rate, 2), *counts, name))
+            rows.append((model, round(each.rate, 2), *counts, round(each.characters.rate, 2), name))
         return before, after
 
     rows: list[tuple[str | float, ...]] = []
@@ -71,7 +72,7 @@ def measure_errors(
 def log_closing_words(report: FinetuneReport, options: FinetuneOptions) -> None:
     if report.before and report.after and (warning := bad_news(report.before, report.after)):
         log.warning("%s", warning)
-    if report.best_epoch == 0 or options.interpolation == 0:
+    if report.best_epoch == 0 or options.trained_share == 0:
         return
     if report.forgetting is not None:
         log.info("forgetting: on held-back general audio, it diverges from the original by %.3f", report.forgetting)

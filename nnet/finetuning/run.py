@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
+from nnet.components.contract.protocols import HasDropout
 from nnet.corpora.problems import Problems
 from nnet.devices import Device
 from nnet.finetuning import upgrade
@@ -86,7 +87,10 @@ def finetune(
 
 def _write_model(inputs: RunInputs, original: Network, trained: Network, tuned: TunedFolder) -> None:
     layout = inputs.corpus.folder.layout
-    _interpolate(trained, original, inputs.options.interpolation)
+    _interpolate(trained, original, inputs.options.trained_share)
+    for name, component in trained.components.items():  # a run that stops early leaves its dropout on
+        if isinstance(component, HasDropout) and isinstance(first := original.components[name], HasDropout):
+            component.dropout_proportion = first.dropout_proportion
     with tuned.building(layout, inputs.model_files) as draft:
         trained.write(draft / layout.network.relative_to(layout.folder))
     log.info("wrote the model folder %s", tuned.path)

@@ -39,6 +39,8 @@ class Training:
     ) -> None:
         self._inputs, self._record, self._records, self._ranks = inputs, record, records, ranks
         corpus, options = inputs.corpus, inputs.options
+        if record.is_upgraded:
+            options = replace(options, **upgrade.OLD_TRAINING)
         corpus.pronounce()
         training = [piece.cut_from(corpus.utterances) for piece in record.training]
         held_back = [piece.cut_from(corpus.utterances) for piece in record.held_back]
@@ -47,12 +49,12 @@ class Training:
 
         graph, bigram = make_denominator(options.denominator, corpus.language, self._utterances)
         general_graph = make_denominator("mixed", corpus.language, self._utterances)[0] if general else graph
-        self._objective = FinetuneObjective(graph, general_graph, original, options.penalty)
+        self._objective = FinetuneObjective(graph, general_graph, original, options)
         self._source = UtteranceSource(corpus, training, general, bigram, options, is_training=True)
         self._valid = UtteranceSource(corpus, held_back, general_held_back, bigram, options, is_training=False)
 
         steps_in_epoch = sum(bool(batch.utterances[0].words) for batch in self._source.epoch(0))
-        self._options = _train_options(options, steps_in_epoch)
+        self._options = _train_options(options, original, steps_in_epoch)
         self._epoch_of_check = epoch_of_check(steps_in_epoch)
         self._source.exclude(set(record.suspects or ()), self._epoch_of_check)
         trainer_names = {field.name for field in fields(TrainOptions)}
@@ -80,7 +82,7 @@ class Training:
             self._objective,
             self._options,
             valid=self._valid,
-            outputs=["output"],
+            outputs=self._objective.outputs,
             out=self._records.path,
             callback=self._after_epoch,
             ranks=self._ranks,
@@ -121,10 +123,13 @@ def briefly_tuned(inputs: RunInputs, utterances: list[Transcribed]) -> Iterator[
     source = UtteranceSource(corpus, utterances, [], bigram, options, is_training=True)
     steps = len(source.epoch(0))
     epochs = min(epoch_of_check(steps), _MOST_EPOCHS)
-    brief = replace(_train_options(options, steps), num_epochs=epochs, keep_best=False, patience=0, plot=False)
+    brief = replace(
+        _train_options(options, original, steps), num_epochs=epochs, keep_best=False, patience=0, plot=False
+    )
+    objective = FinetuneObjective(graph, graph, original, options)
     corpus.folder.network = original.copy()
     try:
-        fit(corpus.folder.network, source, FinetuneObjective(graph, graph, original, 0.0), brief, outputs=["output"])
+        fit(corpus.folder.network, source, objective, brief, outputs=objective.outputs)
         yield
     finally:
         corpus.folder.network = original
@@ -142,7 +147,10 @@ def _divided_general(
     return [each for number, each in enumerate(chunks) if number not in held], [chunks[each] for each in sorted(held)]
 
 
-def _train_options(options: FinetuneOptions, steps_in_epoch: int) -> TrainOptions:
+def _train_options(options: FinetuneOptions, network: Network, steps_in_epoch: int) -> TrainOptions:
+    """Dropout holds for half of the run, and then falls to 0. Other kinds than the general would change the outputs."""
+    layers = [name for name, each in network.components.items() if each.type == "GeneralDropoutComponent"]
+    dropout = " ".join(f"{name}={options.dropout},{options.dropout},0" for name in layers if options.dropout)
     usual_epochs = int(np.clip(round(_WANTED_STEPS / steps_in_epoch), _FEWEST_EPOCHS, _MOST_EPOCHS))
     return TrainOptions(
         num_epochs=options.num_epochs or usual_epochs,
@@ -151,6 +159,7 @@ def _train_options(options: FinetuneOptions, steps_in_epoch: int) -> TrainOption
         max_param_change=options.max_param_change,
         l2_regularize_factor=0.0,  # it would pull towards zero, and so away from the original
         keep_batchnorm_stats=options.keep_batchnorm_stats,
+        dropout_schedule=dropout,
         keep_best=True,
         patience=options.patience,
         precision=options.precision,

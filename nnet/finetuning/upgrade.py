@@ -14,6 +14,8 @@ from nnet.training.run import checkpoint
 
 log = logging.getLogger("nnet")
 
+OLD_TRAINING = {"xent_regularize": 0.0, "dropout": 0.0, "pauses": 0.0}  # such a run goes on as it began
+
 
 def move_records(out_dir: Path, records: RunRecords) -> None:
     old = out_dir / "finetune"

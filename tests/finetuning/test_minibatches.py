@@ -68,9 +68,10 @@ def test_suspects_are_left_out_from_their_epoch_on(corpus):
 def test_the_general_objective_peaks_at_the_original_and_has_its_derivative(corpus):
     network, source = corpus.folder.network, source_of(corpus, 4, 8)
     graph, _ = make_denominator("mixed", corpus.language, corpus.utterances)
-    objective, minibatch = FinetuneObjective(graph, graph, network, 0.0), source.minibatch(source.epoch(0)[1])
-    inputs = minibatch.supervision["output"].target.inputs
-    minibatch.inputs = dict(inputs)
+    objective, minibatch = (
+        FinetuneObjective(graph, graph, network, FinetuneOptions()),
+        source.minibatch(source.epoch(0)[1]),
+    )
     original = forward(network, minibatch, objective.frames(minibatch.supervision)).outputs["output"].numpy()
 
     def at(outputs):

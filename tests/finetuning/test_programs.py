@@ -48,7 +48,7 @@ def test_fine_tuning_learns_a_new_voice_in_spite_of_bad_data(cli, tmp_path):
 
     def error_rate(model):
         """Taking "its" for "it's" is no error: they sound the same, and are equally likely."""
-        score(model, tmp_path / "test", hypotheses=(heard := {}))
+        heard = score(model, tmp_path / "test").hypotheses
         each = (WordErrors.between(test[key][0], heard[key].replace("its", "it's").split()) for key in test)
         return sum(each, WordErrors()).rate
 
@@ -136,6 +136,36 @@ def test_general_audio_keeps_the_old_voice_and_tests_show_it(cli, tmp_path):
 def test_the_log_ends_by_saying_how_to_stay_general(cli, few, tmp_path):
     last = cli("finetune", "--num-epochs=1", "--score=false", MODEL, few, tmp_path / "out").err.splitlines()[-1]
     assert "specialist" in last and "--general=" in last
+
+
+def test_a_model_s_dropout_and_cross_entropy_branch_are_used(few, tmp_path):
+    shutil.copytree(MODEL, tmp_path / "model")
+    network = nnet.read(MODEL / "am/final.mdl")
+    network.add_config(
+        """
+        component name=dropout type=GeneralDropoutComponent dim=24 dropout-proportion=0 continuous=true
+        component-node name=dropout component=dropout input=block.noop
+        component-node name=output.affine component=output.affine input=dropout
+        component name=xent type=AffineComponent input-dim=24 output-dim=84
+        component-node name=xent component=xent input=dropout
+        component name=softmax type=LogSoftmaxComponent dim=84
+        component-node name=softmax component=softmax input=xent
+        output-node name=output-xent input=softmax
+        """
+    )
+    network.write(tmp_path / "model/am/final.mdl")
+
+    def tuned(name, **options):
+        finetune(tmp_path / "model", few, tmp_path / name, num_epochs=1, score=False, **options)
+        return nnet.read(tmp_path / name / "am/final.mdl")
+
+    def weights(model, name):
+        return model.weights()[name]["linear_params"].tolist()
+
+    both, no_dropout, no_xent = tuned("a"), tuned("b", dropout=0), tuned("c", xent_regularize=0)
+    assert weights(both, "xent") != weights(network, "xent") == weights(no_xent, "xent")
+    assert weights(both, "output.affine") != weights(no_dropout, "output.affine")
+    assert both.components["dropout"].dropout_proportion == 0
 
 
 def test_a_conf_with_a_lexicon_a_grammar_and_lookahead_graphs(cli, few, tmp_path):
