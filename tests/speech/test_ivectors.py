@@ -10,7 +10,8 @@ from support.speech_cases import IVECTORS, assert_tables_agree
 
 import nnet
 from nnet.speech import read_folder
-from nnet.speech.ivectors.online import IvectorStream, Speaker, Statistics, extract_ivectors
+from nnet.speech.ivectors.estimation import Statistics
+from nnet.speech.ivectors.online import IvectorStream, Speaker, extract_ivectors
 
 TABLES = "ark:spk2utt", "ark:feats.ark"
 
@@ -85,3 +86,9 @@ def test_the_start_of_a_known_speaker_is_kaldis_few_steps(rows, utterance):
     got = stream.estimate(10 * np.array(rows))
     assert abs(exact.latest() - wanted).max() < 0.1
     assert abs(got[0] - wanted).max() > 0.5
+
+
+def test_a_speaker_of_another_model_is_refused(utterance):
+    extractor, feats, _ = utterance
+    with pytest.raises(nnet.ConfigError, match="of another model"):
+        extract_ivectors(extractor, feats, Speaker(Statistics(np.zeros(3), np.zeros(2), np.zeros(()))))

@@ -83,7 +83,7 @@ class IvectorExtractor:
     def posteriors(self, feats: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The likeliest Gaussians of each frame and what it counts for in them, both [frames, num_gselect]."""
         scores, rows = self.gmm.log_likelihoods(feats), np.arange(len(feats))
-        gaussians = np.empty((len(feats), self.num_selected), np.intp)
+        gaussians = np.empty((len(feats), self.num_selected), np.int32)
         best = np.empty(gaussians.shape, np.float32)
         for rank in range(self.num_selected):  # for so few, faster than a partial sort
             gaussians[:, rank] = winners = scores.argmax(axis=1)

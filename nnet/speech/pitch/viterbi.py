@@ -8,20 +8,28 @@ only the j between those of its finished neighbours. That is n log n work for a 
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable
-from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from nnet.devices.cpu.codegen.compiler import Compiler, this_host
+from nnet.devices.cpu.codegen.arguments import Address, Integer, Real, read_arguments
+from nnet.devices.cpu.codegen.compiler import this_host
 from nnet.devices.cpu.codegen.emitter import Emitter
+from nnet.devices.cpu.host import Host
 from nnet.integers import round_up
-from nnet.speech.forks import fork_waits
+from nnet.speech import native
 
-_PARAMETERS = "i64 %frames, i64 %width, float %penalty, ptr %order, ptr %local, ptr %costs, ptr %next, ptr %previous"
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_float, *[ctypes.c_void_p] * 5)
 _UNREACHABLE = 1e30  # the local cost of the states that pad the last vector
+
+
+class _Arguments(NamedTuple):
+    width: Integer  # the states, padded to whole vectors
+    penalty: Real
+    order: Address  # see `_middle_first`
+    local: Address
+    costs: Address
+    next_costs: Address
+    previous: Address
 
 
 class Viterbi:
@@ -40,8 +48,7 @@ class Viterbi:
         previous = np.zeros((frames, self._width + 2), np.int32)  # with the bounds of the first and last vectors
         previous[:, -1] = states - 1
         arrays = self._order, local, self._costs, np.empty_like(self._costs), previous
-        with fork_waits():  # a fork must not copy LLVM in the middle of its work either
-            _forward_pass()(frames, self._width, self._penalty, *(array.ctypes.data for array in arrays))
+        native.run(_forward_source, (), _Arguments(self._width, self._penalty, *arrays), frames)
         return previous[:, :states].astype(np.int16)
 
     def best_state(self) -> int:
@@ -58,39 +65,36 @@ def _middle_first(start: int, stop: int, width: int, lanes: int) -> list[tuple[i
     return [(middle, *bounds), *halves]
 
 
-_compiler = cache(Compiler)  # which owns the machine code
-
-
-@cache
-def _forward_pass() -> Callable[..., None]:
-    e = Emitter(this_host(), _PARAMETERS)
-    with e.loop(0, "%frames") as frame:
-        local, previous = e.row("%local", frame, "%width"), e.row("%previous", frame, e.add("%width", 2))
+def _forward_source(host: Host) -> str:
+    e = Emitter(host)
+    args = read_arguments(e, _Arguments)
+    with e.loop("%begin", "%end") as frame:
+        local, previous = e.row(args.local, frame, args.width), e.row(args.previous, frame, e.add(args.width, 2))
         lowest = e.variable(e.floats, e.constant(np.inf))
-        with e.loop(0, e.times(e.quotient("%width", e.lanes), 3), 3) as entry:
-            first, below, above = (e.lookup("%order", e.add(entry, column)) for column in range(3))
-            cost, state = _best_predecessors(e, first, e.lookup(previous, below), e.lookup(previous, above))
+        with e.loop(0, e.times(e.quotient(args.width, e.lanes), 3), 3) as entry:
+            first, below, above = (e.lookup(args.order, e.add(entry, column)) for column in range(3))
+            cost, state = _best_predecessors(e, args, first, e.lookup(previous, below), e.lookup(previous, above))
             cost = e.arithmetic("fadd", cost, e.load(e.at(local, first)))
-            e.store(e.at("%next", first), cost)
+            e.store(e.at(args.next_costs, first), cost)
             numbers = e.let(f"fptosi {e.floats} {state} to {e.ints}")
             e.do(f"store {e.ints} {numbers}, ptr {e.at(previous, first)}, align 4")
             e.set(lowest, e.choose(e.let(f"fcmp olt {e.floats} {cost}, {e.get(lowest)}"), cost, e.get(lowest)))
         # The least cost is made 0, which keeps float32 precise.
         least = e.splat(e.call("float", f"vector.reduce.fmin.v{e.lanes}f32", (e.floats, e.get(lowest))))
-        with e.loop(0, "%width", e.lanes) as first:
-            e.store(e.at("%costs", first), e.arithmetic("fsub", e.load(e.at("%next", first)), least))
-    return _SIGNATURE(_compiler().build(e.source()))
+        with e.loop(0, args.width, e.lanes) as first:
+            e.store(e.at(args.costs, first), e.arithmetic("fsub", e.load(e.at(args.next_costs, first)), least))
+    return e.source()
 
 
-def _best_predecessors(e: Emitter, first: str, lowest: str, highest: str) -> tuple[str, str]:
+def _best_predecessors(e: Emitter, args: _Arguments, first: str, lowest: str, highest: str) -> tuple[str, str]:
     """For a vector of states: the least cost of coming from one of `lowest` to `highest`, and the first that has it."""
     states = e.let(f"sitofp {e.ints} {e.let(f'add {e.ints} {e.splat_index(first)}, {e.lane_numbers}')} to {e.floats}")
     best_cost, best_state = e.variable(e.floats, e.constant(np.inf)), e.variable(e.floats, "zeroinitializer")
     with e.loop(lowest, e.add(highest, 1)) as source:
         candidate = e.splat(e.let(f"sitofp i64 {source} to float"))
         jump = e.arithmetic("fsub", candidate, states)
-        penalty = e.arithmetic("fmul", e.arithmetic("fmul", jump, jump), e.splat("%penalty"))
-        cost = e.arithmetic("fadd", penalty, e.broadcast(e.at("%costs", source)))
+        penalty = e.arithmetic("fmul", e.arithmetic("fmul", jump, jump), e.splat(args.penalty))
+        cost = e.arithmetic("fadd", penalty, e.broadcast(e.at(args.costs, source)))
         is_better = e.let(f"fcmp olt {e.floats} {cost}, {e.get(best_cost)}")
         e.set(best_cost, e.choose(is_better, cost, e.get(best_cost)))
         e.set(best_state, e.choose(is_better, candidate, e.get(best_state)))

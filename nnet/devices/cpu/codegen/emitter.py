@@ -55,11 +55,11 @@ class Emitter:
         self._lines.append(f"{name} = {instruction}")
         return name
 
-    def call(self, result: str, intrinsic: str, *args: tuple[str, Operand]) -> str:
+    def call(self, result: str, intrinsic: str, *args: tuple[str, Operand], flags: str = "") -> str:
         kinds = ", ".join(kind for kind, _ in args)
         arguments = ", ".join(f"{kind} {value}" for kind, value in args)
         self._declarations[f"declare {result} @llvm.{intrinsic}({kinds})"] = None
-        text = f"call {result} @llvm.{intrinsic}({arguments})"
+        text = f"call {flags} {result} @llvm.{intrinsic}({arguments})"
         if result == "void":
             self.do(text)
             return ""
