@@ -172,7 +172,3 @@ def _checked_corpus(data: Path, problems: Problems, options: CorpusOptions) -> I
         corpus.check_audio(problems, Path(scratch))
         problems.raise_if_any()
         yield corpus
-
-
-def open_material(model_dir, data, problems, *, device="cpu", any_model=False, **options):  # type: ignore[no-untyped-def]
-    return open_corpus(model_dir, data, problems, CorpusOptions(**options), device, any_model)

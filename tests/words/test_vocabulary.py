@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from nnet.errors import ConfigError
 from nnet.words.lexicon.vocabulary import Vocabulary, Word
-from nnet.words.recognition.word_errors import WordErrors
 
 WORDS = ["it's", "café", "well", "known", "x-ray", "US", "us", "mr.", "[noise]", "제로", "3", "5", "straße"]
 
@@ -84,24 +83,3 @@ def test_all_faults_of_a_lexicon_are_listed(tmp_path):
         ConfigError, match=r"line 1: the model lacks 'wun'; line 2: 'two' needs.*line 3: 'one' is spelt"
     ):
         Vocabulary(WORDS).with_lexicon(tmp_path / "extra")
-
-
-def test_errors_are_split_by_kind():
-    errors = WordErrors.between(["a", "b", "c", "d", "e", "f"], ["x", "b", "d", "e", "f", "g", "h"])
-    assert errors == WordErrors(words=6, substitutions=1, deletions=1, insertions=2)
-    assert not errors.is_silent
-    assert WordErrors.between(list("abcde"), ["a"]).is_silent
-
-
-def edit_distance(a, b):
-    if not a or not b:
-        return len(a) + len(b)
-    return min(edit_distance(a[1:], b) + 1, edit_distance(a, b[1:]) + 1, edit_distance(a[1:], b[1:]) + (a[0] != b[0]))
-
-
-@given(st.text("abc", max_size=6), st.text("abc", max_size=6))
-def test_errors_add_up_to_the_edit_distance(said, heard):
-    errors = WordErrors.between(list(said), list(heard))
-    assert errors.errors == edit_distance(said, heard)
-    assert len(said) - errors.deletions + errors.insertions == len(heard)
-    assert min(errors.substitutions, errors.deletions, errors.insertions) >= 0

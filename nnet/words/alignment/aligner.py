@@ -118,8 +118,3 @@ def _without_bias(blocks: Iterable[Array], progress: Progress) -> Iterator[Array
         total, count = total + block.sum(axis=0), count + len(block)
         yield block - (_BIAS_SHARE * total / count).astype(np.float32)
         progress.advance(len(block))
-
-
-def suspects(scores: dict[str, float]) -> list[str]:
-    lowest = np.median(list(scores.values())) - 0.2
-    return sorted((key for key in scores if scores[key] < lowest), key=scores.__getitem__)

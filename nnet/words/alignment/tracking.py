@@ -1,9 +1,9 @@
 """Following a transcript through a recording of any length, in flat memory and linear time.
 
-Half a minute of audio is searched against the next minute or so of text. The path is kept up to its last word that is
-in a convincing run, and the next window starts there. If nothing in a window is convincing, the place in the text is
-lost, and the window's last seconds are looked for in the whole text. Since that may find a passage that is merely
-quoted early, or said twice, the words that are finally kept are the most that are in the text's order.
+Half a minute of audio is searched against the next minute or so of text. A *run* is a part of the best path between two
+gaps. The path is kept up to the end of its best run, and the next window starts there. Unless that run leaves no doubt,
+the window's last seconds are also looked for in the whole text. Since that may find a passage that is only quoted
+early, or that matches by chance, the words that are finally kept are the best that are in the text's order.
 """
 
 from __future__ import annotations
@@ -28,11 +28,10 @@ _TEXT_PHONES = 700  # the text for a window; nobody speaks a phone in each frame
 _SLICE_PHONES = 4000  # the text that is probed at once
 _FULL_PROBES = 4  # after so many doubtful windows in a row, only one in so many is looked for beyond the nearest text
 
-# A run is a part of a path between gaps. Chance alone gives one the less gain, the less text there is to choose from.
+# Gains of a run. Chance alone gives a run more, the more text there is to choose from.
 _CONVINCING_NEARBY = 25.0
 _CONVINCING_ANYWHERE = 35.0
-_CLEAR_GAIN = 0.55  # for a frame
-_CERTAIN = 80.0  # even in a text of few different words, such as digits
+_CLEAR_GAIN = 0.55  # for each frame of words that the model hears well
 
 
 class Phone(NamedTuple):
@@ -88,7 +87,7 @@ class Track:
         self.spoken_frames += int((is_speech | (is_kept & (path.word[:frames] >= 0))).sum())
 
     def keep_in_order(self) -> None:
-        """Drop the fewest words, with their phones, so that the rest are in the text's order."""
+        """Drop words, with their phones, so that the rest are in the text's order."""
         kept = _in_order(self.words)
         is_dropped = np.zeros(len(self.is_speech), bool)
         for start, end in {(word.start, word.end) for word in self.words} - {(word.start, word.end) for word in kept}:
@@ -148,16 +147,16 @@ class Tracker:
                 ahead = ahead.followed_by(block)
             window, is_last = ahead.select(slice(WINDOW)), len(ahead.gains) <= WINDOW
             path, words = self._search(window, next_word, is_lost, is_last)
-            doubts = 0 if _is_on_track(words, is_lost) else doubts + 1
+            doubts = 0 if _is_on_track(words, window, is_lost) else doubts + 1
             if doubts and (place := self._look_elsewhere(window, next_word, doubts)) is not None:
                 other_path, other_words = self._search(window, place, True, is_last)
-                if _best_gain(other_words) > _best_gain(words):
+                if _gain(_best_run(other_words)) > _gain(_best_run(words)):
                     path, words = other_path, other_words
 
             if is_last:
-                words, kept = words if not is_lost or _convincing(words) else [], len(window.gains)
+                words, kept = words if not is_lost or _is_convincing(words) else [], len(window.gains)
             else:
-                words = _settled(words)
+                words = _settled(words, WINDOW - (_PROBE if doubts else _UNSETTLED))
                 kept = words[-1].end if words else WINDOW - _PROBE
             track.extend(window, path, words, kept)
             next_word, is_lost = words[-1].stop if words else next_word, not words
@@ -180,13 +179,16 @@ class Tracker:
         if not len(probe):
             return None
         slices = sorted(self._slices, key=lambda passage: max(passage.first - near, near - passage.stop))
+        best: list[Found] = []
         for passage in slices if doubts <= _FULL_PROBES or doubts % _FULL_PROBES == 0 else slices[:2]:
             path = passage.search.best_path(probe, starts_in_gap=True, must_finish=False)
             assert path
-            if words := _convincing(list(passage.words_on(path)), _CONVINCING_ANYWHERE):
-                phones = self._phones_before[words[-1].stop] - _TEXT_PHONES + _UNSETTLED
-                return int(np.searchsorted(self._phones_before, phones))
-        return None
+            best = max(best, _best_run(list(passage.words_on(path))), key=_gain)
+            if _gain(best) >= _CONVINCING_ANYWHERE and best[-1].end - best[0].start > 0.8 * len(probe):
+                break
+        if _gain(best) < _CONVINCING_ANYWHERE:
+            return None
+        return int(np.searchsorted(self._phones_before, self._phones_before[best[-1].stop] - _TEXT_PHONES + _UNSETTLED))
 
     @cached_property
     def _slices(self) -> list[_Passage]:
@@ -213,26 +215,31 @@ def runs(words: Sequence[Found]) -> list[list[Found]]:
     return found
 
 
-def _best_gain(words: list[Found]) -> float:
-    return max((sum(word.gain for word in run) for run in runs(words)), default=0.0)
+def _gain(run: list[Found]) -> float:
+    return sum(word.gain for word in run)
 
 
-def _is_on_track(words: list[Found], was_lost: bool) -> bool:
-    """Whether a window's words leave no reason to look elsewhere in the text."""
-    goes_on = words and not was_lost and not words[0].after_gap
-    return _best_gain(words) >= _CERTAIN or bool(goes_on and _convincing(runs(words)[0]))
+def _best_run(words: list[Found]) -> list[Found]:
+    return max(runs(words), key=_gain, default=[])
 
 
-def _convincing(words: list[Found], least: float | None = None) -> list[Found]:
-    """The words up to the end of the last run that has so much gain."""
-    least = least or _CONVINCING_NEARBY
-    ends = [run[-1].end for run in runs(words) if sum(word.gain for word in run) >= least]
-    return [word for word in words if ends and word.end <= ends[-1]]
+def _is_convincing(words: list[Found]) -> bool:
+    return _gain(_best_run(words)) >= _CONVINCING_NEARBY
 
 
-def _settled(words: list[Found]) -> list[Found]:
-    """The words of a window that later audio will not change. If it can be, the last is one before a pause."""
-    settled = [word for word in _convincing(words) if word.end <= WINDOW - _UNSETTLED]
+def _is_on_track(words: list[Found], window: Frames, was_lost: bool) -> bool:
+    """Whether the best run goes on from the last window, or holds most of this one's speech."""
+    if not _is_convincing(words):
+        return False
+    best = _best_run(words)
+    goes_on = not was_lost and best[0] == words[0] and not best[0].after_gap
+    return goes_on or bool(2 * window.is_speech[best[0].start : best[-1].end].sum() > window.is_speech.sum())
+
+
+def _settled(words: list[Found], last_frame: int) -> list[Found]:
+    """The words that later audio will not change. If it can be, the last is one before a pause."""
+    last_frame = min(last_frame, _best_run(words)[-1].end) if _is_convincing(words) else 0
+    settled = [word for word in words if word.end <= last_frame]
     for count in reversed(range(1, min(len(settled) + 1, len(words)))):
         if words[count - 1].end < settled[-1].end - _UNSETTLED:
             break
@@ -242,14 +249,20 @@ def _settled(words: list[Found]) -> list[Found]:
 
 
 def _in_order(words: list[Found]) -> list[Found]:
-    """The longest subsequence whose places in the text increase, by patience sorting."""
-    tails: list[int] = []  # for each length, the word that ends the subsequence with the earliest end in the text
-    before: list[int] = []  # for each word, the one before it in the longest subsequence that it ends
+    """The heaviest subsequence whose places in the text increase. A word weighs as much as its run gains."""
+    if all(before.stop <= after.first for before, after in pairwise(words)):
+        return words
+    weights = [weight for run in runs(words) for weight in [max(_gain(run), 1.0)] * len(run)]
+    # For each place in the text: the weight of the heaviest subsequence that stops there, and its last word.
+    heaviest = np.zeros(max(word.stop for word in words) + 1)
+    last_word = np.full(len(heaviest), -1)
+    before = []  # for each word, the one before it in the heaviest subsequence that it ends
     for number, word in enumerate(words):
-        length = bisect_left(tails, word.first, key=lambda tail: words[tail].stop - 1)
-        before.append(tails[length - 1] if length else -1)
-        tails[length : length + 1] = [number]
-    kept, number = [], tails[-1] if tails else -1
+        place = heaviest[: word.first + 1].argmax()
+        before.append(int(last_word[place]))
+        if heaviest[place] + weights[number] > heaviest[word.stop]:
+            heaviest[word.stop], last_word[word.stop] = heaviest[place] + weights[number], number
+    kept, number = [], int(last_word[heaviest.argmax()])
     while number >= 0:
         kept.append(words[number]._replace(after_gap=words[number].after_gap or before[number] != number - 1))
         number = before[number]

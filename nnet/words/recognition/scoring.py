@@ -84,8 +84,3 @@ def _letters(words: list[str]) -> str:
     """The letters, digits and combining marks, in lower case."""
     text = unicodedata.normalize("NFC", "".join(words).lower())
     return "".join(character for character in text if unicodedata.category(character)[0] in "LNM")
-
-
-def count_errors(recogniser, utterances):  # type: ignore[no-untyped-def]
-    said = ([part for word in each.words for part in word.spelling or [word.text]] for each in utterances)
-    return sum(map(WordErrors.between, said, (recogniser.hear(each.recording) for each in utterances)), WordErrors())
