@@ -10,6 +10,7 @@ from .errors import FormatError as FormatError
 from .errors import NnetError as NnetError
 from .errors import TrainingError as TrainingError
 from .export import export_onnx as export_onnx
+from .finetuning.language_model import adapt_lm as adapt_lm
 from .finetuning.run import finetune as finetune
 from .formats.tables.table import RandomAccessTable as RandomAccessTable
 from .formats.tables.table import TableWriter as TableWriter
@@ -37,6 +38,9 @@ from .tasks.tables import embed_table as embed_table
 from .training.one_pass import compute_prob as compute_prob
 from .training.one_pass import train_one_pass as train_one_pass
 from .training.trainer import train as train
+from .words.alignment.align import align as align
+from .words.alignment.alignment import Alignment as Alignment
 from .words.lexicon.recovered_files import recover as recover
+from .words.recognition.scoring import score as score
 
 __version__: str

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple
 from functools import cached_property
 from itertools import chain, islice, product
@@ -81,15 +81,13 @@ def _read_grammar(path: Path) -> tuple[Symbols | None, dict[int, int] | None]:
     return header.output_symbols, dict(zip(outputs.tolist(), grammar.ilabel[first_arcs].tolist()))
 
 
-def _pairs_in_words(word_boundaries: Path, size: int) -> Array:
+def _pairs_in_words(positions: Mapping[int, str], size: int) -> Array:
     """For each [left phone, phone], whether their places in words let the one follow the other.
 
     A tree answers for any pair, and this leaves a tenth of them. It keeps a denominator of triphones small.
     """
-    goes_on, comes_later = np.zeros((2, size), bool)
-    for phone, place in re.findall(r"(\d+)\s+(\w+)", read_text(word_boundaries)):
-        if int(phone) < size:
-            goes_on[int(phone)], comes_later[int(phone)] = place in ("begin", "internal"), place in ("internal", "end")
+    goes_on = np.array([positions.get(phone) in ("begin", "internal") for phone in range(size)])
+    comes_later = np.array([positions.get(phone) in ("internal", "end") for phone in range(size)])
     return goes_on[:, None] == comes_later
 
 
@@ -130,8 +128,13 @@ class Language:
         log.info("using the tree %s", path)
         with located(str(path)):
             table = self._units.tabulate(read_tree(path))
-        boundaries = self.find("word_boundary.int")
-        return table.only(_pairs_in_words(boundaries, len(table.pairs))) if boundaries and table.looks_right else table
+        return table.only(_pairs_in_words(self.phone_positions, len(table.pairs))) if table.looks_right else table
+
+    @cached_property
+    def phone_positions(self) -> dict[int, str]:
+        """Each phone's place in a word, such as `begin`. It is empty if the phones do not depend on that."""
+        path = self.find("word_boundary.int")
+        return {int(phone): place for phone, place in re.findall(r"(\d+)\s+(\w+)", read_text(path) if path else "")}
 
     def _silence(self) -> int:
         if path := self.find("optional_silence.int"):

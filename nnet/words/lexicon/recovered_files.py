@@ -8,12 +8,11 @@ from pathlib import Path
 
 from nnet.corpora.problems import Problems
 from nnet.formats.fst import write_fst
-from nnet.formats.fst.header import Symbols
 from nnet.formats.io.files import open_output, reporting
 from nnet.formats.io.jobs import job
 from nnet.formats.io.stream import encode
 from nnet.formats.tree import write_tree
-from nnet.words.lexicon.text_file import write_lexicon
+from nnet.words.lexicon.text_file import write_lexicon, write_symbol_file
 from nnet.words.matched_corpus import read_chain_model
 
 log = logging.getLogger("nnet")
@@ -42,15 +41,11 @@ def recover(model_dir: str | Path, out_dir: str | Path) -> None:
 
     lexicon, phonetics = language.look_up(language.words), language.phonetics
     write_lexicon(out / "lexicon.txt", lexicon, language.phone_names)
-    _write_text(out / "phones.txt", _symbol_lines({0: "<eps>", **language.phone_names}))
+    write_symbol_file(out / "phones.txt", {0: "<eps>", **language.phone_names})
     _write_text(out / "optional_silence.int", f"{phonetics.silence}\n")
     write_tree(out / "tree", phonetics.units.as_tree(phonetics.contexts))
     write_fst(out / "den.fst", phonetics.denominator(language.lexicon_bigram()))
     log.info("wrote %d pronunciations of %d words in %s", sum(map(len, lexicon.values())), len(lexicon), out)
-
-
-def _symbol_lines(symbols: Symbols) -> str:
-    return "".join(f"{name} {label}\n" for label, name in sorted(symbols.items()))
 
 
 def _write_text(path: Path, text: str) -> None:

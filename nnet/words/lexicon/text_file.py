@@ -10,7 +10,7 @@ from nnet.formats.fst.header import Symbols
 from nnet.formats.io.files import open_output
 from nnet.formats.io.stream import encode
 from nnet.speech.audio.recordings import word_lines
-from nnet.words.lexicon.recovery import Pronunciation
+from nnet.words.lexicon.spelling import Pronunciation
 
 
 def read_lexicon(path: Path, phone_names: Symbols) -> dict[str, list[Pronunciation]]:
@@ -44,3 +44,9 @@ def write_lexicon(path: Path, lexicon: Mapping[str, list[Pronunciation]], phone_
         for word in sorted(lexicon):
             for pronunciation in lexicon[word]:
                 file.write(encode(f"{word} {' '.join(phone_names[phone] for phone in pronunciation)}\n"))
+
+
+def write_symbol_file(path: Path, symbols: Symbols) -> None:
+    """A text such as words.txt or phones.txt, with a name and its label on each line."""
+    with open_output(path) as file:
+        file.write(encode("".join(f"{name} {label}\n" for label, name in sorted(symbols.items()))))

@@ -17,7 +17,6 @@ from nnet import xconfig
 from nnet.cli import run
 from nnet.cli.parsing.conf import read_conf, read_config_file
 from nnet.cli.programs import train_conf
-from nnet.cli.programs.features import _read_warps
 from nnet.components import Component
 from nnet.corpora.corpus import read_corpus
 from nnet.corpora.problems import Problems
@@ -35,6 +34,8 @@ from nnet.graph.edits.directives import read_edits
 from nnet.optim import DropoutSchedule
 from nnet.speech import FbankOptions, MfccOptions, find_recordings, read_audio, read_folder
 from nnet.speech.audio.recordings import read_utt2spk
+from nnet.speech.confs import read_options
+from nnet.speech.features.tables import FeatureTableOptions, _read_warps
 from nnet.speech.folders.layouts import find_layout
 from nnet.speech.folders.options import FileOptions
 from nnet.speech.ivectors.files import DiagonalGmm, Projections
@@ -180,11 +181,21 @@ def _options():
     return [
         Target("conf-lines", 200, lambda path: read_conf(str(path)), confs),
         Target("conf-flags", 15, lambda path: train_conf._parse([str(path)]), confs),
-        Target("config-flag-file", 250, lambda path: read_config_file(str(path)), contents("compute.conf")),
+        Target(
+            "config-flag-file",
+            250,
+            lambda path: read_config_file(str(path), lambda setting: False),
+            contents("compute.conf"),
+        ),
         Target("dropout-schedule", 300, _of_text(_follow_schedule), schedules, blamed=NOT_A_FILE),
-        Target("mfcc-conf", 150, MfccOptions.from_conf, contents("speech/online/conf/mfcc.conf")),
-        Target("fbank-conf", 150, FbankOptions.from_conf, contents("fbank.conf")),
-        Target("vtln-map", 100, lambda path: _read_warps(str(path), "data/utt2spk"), contents("warps.txt")),
+        Target("mfcc-conf", 150, partial(read_options, MfccOptions), contents("speech/online/conf/mfcc.conf")),
+        Target("fbank-conf", 150, partial(read_options, FbankOptions), contents("fbank.conf")),
+        Target(
+            "vtln-map",
+            100,
+            lambda path: _read_warps(FeatureTableOptions(vtln_map=path, utt2spk="data/utt2spk")),
+            contents("warps.txt"),
+        ),
     ]
 
 
