@@ -2,6 +2,10 @@
 from pathlib import Path
 from typing import Literal, TypedDict
 
+class AdaptLmKeywords(TypedDict, total=False):
+    text_weight: float
+    text_order: int
+
 class AlignKeywords(TypedDict, total=False):
     lexicon: str | Path | None
     channel: int
@@ -79,16 +83,17 @@ class FinetuneKeywords(TypedDict, total=False):
     held_back: float
     patience: int
     denominator: Literal["auto", "mixed", "lexicon", "transcripts", "loop"]
+    xent_regularize: float
+    dropout: float
     precision: Literal["float32", "tf32", "bf16"]
     srand: int
     general: str | Path | None
-    interpolation: float
+    interpolation: float | None
     keep_batchnorm_stats: bool
     penalty: float
     speed_perturbation: float
     volume_perturbation: float
     pauses: float
-    masking: float
     score: bool
     test: str | Path | list[str | Path] | tuple[str | Path, ...]
     grammar: str | Path | None

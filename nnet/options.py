@@ -72,8 +72,8 @@ class Option(NamedTuple):
 
     def checked(self, value: object) -> Any:
         """The value in its declared type, from Python's or numpy's types or from text."""
-        if value is None and self.optional:
-            return None
+        if value is None and (self.optional or self.default == ""):  # an empty default also means "none"
+            return None if self.optional else ""
         if self.repeats:
             return tuple(map(self._checked_item, value if isinstance(value, list | tuple) else [value]))
         return self._checked_item(value)

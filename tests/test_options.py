@@ -81,7 +81,9 @@ def test_a_python_value_means_what_the_flag_that_spells_it_does(chosen, value, a
 
 
 def test_values_come_out_in_their_declared_types():
-    options = DemoOptions(count=3.0, share=np.float32(0.5), loud="false", srand=-(2**40), tags="t", folder="a b")
+    options = DemoOptions(
+        count=3.0, share=np.float32(0.5), loud="false", srand=-(2**40), note=None, tags="t", folder="a b"
+    )
     assert list(vars(options).values()) == [3, 0.5, False, -(2**40), "a", "", ("t",), Path("a b")]
     assert type(options.count) is int and type(options.share) is float and "loud" not in options.shaping_result()
 

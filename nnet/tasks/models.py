@@ -152,7 +152,7 @@ def _require_within_limits(network: Network) -> None:
         parts = (each for name in network.nodes for part in network.topology.parts(name) for each in part.walk())
         if network.modulus() > limits.MAX_MODULUS or not any(map(_may_need_egs, parts)):
             raise
-        log.warning("this network can run only on egs, for %s", error)
+        log.warning("this network can run only on egs, because %s", error)
 
 
 def _may_need_egs(part: Part) -> bool:
