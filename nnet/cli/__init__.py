@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import importlib
 import logging
@@ -34,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv = [program, *sys.argv[1:]] if program else sys.argv[1:]
     # The cpu device has threads of its own. BLAS's would only slow start-up and spin against them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    atexit.register(gc.freeze)  # Python's last collection would only free what the system is about to take back
+    gc.set_threshold(20_000)  # reading and planning make many objects, and little garbage in cycles
     signal.signal(signal.SIGTERM, _terminate)
     print_any_text()
     status = run(argv)
