@@ -58,6 +58,7 @@ class LoggingDevice(CountingDevice):
         self._unbatched = {}  # for a program that takes many calls from a table, the program of each
         self._captured = None
         self._page_locked = np.empty(0, np.uint8)
+        self._zeros = np.zeros(0, np.float32)
         super().__init__()
 
     def _note(self, kind, detail):
@@ -92,8 +93,10 @@ class LoggingDevice(CountingDevice):
         return lambda: self._note("graph", graph)
 
     def host_array(self, rows, cols):
-        """Nothing is ever copied to it. Stray numbers would look like errors to the choice of bf16's layers."""
-        return np.zeros((rows, cols), np.float32)
+        """Zeros that cost no time, as on `cuda` the GPU fills it. Stray numbers would count as bf16's errors."""
+        if self._zeros.size < rows * cols:
+            self._zeros = np.zeros(rows * cols, np.float32)
+        return self._zeros[: rows * cols].reshape(rows, cols)
 
     def _reserve(self, size):
         return Storage()
