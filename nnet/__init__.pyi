@@ -42,5 +42,8 @@ from .words.alignment.align import align as align
 from .words.alignment.alignment import Alignment as Alignment
 from .words.lexicon.recovered_files import recover as recover
 from .words.recognition.scoring import score as score
+from .words.recognition.transcription import transcribe as transcribe
+from .words.recognition.word_errors import Score as Score
+from .words.timed.text import TimedText as TimedText
 
 __version__: str

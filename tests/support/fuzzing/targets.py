@@ -170,7 +170,7 @@ def _ask_tree(path):
 
 
 def _read_phrases(path):
-    language = SimpleNamespace(graph_path=Path("HCLr.fst"))
+    language = SimpleNamespace(graph_path=Path("HCLr.fst"), words=dict.fromkeys(WORDS, 1))
     read_grammar(path, SimpleNamespace(language=language, vocabulary=Vocabulary(WORDS)))
 
 
