@@ -17,6 +17,7 @@ from nnet.integers import ceil_div
 from nnet.words.alignment.aligner import Aligner
 from nnet.words.alignment.alignment import Alignment
 from nnet.words.alignment.fit import mismatch
+from nnet.words.lexicon.vocabulary import Word
 from nnet.words.matched_corpus import MatchedCorpus, Transcribed
 
 log = logging.getLogger("nnet")
@@ -144,6 +145,22 @@ def _words_between(pieces: list[Piece], utterance: Transcribed) -> Iterator[Drop
         if words := utterance.words[first:stop]:
             reason = _UNKNOWN if any(not word.spelling for word in words) else "not found in the audio"
             yield Dropped(f"{utterance.key}#{first + 1}-{stop}", reason, " ".join(word.text for word in words))
+
+
+def sentences_outside(pieces: Sequence[Piece], utterances: Sequence[Transcribed]) -> list[list[Word]]:
+    """The lines of all the transcripts, but for the words of these pieces."""
+    left_out = {(piece.utterance, place) for piece in pieces for place in range(piece.first, piece.stop)}
+    sentences: list[list[Word]] = []
+    for number, utterance in enumerate(utterances):
+        sentences.append([])
+        for place, word in enumerate(utterance.words):
+            if "\n" in word.before:
+                sentences.append([])
+            if (number, place) not in left_out:
+                sentences[-1].append(word)
+            if (number, place) in left_out or "\n" in word.after:
+                sentences.append([])
+    return [sentence for sentence in sentences if sentence]
 
 
 def general_chunks(recordings: Sequence[GivenUtterance]) -> list[Transcribed]:

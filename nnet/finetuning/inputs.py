@@ -19,6 +19,7 @@ from nnet.finetuning.options import FinetuneOptions
 from nnet.finetuning.tuned_folder import file_digest, files_to_copy
 from nnet.formats.io.stream import encode
 from nnet.speech.audio.recordings import find_recordings
+from nnet.words.adapting.graphs import require_adaptable
 from nnet.words.matched_corpus import MatchedCorpus, Transcribed, open_corpus
 from nnet.words.recognition.decoder import Grammar
 from nnet.words.recognition.scoring import read_grammar
@@ -51,6 +52,8 @@ def open_inputs(
         with problems.noted():
             import_extra("vosk", "vosk")
     corpus = stack.enter_context(open_corpus(model_dir, data, problems, options, device))
+    if options.adapt_lm:
+        require_adaptable(corpus.folder.layout)
     tests = {str(path): stack.enter_context(corpus.with_data(path, problems)) for path in options.test}
     general.check_audio(problems, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nnet-audio-"))))
     problems.raise_if_any()

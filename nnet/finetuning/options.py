@@ -79,6 +79,12 @@ class FinetuneOptions(CorpusOptions):
         1.5, "add up to so many seconds of quiet around the speech", at_least=0, at_most=10, group=_PERTURBATION
     )
 
+    adapt_lm: bool = option(
+        False,
+        "also mix the transcripts into the language model, which then gives them away",
+        group=_RESULTS,
+        shapes_result=False,
+    )
     score: bool = option(
         True, "with the vosk extra, decode the held-back part before and after", group=_RESULTS, shapes_result=False
     )

@@ -11,16 +11,20 @@ from nnet.components.contract.protocols import HasDropout
 from nnet.corpora.problems import Problems
 from nnet.devices import Device
 from nnet.finetuning import upgrade
+from nnet.finetuning.examples import sentences_outside
 from nnet.finetuning.inputs import RunInputs, open_inputs
+from nnet.finetuning.language_model import log_report
 from nnet.finetuning.options import FinetuneOptions
 from nnet.finetuning.planning import plan_run
-from nnet.finetuning.records import RunRecords
+from nnet.finetuning.records import RunRecord, RunRecords
 from nnet.finetuning.report import FinetuneReport, log_closing_words, measure_errors
 from nnet.finetuning.training import Training
 from nnet.finetuning.tuned_folder import TunedFolder
 from nnet.formats.io.jobs import job
 from nnet.network import Network, read
 from nnet.training.ranks import Ranks, join_job
+from nnet.words.adapting.graphs import adapt_graphs
+from nnet.words.adapting.options import AdaptLmOptions
 
 if TYPE_CHECKING:
     from nnet.keywords import FinetuneKeywords
@@ -79,13 +83,13 @@ def finetune(
 
         report = FinetuneReport.of(record)
         if is_first:
-            _write_model(inputs, original, read(records.trained_network), tuned)
+            _write_model(inputs, record, original, read(records.trained_network), tuned)
             measure_errors(report, inputs, record, tuned.path, records)
             log_closing_words(report, inputs.options)
         return report
 
 
-def _write_model(inputs: RunInputs, original: Network, trained: Network, tuned: TunedFolder) -> None:
+def _write_model(inputs: RunInputs, record: RunRecord, original: Network, trained: Network, tuned: TunedFolder) -> None:
     layout = inputs.corpus.folder.layout
     _interpolate(trained, original, inputs.options.trained_share)
     for name, component in trained.components.items():  # a run that stops early leaves its dropout on
@@ -93,6 +97,10 @@ def _write_model(inputs: RunInputs, original: Network, trained: Network, tuned: 
             component.dropout_proportion = first.dropout_proportion
     with tuned.building(layout, inputs.model_files) as draft:
         trained.write(draft / layout.network.relative_to(layout.folder))
+        if inputs.options.adapt_lm:
+            sentences = sentences_outside(record.held_back, inputs.corpus.utterances)
+            graphs = draft / layout.graph().parent.relative_to(layout.folder)
+            log_report(adapt_graphs(inputs.corpus.language, sentences, graphs, AdaptLmOptions()))
     log.info("wrote the model folder %s", tuned.path)
 
 

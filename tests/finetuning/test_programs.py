@@ -19,7 +19,7 @@ from nnet.finetuning.examples import LONGEST, select_examples
 from nnet.finetuning.options import FinetuneOptions
 from nnet.finetuning.report import bad_news
 from nnet.finetuning.run import finetune
-from nnet.formats.fst import read_fst
+from nnet.formats.fst import read_fst, read_fst_symbols
 from nnet.objectives.chain import DenominatorGraph
 from nnet.words.matched_corpus import open_corpus
 from nnet.words.recognition.scoring import score
@@ -166,6 +166,25 @@ def test_a_model_s_dropout_and_cross_entropy_branch_are_used(few, tmp_path):
     assert weights(both, "xent") != weights(network, "xent") == weights(no_xent, "xent")
     assert weights(both, "output.affine") != weights(no_dropout, "output.affine")
     assert both.components["dropout"].dropout_proportion == 0
+
+
+def test_adapting_the_language_model_adds_the_new_words_that_are_not_held_back(few, tmp_path):
+    pytest.importorskip("vosk")
+    shutil.copytree(few, data := tmp_path / "data")
+    names = {path.stem: f"hound{letter}" for path, letter in zip(sorted(data.glob("*.txt")), "abcdefghijkl")}
+    for key, name in names.items():
+        (data / f"{key}.txt").write_text((few / f"{key}.txt").read_text("utf-8").replace("dog", name), "utf-8")
+    write_rows(tmp_path / "extra", ([name, "dog"] for name in names.values()))
+    options = {"num_epochs": 1, "held_back": 0.5, "lexicon": tmp_path / "extra", "adapt_lm": True}
+    finetune(with_graph("ngram", tmp_path / "model"), data, tmp_path / "out", **options)
+
+    held_back = {row["utterance"] for row in table(tmp_path / "out.run/held-back.tsv")}
+    said = {key for key, name in names.items() if name in (data / f"{key}.txt").read_text("utf-8")}
+    words = read_fst_symbols(tmp_path / "out/graph/Gr.fst")[1].values()
+    assert said & held_back and {key for key, name in names.items() if name in words} == said - held_back
+    with pytest.raises(nnet.ConfigError, match="its language model compiled in"):
+        finetune(MODEL, data, tmp_path / "other", **options)
+    assert not (tmp_path / "other.run").exists()
 
 
 def test_a_conf_with_a_lexicon_a_grammar_and_lookahead_graphs(cli, few, tmp_path):
