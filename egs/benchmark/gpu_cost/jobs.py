@@ -98,7 +98,7 @@ def training(name, device, precision, folder, den_fst=None, chain_egs=None):
 
 
 def inference(name, device, precision):
-    """A unit is 125 utterances of 3 to 13 s. The units make one table, as in a long run."""
+    """A unit is 125 utterances of 3 to 13 s. The units make one table, as in a long run of nnet-compute."""
     network, rng = load(name, device).with_precision(precision), np.random.default_rng(0)
     lengths = rng.permutation(np.linspace(300, 1300, 125).round().astype(int))
     utterances = [(str(length), rng.standard_normal((length, network.dim("input")), np.float32)) for length in lengths]
@@ -109,7 +109,7 @@ def inference(name, device, precision):
             for _, feats in utterances * units:
                 network.embed(feats, min_chunk_size=25)
         else:
-            for _ in nnet.compute_all(network, utterances * units, frames_per_chunk=150, **options):
+            for _ in nnet.compute_all(network, utterances * units, frames_per_chunk=150, page_locked=True, **options):
                 pass
 
     return compute
