@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 
 import numpy as np
@@ -10,13 +9,7 @@ import numpy as np
 from nnet.formats.io.files import is_input_command, split_offset
 from nnet.limits import MAX_INLINE
 from nnet.xconfig.layer import Layer, layer_type
-from nnet.xconfig.parts import LayerStep, Signal, append, batchnorm, keep, offset, resize, scaled, total
-
-
-def _inline(layer: Layer, weights: np.ndarray) -> LayerStep:
-    """A fixed transform with no bias, written into its config line."""
-    rows = " ; ".join(" ".join(f"{value:.9g}" for value in row) + " 0" for row in weights.tolist())
-    return LayerStep("FixedAffineComponent", layer.input, len(weights), ({"matrix": f"[ {rows} ]"},))
+from nnet.xconfig.parts import LayerStep, Signal, append, batchnorm, keep, offset, scaled, total
 
 
 def _is_missing(layer: Layer, file: str) -> bool:
@@ -28,17 +21,15 @@ def _is_missing(layer: Layer, file: str) -> bool:
 
 @layer_type("fixed-affine-layer", {"dim": -1, "affine-transform-file": "", "delay": 0, "write-init-config": True})
 def fixed_affine(layer: Layer) -> Signal:
-    """A transform read from a file, usually LDA. See "Transform files" for a file that does not exist yet."""
-    dim, file = layer.width(), layer["affine-transform-file"]
+    """A transform that is read from a file, usually LDA."""
+    file = layer["affine-transform-file"]
     layer.require(bool(file), "fixed-affine-layer needs affine-transform-file=")
-    if not _is_missing(layer, file):
-        return layer.add("", LayerStep("FixedAffineComponent", layer.input, dim, ({"matrix": file},)))
-    identity = dim == layer.input.dim and dim * dim <= MAX_INLINE
-    message = "%s: '%s' does not exist, so the layer '%s' gets %s matrix, which training will not change"
-    logging.getLogger("nnet").warning(
-        message, layer.line.place, file, layer.name, "an identity" if identity else "a random"
+    layer.require(
+        not _is_missing(layer, file),
+        f"the transform '{file}' does not exist. nnet does not estimate LDA: make the file with Kaldi, or normalize "
+        f"the input instead, with 'batchnorm-component name={layer.name} input={layer['input']}'",
     )
-    return layer.add("", _inline(layer, np.eye(dim)) if identity else resize("FixedAffineComponent", layer.input, dim))
+    return layer.add("", LayerStep("FixedAffineComponent", layer.input, layer.width(), ({"matrix": file},)))
 
 
 @layer_type("idct-layer", {"dim": -1, "cepstral-lifter": 22.0, "affine-transform-file": "", "include-in-init": False})
@@ -52,7 +43,8 @@ def idct(layer: Layer) -> Signal:
         with np.errstate(all="ignore"):
             weights /= 1 + lifter / 2 * np.sin(np.pi * k / lifter)
         layer.require(bool(np.isfinite(weights).all()), f"cepstral-lifter={lifter} cannot be undone")
-    return layer.add("", _inline(layer, weights))
+    rows = " ; ".join(" ".join(f"{value:.9g}" for value in row) + " 0" for row in weights.tolist())  # 0 is the bias
+    return layer.add("", LayerStep("FixedAffineComponent", layer.input, bins, ({"matrix": f"[ {rows} ]"},)))
 
 
 @layer_type("delta-layer", {})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Mapping
 
@@ -45,9 +44,6 @@ class Scope:
             raise ConfigError(f"an earlier layer is already named '{layer.name}'")
         if twice := self.made.intersection(layer.dims):
             raise ConfigError(f"an earlier layer already makes the node '{min(twice)}'")
-        if layer.name in self.existing and output and output.text != layer.name:
-            message = "%s: as in Kaldi, later layers that read '%s' get the existing node of that name, not this layer"
-            logging.getLogger("nnet").warning(message, layer.line.place, layer.name)
         self.outputs[layer.name] = output
         self.made.update(layer.dims)
         self.dims.update(layer.dims)
@@ -78,8 +74,9 @@ class Scope:
             output = self.outputs[name]
             if output is None:
                 raise ConfigError(f"the layer '{name}' is an output, which no layer can read; give another input=")
-            if name not in self.existing:
-                return output
+            if name in self.existing and output.text != name:  # Kaldi would read the old node, and skip the layer
+                raise ConfigError(f"'{name}' is both a new layer and a node of the existing model; rename the layer")
+            return output
         if name in self.dims:
             return Signal(name, self.dims[name])
         if name in self.names:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 
 from nnet import limits
@@ -101,11 +100,8 @@ def per_element(layer: Layer) -> Signal:
 )
 def affine_layer(layer: Layer) -> Signal:
     """A trained affine transform. `param-stddev` defaults to 1/sqrt(input dimension)."""
-    if layer["learning-rate-factor"] != 1:
-        message = "%s: as in Kaldi, affine-layer ignores learning-rate-factor; give it inside ng-affine-options"
-        logging.getLogger("nnet").warning(message, layer.line.place)
     stddev = layer["param-stddev"] if layer["param-stddev"] >= 0 else 1 / math.sqrt(layer.input.dim)
-    settings = layer.pick("bias-stddev bias-mean max-change l2-regularize")
-    return layer.add(
-        "", affine(layer.input, layer.width(), {"param-stddev": stddev}, settings, layer.nested("ng-affine-options"))
-    )
+    # Kaldi's script accepts a factor and then drops it, so that a layer which the user froze would be trained.
+    factor = layer.pick("learning-rate-factor") if layer["learning-rate-factor"] != 1 else {}
+    settings = layer.pick("bias-stddev bias-mean max-change l2-regularize"), layer.nested("ng-affine-options"), factor
+    return layer.add("", affine(layer.input, layer.width(), {"param-stddev": stddev}, *settings))

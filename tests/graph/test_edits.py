@@ -51,11 +51,14 @@ def mdl(network):
     return "fit.mdl"
 
 
-FINDING_NOTHING = {
+NOTHING_TO_DO = {
     "remove-output-nodes name=outpt-xent": "no output node matches 'outpt-xent'; did you mean 'output-xent'",
+    "set-dropout-proportion proportion=0.1": "no dropout component matches '*'",
+}
+FINDING_NOTHING = {
     "set-learning-rate name=bgi learning-rate=0": "no trained component matches 'bgi'",
     "set-learning-rate-factor name=norm learning-rate-factor=0": "no trained component matches 'norm'",
-    "set-dropout-proportion proportion=0.1": "no dropout component matches '*'",
+    "set-dropout-proportion name=drop* proportion=0.1": "no dropout component matches 'drop*'",
     "convert-to-fixed-affine name=tdnn*": "no affine component matches 'tdnn*'",
     "reduce-rank name=norm rank=2": "no affine component matches 'norm'",
     "apply-svd name=smal bottleneck-dim=2": "did you mean 'small'",
@@ -63,15 +66,22 @@ FINDING_NOTHING = {
 
 
 @pytest.mark.parametrize("edit", FINDING_NOTHING)
-def test_an_edit_that_finds_nothing_warns(edit, network, cli):
+def test_a_pattern_that_finds_nothing_is_refused(edit, network, cli):
+    log = cli("copy", f"--edits={edit}", "in.raw", "out.raw", status=1).err
+    assert re.search(f"edits:1: .*{re.escape(FINDING_NOTHING[edit])}", log)
+    assert not Path("out.raw").exists()
+
+
+@pytest.mark.parametrize("edit", NOTHING_TO_DO)
+def test_the_edits_that_kaldis_scripts_give_to_any_model_only_warn(edit, network, cli):
     log = cli("copy", f"--edits={edit}", "in.raw", "out.raw").err
-    assert re.search(f"WARNING .* edits:1: .*{re.escape(FINDING_NOTHING[edit])}", log)
+    assert re.search(f"WARNING .* edits:1: .*{re.escape(NOTHING_TO_DO[edit])}", log)
     assert Path("out.raw").read_bytes() == Path("in.raw").read_bytes()
 
 
 def test_every_directive_with_a_pattern_is_among_those():
     others = {"rename-node", "remove-orphans", "remove-orphan-nodes", "remove-orphan-components"}
-    assert {edit.split()[0] for edit in FINDING_NOTHING} == DIRECTIVES.keys() - others
+    assert {edit.split()[0] for edit in FINDING_NOTHING | NOTHING_TO_DO} == DIRECTIVES.keys() - others
 
 
 def test_a_file_of_edits_may_have_semicolons(network, cli):

@@ -119,14 +119,15 @@ def test_the_null_device_takes_output():
     assert os.listdir() == []
 
 
-def test_a_program_writes_over_its_input(cli):
+def test_a_model_is_edited_in_place_but_no_other_input_is_written_over(cli):
     nnet.Network.from_config(NETWORK).write("model.raw")
     cli("copy", "--binary=false", "model.raw", "model.raw")
     assert Path("model.raw").read_bytes().startswith(b"<Nnet3>")
     with nnet.TableWriter("ark:feats.ark") as writer:
         writer.write("a", AWKWARD_MATRIX)
-    cli("compute", "--acoustic-scale=2", "model.raw", "ark:feats.ark", "ark:feats.ark")
-    np.testing.assert_array_equal(dict(nnet.read_table("ark:feats.ark"))["a"], 2 * AWKWARD_MATRIX)
+    refusal = cli("compute", "--acoustic-scale=2", "model.raw", "ark:feats.ark", "ark:feats.ark", status=1).err
+    assert "this output is also an input" in refusal
+    np.testing.assert_array_equal(dict(nnet.read_table("ark:feats.ark"))["a"], AWKWARD_MATRIX)
 
 
 def test_a_file_is_replaced_while_a_large_array_from_it_lives():

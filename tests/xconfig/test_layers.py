@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nnet.errors import ConfigError
 from nnet.formats.text.config import parse_config, read_config
 from nnet.graph.descriptor_parser import parse_descriptor
 from nnet.xconfig import expand, is_xconfig
@@ -98,12 +99,12 @@ def test_a_transform_file_is_found_beside_the_xconfig(tmp_path, caplog):
     assert not caplog.text
 
 
-def test_a_missing_transform_file_is_replaced_with_a_warning(tmp_path, caplog):
-    text = "input name=input dim=2\nfixed-affine-layer name=lda input=Append(0,1) affine-transform-file=lda.mat"
-    np.testing.assert_array_equal(matrix(expanded(text, folder=tmp_path), "lda"), np.eye(4, 5))
-    assert "x:2: 'lda.mat' does not exist" in caplog.text and "identity" in caplog.text
-    narrower = find(expanded(text + " dim=3", folder=tmp_path), "component", "lda")
-    assert (narrower["input-dim"], narrower["output-dim"]) == ("4", "3") and "random" in caplog.text
+def test_a_missing_transform_file_is_refused_with_a_layer_that_can_take_its_place(tmp_path):
+    layer = "fixed-affine-layer name=lda input=Append(0,1) affine-transform-file=lda.mat"
+    with pytest.raises(ConfigError, match=r"x:2: the transform 'lda\.mat' does not exist") as refusal:
+        expanded(f"input name=input dim=2\n{layer}", folder=tmp_path)
+    remedy = str(refusal.value).split("'")[-2]
+    assert find(expanded(f"input name=input dim=2\n{remedy}"), "component", "lda")["dim"] == "4"
 
 
 @pytest.mark.parametrize(
@@ -147,18 +148,18 @@ def test_existing_nodes_come_from_a_model_or_from_lines():
     assert normal(lines) == normal(expanded("existing name=old.relu dim=5\n" + text))
 
 
-def test_an_existing_node_can_be_replaced_but_hides_a_layer_that_does_not_replace_it(caplog):
+def test_an_existing_node_can_be_replaced_but_may_not_hide_a_layer():
     existing = {"input": 2, "old": 5}
     lines = expanded("linear-component name=old input=input dim=3\nno-op-component name=b", existing)
-    assert find(lines, "component", "b")["dim"] == "3" and not caplog.text
-    lines = expanded("relu-layer name=old input=input dim=3\nno-op-component name=b", existing)
-    assert find(lines, "component", "b")["dim"] == "5" and "existing node" in caplog.text
+    assert find(lines, "component", "b")["dim"] == "3"
+    with pytest.raises(ConfigError, match="x:2: 'old' is both a new layer and a node of the existing model"):
+        expanded("relu-layer name=old input=input dim=3\nno-op-component name=b", existing)
 
 
-def test_affine_layer_takes_its_learning_rate_factor_only_from_nested_options(caplog):
-    text = 'input name=i dim=2\naffine-layer name=a learning-rate-factor=2 ng-affine-options="learning-rate-factor=3"'
-    assert find(expanded(text), "component", "a")["learning-rate-factor"] == "3"
-    assert "ignores learning-rate-factor" in caplog.text
+@pytest.mark.parametrize(("nested", "want"), [("", "0.0"), ("learning-rate-factor=3", "3")])
+def test_affine_layer_applies_its_learning_rate_factor_unless_its_nested_options_have_one(nested, want):
+    text = f'input name=i dim=2\naffine-layer name=a learning-rate-factor=0 ng-affine-options="{nested}"'
+    assert find(expanded(text), "component", "a")["learning-rate-factor"] == want
 
 
 def test_files_as_people_save_them():

@@ -158,11 +158,16 @@ DIRECTIVES: dict[str, Callable[[Graph, ConfigLine], None]] = {
 
 
 def _matching(pattern: str, candidates: Mapping[str, T], kind: str, line: ConfigLine) -> dict[str, T]:
-    """A pattern that finds nothing is probably a slip. It is only a warning, as Kaldi's scripts use such patterns."""
+    """The candidates whose names fit the pattern. A pattern that fits none is a slip, and is refused.
+
+    Kaldi's scripts edit `name=*`, and remove outputs, whatever a model has. Those two cases get only a warning.
+    """
     found = {name: each for name, each in candidates.items() if fnmatchcase(name, pattern)}
     if not found:
-        hint = suggest(pattern, candidates)
-        log.warning("%s: %s changes nothing, as no %s matches %s%s", line.place, line.first, kind, shown(pattern), hint)
+        cause = f"{line.first} changes nothing, as no {kind} matches {shown(pattern)}{suggest(pattern, candidates)}"
+        if pattern != "*" and line.first != "remove-output-nodes":
+            raise ConfigError(cause)
+        log.warning("%s: %s", line.place, cause)
     return found
 
 
