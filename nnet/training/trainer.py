@@ -169,6 +169,7 @@ def fit(
     ranks: Ranks | None = None,
     settings: Mapping[str, object] | None = None,
     contents: Callable[[], Mapping[str, str]] = dict,
+    tolerance: float = 0.0,
 ) -> Outcome:
     """Train on any source by any objective. Every rank ends with the same network.
 
@@ -176,6 +177,7 @@ def fit(
         outputs: all that the objective will read, if the first minibatch does not have them all.
         settings: plain values, beyond the options, that must not change when the run resumes.
         contents: gives digests that must not change either, but are slow to make. It is called at most once.
+        tolerance: a later epoch counts as the best if its validation objective is within this share of the highest.
     """
     ranks, contents = ranks or Ranks(), cache(contents)
     folder = None if out is None else RunFolder(Path(out), network, options.plot, files or {})
@@ -206,7 +208,9 @@ def fit(
             if folder and saved and ranks.rank == 0:
                 folder.refuse_changes(changes_since(saved["settings"], settings))
                 folder.refuse_changes(changes_since(saved.get("contents", {}), contents()))
-            setup = RunSetup(network, data, valid, objective, outputs, options, settings, contents, folder, ranks)
+            setup = RunSetup(
+                network, data, valid, objective, outputs, options, settings, contents, folder, ranks, tolerance
+            )
             trainer = Trainer(setup, saved)
             del saved  # it is several times the size of the model, and the trainer drops it once it has resumed
         with ranks.failing_together():

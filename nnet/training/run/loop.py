@@ -60,6 +60,7 @@ class RunSetup:
     contents: Callable[[], Mapping[str, str]]  # the digests of all its data, likewise
     folder: RunFolder | None
     ranks: Ranks
+    tolerance: float  # see RunState.best_epoch
 
 
 class Outcome(NamedTuple):
@@ -96,6 +97,10 @@ class Trainer:
         return len(self._state.history)
 
     @property
+    def _best_epoch(self) -> int | None:
+        return self._state.best_epoch(self._setup.tolerance)
+
+    @property
     def _steps(self) -> int:
         return self._epochs * self._steps_per_epoch + self._state.position
 
@@ -114,7 +119,7 @@ class Trainer:
                 folder.finish(self._network, self._state.history, str(self._setup.settings["network"]))
                 log.info("Wrote model to %s", folder.model)
         ranks.share(None)  # no rank goes on before the model is there
-        return Outcome(self._state.history, self._state.best_epoch, self._state.baseline)
+        return Outcome(self._state.history, self._best_epoch, self._state.baseline)
 
     def _start(self) -> None:
         if self._saved and self._setup.folder:
@@ -144,8 +149,8 @@ class Trainer:
                 is_told_to_stop = callback is not None and plain(callback(metrics)) is True
                 if any(self._ranks.share(is_told_to_stop)):
                     return
-                if 0 < self._options.patience <= self._epochs - (self._state.best_epoch or 0):
-                    log.info("stopping, as validation has not improved since epoch %d", self._state.best_epoch)
+                if 0 < self._options.patience <= self._epochs - (self._best_epoch or 0):
+                    log.info("stopping, as validation has not improved since epoch %d", self._best_epoch)
                     return
 
     def _own_share(
@@ -226,7 +231,7 @@ class Trainer:
             metrics = metrics.with_validation(self._validate())
         self._report_failures()
         state.close_epoch(metrics)
-        if options.keep_best and state.best_epoch == metrics.epoch:
+        if options.keep_best and self._best_epoch == metrics.epoch:
             state.keep_as_best(self._components)
         if options.average_last > 1 and metrics.epoch > options.num_epochs - options.average_last:
             state.include_in_mean(self._network)
@@ -256,10 +261,10 @@ class Trainer:
         self._state.set_to_mean(network, self._schedule.learning)
         if options.keep_best:
             self._state.set_to_best(self._components)
-            if self._state.best_epoch == 0:
+            if self._best_epoch == 0:
                 log.warning("no epoch did better in validation than the starting model, which is kept")
                 return
-            log.info("keeping epoch %d, which did best in validation", self._state.best_epoch)
+            log.info("keeping epoch %d, which did best in validation", self._best_epoch)
         batches = setup.data.epoch(options.num_epochs)
         if self._kept.renewed and options.stats_minibatches:
             with self._own_share(setup.data, batches[: options.stats_minibatches]) as mine:

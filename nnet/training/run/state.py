@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass, field
 from typing import Any
@@ -34,12 +35,19 @@ class RunState:
         self.history.append(metrics)
         self.position, self.score, self.terms = 0, Score(), {}
 
-    @property
-    def best_epoch(self) -> int | None:
-        """The first epoch with the highest validation objective. 0 is the starting model."""
+    def best_epoch(self, tolerance: float = 0.0) -> int | None:
+        """The first epoch with the highest validation objective. 0 is the starting model.
+
+        A later epoch is taken instead if it beats the starting model, and is less than `tolerance` times the highest
+        objective behind that. In a small validation set, such a difference is noise.
+        """
         measured = {0: self.baseline} | {each.epoch: each.valid_objective for each in self.history}
         objectives = {epoch: value for epoch, value in measured.items() if value is not None}
-        return max(objectives, key=objectives.__getitem__, default=None)
+        if not objectives:
+            return None
+        best = max(objectives, key=objectives.__getitem__)
+        least = max(objectives[best] - tolerance * abs(objectives[best]), objectives.get(0, -math.inf))
+        return max([best, *(epoch for epoch, value in objectives.items() if value > least)])
 
     def keep_as_best(self, components: Mapping[str, Component]) -> None:
         self.best = {name: snapshots.numbers(each, (*PARAMETERS, *STATISTICS)) for name, each in components.items()}
