@@ -45,7 +45,8 @@ class Chunker:
         self._left, self._right = network.context()
         self.step = options.frame_subsampling_factor
         self.is_recurrent = any(stage.recurrent for stage in network.topology.stages(["output"]))
-        self.is_free = not options.online_ivector_period and _ignores_chunks(network.topology)
+        self._is_uniform = _ignores_chunks(network.topology)
+        self.is_free = self._is_uniform and not options.online_ivector_period
 
         period = math.lcm(self.step, network.modulus())
         length = (
@@ -105,7 +106,7 @@ class Chunker:
         every size. So two sizes that end at the same point of the network's period stand for this one: the shortest,
         and one near the next multiple of _SIZES_PER_CHECK. With a period of 1, sizes 1 and 257 stand for 1 to 255.
         """
-        if self.is_free or chunk.size == self.full_size:
+        if self._is_uniform or chunk.size == self.full_size:
             return True
         period = self._outputs_per_period
         shortest = (chunk.size - 1) % period + 1

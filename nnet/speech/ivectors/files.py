@@ -64,11 +64,14 @@ class Projections:
         self.num_gaussians, self.feature_dim, self.ivector_dim = means.shape
         self.unpack = _triangle_positions(self.ivector_dim)
         triangle = np.flatnonzero(np.tri(self.ivector_dim))
+        precision_positions = _triangle_positions(self.feature_dim)
         self.quadratic = np.empty((self.num_gaussians, len(triangle)), np.float32)
         with fork_waits(), np.errstate(all="ignore"):  # an overflow shows in the i-vectors, which are checked
-            self.linear = precisions.take(_triangle_positions(self.feature_dim), axis=1) @ means
-            for mean, linear, quadratic in zip(means, self.linear, self.quadratic):
+            for mean, precision, quadratic in zip(means, precisions, self.quadratic):
+                linear = precision.take(precision_positions) @ mean
                 (mean.T @ linear).take(triangle, out=quadratic, mode="clip")  # clip: to write without a buffer
+                mean[:] = linear
+        self.linear = means  # overwritten, since new memory takes as long to get as the products do
 
 
 def _triangle_positions(dim: int) -> np.ndarray:
@@ -108,16 +111,17 @@ def _read_alike(reader: Reader, count: int, read_one: Callable[[], np.ndarray]) 
     size = reader.offset - start
     header_size = size - first.nbytes
     if reader.binary and 0 < header_size <= _LONGEST_HEADER:
-        records = reader.array(np.uint8, (count - 1) * size, f"{count} matrices").reshape(count - 1, size)
+        records = reader.mapped(np.uint8, (count - 1) * size, f"{count} matrices").reshape(count - 1, size)
         are_alike = (records[:, :header_size] == first_bytes[:header_size]).all()
-        others = list(records[:, header_size:].view(first.dtype).reshape(count - 1, *first.shape))
+        others = records[:, header_size:].view(first.dtype).reshape(count - 1, *first.shape)
     else:
-        others = [read_one() for _ in range(count - 1)]
-        are_alike = all(other.shape == first.shape for other in others)
+        arrays = [read_one() for _ in range(count - 1)]
+        are_alike = all(array.shape == first.shape for array in arrays)
+        others = np.array(arrays if are_alike else []).reshape(-1, *first.shape)
     if not are_alike:
         raise reader.error("the matrices that end here are not all of one size")
     with np.errstate(over="ignore", invalid="ignore"):
-        stack = np.array([first, *others], np.float32)
+        stack = np.concatenate([first[None], others], dtype=np.float32)
     if not np.isfinite(stack).all():
         raise reader.error("the matrices that end here hold NaN or infinity")
     return stack

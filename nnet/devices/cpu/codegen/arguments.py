@@ -95,6 +95,7 @@ def read_arguments(e: Emitter, record: type[Record]) -> Record:
     return record(*(e.argument(kind) if isinstance(kind, str) else read_arguments(e, kind) for kind in _kinds(record)))
 
 
+@cache
 def _kinds(record: type) -> list[Any]:
     """For each field, its type in LLVM, or the class of the record that it is."""
     hints = get_type_hints(record, include_extras=True).values()
