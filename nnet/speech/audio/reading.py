@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, NamedTuple, TypeAlias
@@ -117,15 +117,20 @@ class Recording:
         with self.open() as sound:
             return sum(len(block) for block in sound.blocks) / sound.rate
 
-    def _file(self) -> IO[bytes]:
+    @property
+    def is_spooled(self) -> bool:
+        """Whether the source is no file of its own: a command, a pipe or a place in an archive."""
         source = self.source
         if isinstance(source, bytes):
-            return io.BytesIO(source)
-        if source == "-" or is_input_command(source) or split_offset(source)[1]:
-            return self.spool.copy_of(source)
+            return False
+        return bool(source == "-" or is_input_command(source) or split_offset(source)[1]) or _is_fifo(source)
+
+    def _file(self) -> IO[bytes]:
+        if isinstance(self.source, bytes):
+            return io.BytesIO(self.source)
         self._note_input()
-        with reporting(str(source), "read"):
-            return self.spool.copy_of(source) if Path(source).is_fifo() else open(source, "rb")
+        with reporting(str(self.source), "read"):
+            return self.spool.copy_of(self.source) if self.is_spooled else open(self.source, "rb")
 
     def _channel(self, decoder: Decoder) -> int:
         if self.channel >= decoder.channels:
@@ -161,6 +166,12 @@ class Recording:
             seconds = decoder.length / decoder.rate
             if self.start > seconds or (self.end or 0) > seconds + _MAX_OVERSHOOT:
                 raise ConfigError(f"the segment is not within the recording, which lasts {seconds:.2f} s")
+
+
+def _is_fifo(path: str | Path) -> bool:
+    with suppress(OSError):  # opening the file will report it
+        return Path(path).is_fifo()
+    return False
 
 
 def _decoder_of(file: IO[bytes]) -> AbstractContextManager[Decoder]:

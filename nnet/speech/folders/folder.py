@@ -23,11 +23,12 @@ from nnet.speech.audio.recordings import find_recordings
 from nnet.speech.audio.samples import LiveScaler, checked_rate
 from nnet.speech.confs import among, read_options
 from nnet.speech.features.vad import VadOptions
+from nnet.speech.folders.ahead import OnFailure
 from nnet.speech.folders.front_end import FrontEnd, Inputs, front_end_of
 from nnet.speech.folders.layout import Layout
 from nnet.speech.folders.layouts import find_layout
 from nnet.speech.folders.options import FRONT_END_OPTIONS, XVECTOR_OPTIONS, FileOptions, XvectorOptions
-from nnet.speech.folders.pieces import OnFailure, PieceComputer, joined
+from nnet.speech.folders.pieces import PieceComputer, joined
 from nnet.speech.folders.recurrent import RecurrentComputer
 from nnet.speech.folders.speakers import with_speakers
 from nnet.speech.folders.streams import AudioStream, LiveFrontEnd
@@ -215,7 +216,7 @@ class ModelFolder:
             if asks_for_chunks or not Chunker(network.runner(settings.node).graph, settings).is_recurrent:
                 return PieceComputer(self.front_end, network, settings)
             try:
-                return RecurrentComputer(self.front_end, partial(network.stream, **options))
+                return RecurrentComputer(self.front_end, partial(network.stream, **options), network.device)
             except ConfigError:  # a recurrence that runs backwards in time cannot stream
                 return PieceComputer(self.front_end, network, replace(settings, **_BIDIRECTIONAL_CHUNKS))
 

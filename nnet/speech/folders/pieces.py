@@ -8,27 +8,23 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from nnet.errors import ConfigError
 from nnet.integers import round_up
 from nnet.network import Network, compute_all
 from nnet.runtime.inference.chunks import Chunker
 from nnet.runtime.options import ComputeOptions
 from nnet.speech.audio.reading import Utterance
+from nnet.speech.folders.ahead import OnFailure, Spoken, all_pieces
 from nnet.speech.folders.front_end import FrontEnd, FrontEndStream
 from nnet.speech.ivectors.online import IvectorStream, Speaker
 from nnet.speech.rows import append_rows
 
 PIECE_FRAMES = 6000
-
-OnFailure = Callable[[ConfigError], None]
-Spoken = tuple[Utterance, Speaker | None]
 
 
 class Block(NamedTuple):
@@ -51,21 +47,23 @@ def joined(blocks: Iterable[Block]) -> Iterator[tuple[str, np.ndarray]]:
             yield block.key, whole
 
 
-@contextmanager
-def reporting_failure(on_failure: OnFailure | None) -> Iterator[None]:
-    """An utterance that does not suit the job is an error, unless there is a function to tell."""
-    try:
-        yield
-    except ConfigError as error:
-        if on_failure is None:
-            raise
-        on_failure(error)
+class _ChunkIvectors(NamedTuple):
+    """A chunk reads one i-vector, the last before its middle."""
+
+    middles: np.ndarray
+    rows: np.ndarray
+
+    def by_frame(self, num_frames: int) -> np.ndarray:
+        """With zeros for the frames that no chunk reads."""
+        rows = np.zeros((num_frames, self.rows.shape[1]), np.float32)
+        rows[self.middles] = self.rows
+        return rows
 
 
 class _Piece(NamedTuple):
     key: str
     feats: np.ndarray
-    ivectors: np.ndarray | None  # a row for each frame, of which only those that chunks read are filled in
+    ivectors: _ChunkIvectors | None
     kept: slice  # of its outputs
     is_first: bool
     is_last: bool
@@ -88,11 +86,9 @@ class PieceComputer:
         in_flight: deque[_Piece] = deque()
 
         def inputs() -> Iterator[tuple[str, np.ndarray, np.ndarray | None]]:
-            for utterance, speaker in utterances:
-                with reporting_failure(on_failure):
-                    for piece in self._pieces(utterance, speaker):
-                        in_flight.append(piece)
-                        yield piece.key, piece.feats, piece.ivectors
+            for piece in all_pieces(utterances, self._pieces, on_failure, self._network.device):
+                in_flight.append(piece)
+                yield piece.key, piece.feats, piece.ivectors.by_frame(len(piece.feats)) if piece.ivectors else None
 
         for key, output in compute_all(self._network, inputs(), **asdict(self._options)):
             piece = in_flight.popleft()
@@ -125,15 +121,11 @@ class PieceComputer:
     ) -> _Piece:
         """`feats` begin at frame `start`. The outputs from frame `first` to `stop`, or to the end, are kept."""
         kept = slice((first - start) // self._step, None if stop is None else (stop - start) // self._step)
-        rows = self._ivector_rows(ivectors, len(feats), start, kept) if ivectors else None
+        rows = self._chunk_ivectors(ivectors, len(feats), start, kept) if ivectors else None
         return _Piece(key, feats, rows, kept, is_first=first == 0, is_last=stop is None)
 
-    def _ivector_rows(self, ivectors: IvectorStream, num_frames: int, start: int, kept: slice) -> np.ndarray:
-        """A chunk reads one i-vector, the last before its middle. No other is estimated."""
+    def _chunk_ivectors(self, ivectors: IvectorStream, num_frames: int, start: int, kept: slice) -> _ChunkIvectors:
         outputs = range(num_frames)[kept]
         chunks = [chunk for chunk in self._chunker.chunks(num_frames) if chunk.first in outputs]
         middles = np.array([chunk.middle(self._step) for chunk in chunks])
-        estimates = ivectors.estimate(ivectors.frames_used_at(start + middles))
-        rows = np.zeros((num_frames, estimates.shape[1]), np.float32)
-        rows[middles] = estimates
-        return rows
+        return _ChunkIvectors(middles, ivectors.estimate(ivectors.frames_used_at(start + middles)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from nnet.speech.audio.decoder import BLOCK
 from nnet.speech.audio.samples import LiveScaler
 from nnet.speech.folders.front_end import FrontEnd, FrontEndStream
 from nnet.speech.ivectors.online import Speaker
+from nnet.speech.rows import append_rows
 
 STEP_SECONDS = 0.2  # of audio between one i-vector and the next, as in Vosk
 
@@ -55,15 +56,21 @@ class LiveFrontEnd:
         return Step(feats, ivectors.latest() if ivectors else None)
 
 
-def take_steps(network_streams: Sequence[streams.Stream], steps: Sequence[list[Step]], last: bool) -> list[np.ndarray]:
+def take_steps(
+    network_streams: Sequence[streams.Stream], steps: Sequence[list[Step]], are_last: Sequence[bool]
+) -> list[np.ndarray]:
     """The output rows of each stream for its steps. The streams advance together, so that the network gets batches."""
-    outputs = []
-    for together in list(zip_longest(*steps, fillvalue=_NO_STEP)) or [[_NO_STEP] * len(steps)]:
-        feats, ivectors = [step.feats for step in together], [step.ivector for step in together]
-        outputs.append(streams.push_all(network_streams, feats, ivectors))
-    if last:
-        outputs.append(streams.finish_all(network_streams))
-    return outputs[0] if len(outputs) == 1 else [np.concatenate(rows) for rows in zip(*outputs)]
+    first, *later = list(zip_longest(*steps, fillvalue=_NO_STEP)) or [[_NO_STEP] * len(steps)]
+    outputs = streams.push_all(network_streams, [step.feats for step in first], [step.ivector for step in first])
+    for together in later:
+        taking = [number for number, step in enumerate(together) if step is not _NO_STEP]
+        feats, ivectors = zip(*(together[number] for number in taking))
+        for number, rows in zip(taking, streams.push_all([network_streams[each] for each in taking], feats, ivectors)):
+            append_rows(outputs[number], rows)
+    if ending := list(compress(network_streams, are_last)):
+        for output, rows in zip(compress(outputs, are_last), streams.finish_all(ending)):
+            append_rows(output, rows)
+    return outputs
 
 
 class AudioStream:
@@ -116,4 +123,4 @@ def _advance(
         raise ConfigError(f"there are {len(samples)} arrays of samples for {len(audio_streams)} streams")
     arrays = [stream._scaler.checked(each) for stream, each in zip(audio_streams, samples)]
     steps = [stream._steps(array, last) for stream, array in zip(audio_streams, arrays)]
-    return take_steps([stream._network_stream for stream in audio_streams], steps, last)
+    return take_steps([stream._network_stream for stream in audio_streams], steps, [last] * len(steps))

@@ -94,8 +94,10 @@ def test_a_chain_model_that_states_no_subsampling(name):
     assert read_folder("online").frame_subsampling_factor == factor
 
 
+@pytest.mark.parametrize("batch_frames", [700, 24_000])
 @pytest.mark.parametrize("name", RECURRENT)
-def test_a_recurrent_folder_carries_its_state(name, monkeypatch):
+def test_a_recurrent_folder_carries_its_state(name, batch_frames, monkeypatch):
+    monkeypatch.setattr("nnet.speech.folders.recurrent._BATCH_FRAMES", batch_frames)
     nnet.Network.from_config(RECURRENT[name], rng=0).write("vosk/am/final.mdl")
     monkeypatch.setattr("nnet.speech.folders.pieces.PIECE_FRAMES", 300)
     monkeypatch.setattr("nnet.speech.audio.decoder.BLOCK", 7000)
