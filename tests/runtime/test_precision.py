@@ -108,8 +108,23 @@ def test_a_layer_that_errs_is_found_and_remembered(tmp_path, monkeypatch):
     chosen = with_lopsided_layer("reference").with_precision("int8").precisions
     assert "second.affine" in chosen.sensitive
     assert "output.affine" not in chosen.sensitive
-    monkeypatch.setattr(calibration, "_choose", None)
+    monkeypatch.setattr(calibration.Probe, "choose", None)
     assert with_lopsided_layer("reference").with_precision("int8").precisions == chosen
+
+
+def test_layers_are_judged_on_features_like_those_of_training():
+    """One feature is far from 0. Standard noise would make an input of `second` far larger than the others."""
+    config = TDNN.replace("relu-layer name=first", "batchnorm-component name=norm\nrelu-layer name=first")
+    network, mean = Network.from_config(config, "reference", rng=0), np.eye(1, 16) * -30
+    first = network.weights()["first.affine"]
+    first["linear_params"][:, ::16] = np.eye(64, 1) * 100
+    second = network.weights()["second.affine"]
+    second["linear_params"][:, ::64] = 0
+    first["bias_params"][0, 0] = -2000
+    norm = {"stats_mean": mean, "stats_var": np.ones((1, 16))}
+    network.set_weights({"norm": norm, "first.affine": first, "second.affine": second})
+    assert "second.affine" not in network.with_precision("int8").precisions.sensitive
+    assert error_of(network.compute(FEATS + mean, precision="int8"), network.compute(FEATS + mean)) < BOUNDS["int8"]
 
 
 def test_silence_first_changes_nothing():
