@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnet.errors import import_extra
+from nnet.export.weights import IntegerWeights, can_be_integers
 
 Tensor: TypeAlias = Any  # the name of a value in the graph, or a number, list or array
 Proto: TypeAlias = Any  # one of the optional package onnx's messages
@@ -25,6 +26,8 @@ class Builder:
         self.nodes: list[Proto] = []
         self.constants: dict[str, Proto] = {}
         self.label = ""  # goes into the names of new tensors
+        self.weight_type: type[np.signedinteger] | None = None  # of the next products' weights; None is float32
+        self._main_nodes = self.nodes
         self._numbers = count()
         self._made: dict[str, list[str]] = {}
 
@@ -36,7 +39,9 @@ class Builder:
         if isinstance(value, str):
             return value
         array = np.asarray(value)
-        array = array.astype({"f": np.float32, "b": np.bool_}.get(array.dtype.kind, np.int64))
+        return self._constant(array.astype({"f": np.float32, "b": np.bool_}.get(array.dtype.kind, np.int64)))
+
+    def _constant(self, array: np.ndarray) -> str:
         name = "constant/" + hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()[:16]
         if name not in self.constants:
             self.constants[name] = self.onnx.numpy_helper.from_array(array, name)
@@ -44,11 +49,26 @@ class Builder:
 
     def __call__(self, op: str, *inputs: Tensor, **attributes: Any) -> str:
         """Write an operation, and return its output. The same operation on the same tensors is written once."""
+        if op in ("MatMul", "Conv") and isinstance(inputs[1], np.ndarray):
+            inputs = inputs[0], self._weights(op, inputs[1]), *inputs[2:]
         names = list(map(self.tensor, inputs))
         key = repr((op, names, attributes))
         if key not in self._made:
             self._made[key] = self.several(op, names, [self.name()], **attributes)
         return self._made[key][0]
+
+    def _weights(self, op: str, array: np.ndarray) -> Tensor:
+        """The weights of a MatMul, [inputs, outputs], or of a Conv, [outputs, ...], stored as `weight_type`."""
+        matrix = array.reshape(len(array), -1).T if op == "Conv" else array
+        if not self.weight_type or not can_be_integers(matrix):
+            return array
+        input_scale, levels, output_scale = IntegerWeights.of(matrix, self.weight_type)
+        inner, self.nodes = self.nodes, self._main_nodes  # so that a recurrence does not expand them at each step
+        floats = self("Mul", self("Mul", self("Cast", self._constant(levels), to=FLOAT), output_scale), input_scale)
+        if op == "Conv":
+            floats = self("Reshape", self("Transpose", floats), array.shape)
+        self.nodes = inner
+        return floats
 
     def several(self, op: str, inputs: list[Tensor], outputs: list[str], **attributes: Any) -> list[str]:
         """An operation whose outputs have these names."""

@@ -13,6 +13,7 @@ from nnet.export.builder import DOUBLE, FLOAT, Builder, Tensor
 from nnet.export.grids import Grid
 from nnet.export.symbolic import ROWS, SymbolicDevice
 from nnet.export.timeline import Timeline
+from nnet.export.weights import WeightTypes
 from nnet.graph.descriptor import Offset, Source, Sum
 from nnet.graph.nodes import ComponentNode
 from nnet.graph.topology import Topology
@@ -35,16 +36,18 @@ class _SymbolicWindows(NamedTuple):
 
 
 class ComponentWriter:
-    def __init__(self, graph: Builder, topology: Topology, timeline: Timeline) -> None:
+    def __init__(self, graph: Builder, topology: Topology, timeline: Timeline, weight_types: WeightTypes) -> None:
         self._graph = graph
         self._topology = topology
         self._timeline = timeline
+        self._weight_types = weight_types
         self.device = SymbolicDevice(graph)
 
     def component_of(self, name: str) -> Component:
-        """A node's component, on the symbolic device."""
+        """A node's component, on the symbolic device. The products that are written next get its type of weights."""
         node = self._topology.nodes[name]
         assert isinstance(node, ComponentNode)
+        self._graph.weight_type = self._weight_types.get(node.component)
         return self._topology.components[node.component].copy(self.device)
 
     def to_rows(self, tensor: Tensor, dim: int) -> Matrix:

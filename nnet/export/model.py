@@ -12,6 +12,7 @@ from nnet.export.options import ExportOptions
 from nnet.export.scan import Scan
 from nnet.export.streaming import StreamTimeline
 from nnet.export.timeline import Timeline
+from nnet.export.weights import WeightTypes, integer_types
 from nnet.formats.io.files import FileOrName, open_output
 from nnet.formats.io.jobs import job
 from nnet.graph.edits.collapse import collapsed
@@ -28,7 +29,8 @@ def export_onnx(network: Network, path: FileOrName, **keywords: Unpack[ExportKey
     """Write a graph that gives what `compute` does with the utterance as one chunk, or what `embed` does.
 
     By default, a node that depends only on statistics of the whole utterance is an `embedding`. With `streaming`,
-    the graph takes the utterance a chunk at a time, and its state is an input and an output.
+    the graph takes the utterance a chunk at a time, and its state is an input and an output. With
+    `precision="int8"`, the weights are stored as integers, in about a third of the space.
     """
     options = ExportOptions.from_keywords(keywords)
     subsampling, node, embedding = options.frame_subsampling_factor, options.node, options.embedding
@@ -45,17 +47,25 @@ def export_onnx(network: Network, path: FileOrName, **keywords: Unpack[ExportKey
         "frame_subsampling_factor": subsampling,
         "node": node,
         "embedding": "true" if embedding else "false",
+        "precision": options.precision,
     }
+    types = integer_types(network) if options.precision == "int8" else {}
     if options.streaming:
-        model = _stream_model(graph, network, grids, subsampling, facts)
+        model = _stream_model(graph, network, grids, types, subsampling, facts)
     else:
-        model = _utterance_model(graph, network, grids, subsampling, embedding, facts)
+        model = _utterance_model(graph, network, grids, types, subsampling, embedding, facts)
     with open_output(path) as file:
         file.write(model.SerializeToString())
 
 
 def _utterance_model(
-    graph: Builder, network: Network, grids: Grids, subsampling: int, embedding: bool, facts: dict[str, object]
+    graph: Builder,
+    network: Network,
+    grids: Grids,
+    types: WeightTypes,
+    subsampling: int,
+    embedding: bool,
+    facts: dict[str, object],
 ) -> Proto:
     """The first and last frame are repeated: for the context, or up to the fewest frames that give an embedding."""
     final = graph("Sub", graph("Gather", graph("Shape", "input"), 1), 1)
@@ -67,16 +77,18 @@ def _utterance_model(
             times = graph("Sub", times, graph("Div", graph("Sub", last, final), 2))
         frames = graph("Transpose", "input", perm=[1, 0, 2])
         timeline.hold("input", graph("Gather", frames, graph.clipped(times, 0, final), axis=0), grids.of["input"])
-    graph.several("Transpose", [_write_nodes(graph, network, grids, timeline)], ["output"], perm=[1, 0, 2])
+    graph.several("Transpose", [_write_nodes(graph, network, grids, types, timeline)], ["output"], perm=[1, 0, 2])
 
     length: int | str = "time" if subsampling == 1 else "subsampled_time"
     output = graph.typed("output", ["batch", 1 if embedding else length, network.dim("output")])
     return _model(graph, _features(graph, network, "time"), [output], facts)
 
 
-def _stream_model(graph: Builder, network: Network, grids: Grids, subsampling: int, facts: dict[str, object]) -> Proto:
+def _stream_model(
+    graph: Builder, network: Network, grids: Grids, types: WeightTypes, subsampling: int, facts: dict[str, object]
+) -> Proto:
     timeline = StreamTimeline(graph, network.topology, grids, subsampling)
-    frames = timeline.output(_write_nodes(graph, network, grids, timeline))
+    frames = timeline.output(_write_nodes(graph, network, grids, types, timeline))
     graph.several("Transpose", [frames], ["output"], perm=[1, 0, 2])
     timeline.write_next_state()
 
@@ -105,10 +117,10 @@ def _features(graph: Builder, network: Network, length: str) -> list[Proto]:
     return inputs
 
 
-def _write_nodes(graph: Builder, network: Network, grids: Grids, timeline: Timeline) -> str:
+def _write_nodes(graph: Builder, network: Network, grids: Grids, types: WeightTypes, timeline: Timeline) -> str:
     """Write every node after the input. Returns the output, as [frames, batch, dim]."""
     topology = network.topology
-    writer = ComponentWriter(graph, topology, timeline)
+    writer = ComponentWriter(graph, topology, timeline, types)
     if "ivector" in grids.of:
         timeline.hold("ivector", graph("Unsqueeze", "ivector", [0]), grids.of["ivector"])
     for stage in grids.stages[:-1]:  # the last is the output
