@@ -173,6 +173,9 @@ def _replaceable(name: str | Path) -> str | None:
     _refuse_specifier(name)
     if is_input_command(name):
         raise FormatError(f"{name}: a command to write to is given as '| command'")
+    archive, offset = split_offset(name)
+    if offset and os.path.isfile(archive):  # a new file of this name would be read in place of the archive's entry
+        raise FormatError(f"{name}: cannot write into the middle of {archive}; write a new archive, with ark,scp:")
     if os.path.isdir(name) or str(name).endswith(("/", os.sep)):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
     refuse_if_input(name)

@@ -43,13 +43,16 @@ class RunFolder:
             allow_replacing(self.checkpoint)
             for path in (self.model, self.checkpoint, self.metrics, *(self.path / name for name in self._files)):
                 check_writable(path)
-            for conf in self._earlier_confs():
-                refuse_if_input(conf)
+            if self._plot:
+                check_writable(self._curve)
+            for path in self._stale_files():
+                refuse_if_input(path)
             yield
 
-    def _earlier_confs(self) -> list[Path]:
-        """The feature confs that an earlier run wrote, and that this run does not write again."""
-        return [conf for conf in self.path.glob("*.conf") if conf.name not in self._files and is_from_a_run(conf)]
+    def _stale_files(self) -> list[Path]:
+        """An earlier run's learning curve and feature confs, which would not describe the new model."""
+        confs = [conf for conf in self.path.glob("*.conf") if conf.name not in self._files and is_from_a_run(conf)]
+        return [*confs, self._curve] if self._curve.is_file() and not self._plot else confs
 
     def unfinished(self, rank: int) -> checkpoint.State | None:
         """The state of a run that stopped here, if there is one."""
@@ -83,8 +86,8 @@ class RunFolder:
         """The checkpoint goes last, so a full disk loses no training. No earlier conf is ever beside the new model."""
         self.write_metrics(history)
         self._keep_starting_model(starting_digest)
-        for conf in self._earlier_confs():
-            conf.unlink()
+        for path in self._stale_files():
+            path.unlink()
         network.write(self.model)
         for name, text in self._files.items():
             _write_text(self.path / name, text)

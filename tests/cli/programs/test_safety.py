@@ -140,3 +140,26 @@ def test_a_second_run_is_refused_while_the_first_goes_on(program):
 
 def test_an_error_about_a_huge_value_is_short(cli):
     assert len(cli("copy", f"--scale={'9x' * 5000}", "a.raw", "b.raw", status=1).err) < 900
+
+
+def test_an_scp_file_into_an_archive_cannot_be_written_through(cli):
+    with nnet.TableWriter("ark,scp:listed.ark,feats.scp") as table:
+        table["a"] = toy.data()[0]["utt000"]
+    before = contents()
+    error = cli("compute", "a.raw", "scp:feats.scp", "scp:feats.scp", status=1).err
+    assert "listed.ark:2: cannot write into the middle of listed.ark" in error
+    assert contents() == before
+
+
+def test_an_earlier_runs_curve_does_not_stay_beside_the_new_model():
+    Path("run").mkdir()
+    Path("run/learning-curve.png").write_bytes(b"of another model")
+    nnet.train(nnet.read("a.raw"), *toy.data(6), out="run", num_epochs=1)
+    assert sorted(os.listdir("run")) == ["final.raw", "metrics.csv"]
+
+
+def test_a_curve_that_cannot_be_written_is_refused_before_training():
+    pytest.importorskip("matplotlib")
+    Path("run/learning-curve.png").mkdir(parents=True)
+    with pytest.raises(nnet.FormatError, match=r"learning-curve\.png: cannot write"):
+        nnet.train(nnet.read("a.raw"), *toy.data(6), out="run", plot=True, callback=pytest.fail)
