@@ -78,7 +78,7 @@ class MatchedCorpus:
         return self.folder.frame_shift * self.folder.frame_subsampling_factor
 
     def output_frames(self, seconds: float) -> int:
-        """Those of an utterance that lasts so long. There may be one more, if the features do not snip edges."""
+        """The outputs of an utterance that lasts so long. There may be one more, if the features do not snip edges."""
         features = self.folder.front_end.features.options
         frames = 1 + (int(seconds * features.rate) - features.window_size) // features.shift
         return ceil_div(max(frames, 0), self.folder.frame_subsampling_factor)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import soundfile
 from support.kaldi_graphs import build_graphs, shell, write_rows
-from support.toy_language import DATA, LEXICON, RATE, SPOKEN, write_corpus
+from support.toy_language import DATA, LEXICON, RATE, SPOKEN, speak, write_corpus
 
 from nnet.errors import ConfigError
 from nnet.words.alignment.align import align
@@ -79,6 +79,17 @@ def test_a_passage_that_is_played_early_does_not_lose_what_comes_before_it(talk,
     (alignment,) = align(MODEL, tmp_path)
     later = np.array(times) + len(teaser) / RATE
     assert np.mean([is_at(word, span) for word, span in zip(alignment.words, later)]) >= 0.99
+
+
+def test_single_words_between_long_pauses_are_found(tmp_path):
+    rng, words = np.random.default_rng(0), other_words(5)
+    pauses = (rng.normal(0, 100, seconds * RATE) for seconds in (14, 14, 45, 14, 1))
+    spoken = [np.append(speak([word], rng)[0], pause) for word, pause in zip(words, pauses)]
+    soundfile.write(tmp_path / "list.wav", np.concatenate(spoken).astype(np.int16), RATE)
+    (tmp_path / "list.txt").write_text(" ".join(words), "utf-8")
+    (alignment,) = align(MODEL, tmp_path)
+    starts = np.cumsum([0, *map(len, spoken[:-1])]) / RATE
+    assert [word.start for word in alignment.words] == pytest.approx(starts, abs=0.5)
 
 
 def test_unknown_words_get_the_time_between_their_neighbours_and_are_in_no_stretch(talk):

@@ -8,9 +8,9 @@ import pytest
 import soundfile
 from support.toy_language import DATA, RATE, write_corpus
 
+from nnet.words.recognition import decoder
 from nnet.words.recognition.scoring import score
 from nnet.words.recognition.transcription import transcribe
-from nnet.words.recognition.word_errors import WordErrors
 
 pytest.importorskip("vosk")
 
@@ -62,18 +62,18 @@ def test_a_result_depends_on_neither_the_order_nor_the_threads(tmp_path):
     assert [each.words for each in forwards] != [each.words for each in transcribe(MODEL, files)]
 
 
-def test_a_long_recording_at_another_rate_is_transcribed_with_times(cli, tmp_path):
-    ((words, times),) = write_corpus(tmp_path, 1, seed=4, words=(230, 231)).values()
+def test_a_long_recording_at_another_rate_is_transcribed_with_times(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoder, "_SHORTEST_PIECE", 3)
+    monkeypatch.setattr(decoder, "_LONGEST_PIECE", 8)
+    ((words, times),) = write_corpus(tmp_path, 1, seed=4, words=(50, 51)).values()
     samples = soundfile.read(tmp_path / "s4u000.wav")[0]
     soundfile.write(tmp_path / "talk.flac", np.fft.irfft(np.fft.rfft(samples), 2 * len(samples)) * 2, 2 * RATE)
     (phrases := tmp_path / "phrases").write_text("dog\ncafé\nit's\neither\n", "utf-8")
     model = with_graph("ngram", tmp_path / "model")
     cli("transcribe", f"--grammar={phrases}", model, tmp_path / "talk.flac", tmp_path / "out.json")
     (found,) = json.loads((tmp_path / "out.json").read_text("utf-8"))
-    assert found["seconds"] == pytest.approx(len(samples) / RATE, abs=0.01) and found["seconds"] > 80  # two pieces
-    assert WordErrors.between(words, found["text"].split()).rate < 2  # Vosk cuts any speech that lasts for 20 s
-    for end in (slice(20), slice(-20, None)):
-        assert [word["start"] for word in found["words"][end]] == pytest.approx([t for t, _ in times[end]], abs=0.5)
+    assert found["text"].split() == words and found["seconds"] == pytest.approx(len(samples) / RATE, abs=0.01)
+    assert [word["start"] for word in found["words"]] == pytest.approx([start for start, _ in times], abs=0.5)
     assert all(0 < word["confidence"] <= 1 for word in found["words"])
 
 

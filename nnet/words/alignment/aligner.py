@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nnet.errors import ConfigError
 from nnet.formats.io.stream import Array
 from nnet.progress import Progress
 from nnet.speech.folders.folder import ModelFolder
@@ -29,8 +30,10 @@ class Aligner:
         self._corpus, self._language = corpus, corpus.language
         phonetics = self._language.phonetics
         words = list(self._language.look_up(self._language.stock_words[:_BACKGROUND_WORDS]).values())
-        drawn = np.random.default_rng(0).integers(len(words), size=_BACKGROUND_SENTENCES) if words else []
-        bigram = phonetics.bigram([words[number] for number in sentence] for sentence in drawn) if words else None
+        if not words:
+            raise ConfigError(f"{self._language.graph_path}: no pronunciation could be recovered from the graph")
+        drawn = np.random.default_rng(0).integers(len(words), size=_BACKGROUND_SENTENCES)
+        bigram = phonetics.bigram([words[number] for number in sentence] for sentence in drawn)
         phone, _, loop_pdf = phonetics.inventory
         self._background = Background(phonetics.denominator(bigram), np.unique(loop_pdf[phone == phonetics.silence]))
 

@@ -2,8 +2,8 @@
 
 A chain model's outputs mean nothing by themselves; only the difference between two paths does. So a transcript is
 measured against the likelihood of all sequences of phones, under a bigram of the lexicon's phones. Its *margin* is its
-own log-likelihood minus that one. For a frame of clear speech, the right text has a margin of about 0.2, and another
-text about -0.9. On a channel that the model finds hard, the two move towards each other.
+own log-likelihood minus that one. For a frame of clear speech, the right text has a margin of about 0.3, and another
+text about -1.1. On a channel that the model finds hard, the two move towards each other.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ class Background:
             through_arcs = occupancy.take(self._source) * self._probability * likelihoods.take(self._pdf)
             occupancy = np.bincount(self._target, through_arcs, len(occupancy))
             totals[frame] = occupancy.sum()
-            occupancy /= totals[frame]
+            occupancy = occupancy / totals[frame]
         return best + np.log(totals), occupancy
 
 

@@ -91,7 +91,8 @@ class GappedSearch:
         ]
         arcs = _Arcs(*map(np.concatenate, zip(*parts)))
         arcs = arcs.select(np.argsort(arcs.target, kind="stable"))
-        self._arcs = _Arcs(*(column.astype(np.intp) for column in arcs[:3]), arcs.cost.astype(np.float32))
+        source, target, pdf = (column.astype(np.intp) for column in arcs[:3])  # `take` would convert them each time
+        self._arcs = _Arcs(source, target, pdf, arcs.cost.astype(np.float32))
 
         each, no_phones = np.arange(num_boundaries), np.zeros(2 * num_boundaries, int)
         self._word = np.concatenate([word, np.repeat([GAP, UNKNOWN], num_boundaries)])

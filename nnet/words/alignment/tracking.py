@@ -24,6 +24,7 @@ from nnet.words.alignment.search import GAP, UNKNOWN, BestPath, GappedSearch
 WINDOW = 1000  # frames that are searched at once
 _UNSETTLED = 150  # frames at a window's end, where later audio may yet change the path
 _PROBE = 350  # frames that are looked for in the whole text
+_SHORT_PAUSE = 10  # frames that a probe keeps of each pause
 _TEXT_PHONES = 700  # the text for a window; nobody speaks a phone in each frame for long
 _SLICE_PHONES = 4000  # the text that is probed at once
 _FULL_PROBES = 4  # after so many doubtful windows in a row, only one in so many is looked for beyond the nearest text
@@ -154,12 +155,15 @@ class Tracker:
                     path, words = other_path, other_words
 
             if is_last:
-                words, kept = words if not is_lost or _is_convincing(words) else [], len(window.gains)
+                kept = len(window.gains)
+                if is_lost and words and words[0].first != next_word and not _is_convincing(words, window):
+                    words = []
             else:
-                words = _settled(words, WINDOW - (_PROBE if doubts else _UNSETTLED))
+                last_frame = WINDOW - (_PROBE if doubts else _UNSETTLED)
+                words = _settled(words, last_frame) if _is_convincing(words, window) else []
                 kept = words[-1].end if words else WINDOW - _PROBE
             track.extend(window, path, words, kept)
-            next_word, is_lost = words[-1].stop if words else next_word, not words
+            next_word, is_lost = words[-1].stop if words else next_word, track.ends_in_gap
             ahead = ahead.select(slice(kept, None))
         track.keep_in_order()
         return track
@@ -172,9 +176,9 @@ class Tracker:
 
     def _look_elsewhere(self, window: Frames, near: int, doubts: int) -> int | None:
         """A word from which the window's text can be searched, if the window's last speech is anywhere in the text."""
-        if self._phones_before[-1] <= _TEXT_PHONES and near == 0:
+        if self._phones_before[-1] <= _TEXT_PHONES and near == 0:  # the window has had the whole text
             return None
-        speech = np.flatnonzero(np.convolve(window.is_speech, np.ones(10))[: len(window.gains)])
+        speech = np.flatnonzero(np.convolve(window.is_speech, np.ones(_SHORT_PAUSE))[: len(window.gains)])
         probe = window.gains[speech[-_PROBE:]]
         if not len(probe):
             return None
@@ -184,7 +188,9 @@ class Tracker:
             path = passage.search.best_path(probe, starts_in_gap=True, must_finish=False)
             assert path
             best = max(best, _best_run(list(passage.words_on(path))), key=_gain)
-            if _gain(best) >= _CONVINCING_ANYWHERE and best[-1].end - best[0].start > 0.8 * len(probe):
+            if _gain(best) >= _CONVINCING_ANYWHERE and best[-1].end - best[0].start > 0.8 * len(
+                probe
+            ):  # past all doubt
                 break
         if _gain(best) < _CONVINCING_ANYWHERE:
             return None
@@ -223,22 +229,28 @@ def _best_run(words: list[Found]) -> list[Found]:
     return max(runs(words), key=_gain, default=[])
 
 
-def _is_convincing(words: list[Found]) -> bool:
-    return _gain(_best_run(words)) >= _CONVINCING_NEARBY
+def _has_most_speech(run: list[Found], window: Frames) -> bool:
+    return bool(run and 2 * window.is_speech[run[0].start : run[-1].end].sum() > window.is_speech.sum())
+
+
+def _is_convincing(words: list[Found], window: Frames) -> bool:
+    """Whether the best run gains more than chance gives, or gains and has most of the little speech that there is."""
+    best = _best_run(words)
+    return _gain(best) >= _CONVINCING_NEARBY or (_gain(best) > 0 and _has_most_speech(best, window))
 
 
 def _is_on_track(words: list[Found], window: Frames, was_lost: bool) -> bool:
-    """Whether the best run goes on from the last window, or holds most of this one's speech."""
-    if not _is_convincing(words):
+    """Whether the best run is convincing, and goes on from the last window or has most of this one's speech."""
+    if not _is_convincing(words, window):
         return False
     best = _best_run(words)
     goes_on = not was_lost and best[0] == words[0] and not best[0].after_gap
-    return goes_on or bool(2 * window.is_speech[best[0].start : best[-1].end].sum() > window.is_speech.sum())
+    return goes_on or _has_most_speech(best, window)
 
 
 def _settled(words: list[Found], last_frame: int) -> list[Found]:
     """The words that later audio will not change. If it can be, the last is one before a pause."""
-    last_frame = min(last_frame, _best_run(words)[-1].end) if _is_convincing(words) else 0
+    last_frame = min(last_frame, _best_run(words)[-1].end)
     settled = [word for word in words if word.end <= last_frame]
     for count in reversed(range(1, min(len(settled) + 1, len(words)))):
         if words[count - 1].end < settled[-1].end - _UNSETTLED:

@@ -22,6 +22,7 @@ from nnet.formats.io.files import reporting
 from nnet.formats.io.stream import Array
 from nnet.progress import Progress
 from nnet.speech.audio.reading import Recording
+from nnet.speech.features.options import FeatureOptions
 from nnet.speech.folders.folder import ModelFolder
 from nnet.speech.resample import Resampler
 from nnet.system import usable_cores
@@ -56,6 +57,9 @@ class Decoder:
         self._vosk.SetLogLevel(-2)  # errors only
         self._folder, self._rate, self._threads = folder, folder.sample_rate, threads or usable_cores()
         self._phrases = [json.dumps(grammar.phrases, ensure_ascii=False)] if grammar else []
+        features = folder.front_end.features.options
+        assert isinstance(features, FeatureOptions)
+        self._dither = features.dither
         with tempfile.TemporaryDirectory(prefix="nnet-vosk-") as scratch:
             with reporting(scratch, "write"):
                 write_vosk_folder(folder, Path(scratch), grammar.labels if grammar else None)
@@ -69,7 +73,7 @@ class Decoder:
         words: list[TimedWord] = []
         pieces = (piece for recording in recordings for piece in self._pieces(recording))
         done = 0.0
-        with Progress("decoding", "seconds", (seconds and round(seconds)) or None) as progress:
+        with Progress("decoding", "seconds", round(seconds or 0) or None) as progress:
             for piece, found in self._in_parallel(pieces):
                 words += found
                 length = len(piece.samples) / self._rate
@@ -106,7 +110,7 @@ class Decoder:
         yield _Piece(recording, start, samples, is_last=True)
 
     def _decode(self, piece: _Piece) -> list[TimedWord]:
-        noise = np.random.default_rng(0).normal(0, self._folder.front_end.features.options.dither, len(piece.samples))
+        noise = np.random.default_rng(0).normal(0, self._dither, len(piece.samples))
         samples = np.rint(piece.samples + noise).clip(-(2**15), 2**15 - 1).astype("<i2")
         results, step = [], round(_FEED_SECONDS * self._rate)
         try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +38,7 @@ def write_vosk_folder(folder: ModelFolder, out: Path, grammar_words: Mapping[str
     }
     texts = {
         "conf/model.conf": _decoder_conf(folder),
-        f"conf/{layout.feature_type}.conf": replace(front_end.features.options, dither=0).as_conf() + "--dither=0\n",
+        f"conf/{layout.feature_type}.conf": front_end.features.options.as_conf() + "--dither=0\n",  # the last counts
     }
     if graph.name == "HCLr.fst" and not links["graph/disambig_tid.int"]:
         raise FormatError(f"{graph.parent}: it has HCLr.fst, but not the disambig_tid.int that Vosk needs with it")
