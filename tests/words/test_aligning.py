@@ -67,7 +67,7 @@ def test_a_talk_is_aligned_whatever_its_text_lacks_or_adds(talk, name):
     for stretch in alignment.stretches:
         inside = [word for word, span in zip(words, times) if stretch.start < np.mean(span) < stretch.end]
         assert [word.text for word in alignment.words[stretch.first : stretch.stop]] == inside
-    assert sum(stretch.stop - stretch.first for stretch in alignment.stretches) >= len(spoken) - 4
+    assert sum(stretch.stop - stretch.first for stretch in alignment.stretches) >= len(spoken) - 6  # 2 at a gap
 
 
 def test_a_passage_that_is_played_early_does_not_lose_what_comes_before_it(talk, tmp_path):

@@ -105,10 +105,14 @@ class TrackReader:
 
     def stretches(self) -> list[Stretch]:
         """Words beside a gap are the likeliest to be misplaced, so there a stretch is cut back to a sure word."""
-        stretches = []
+        stretches, found = [], {place for word in self._found for place in range(word.first, word.stop)}
+        skipped = set(range(len(self._utterance.words))) - found
         for words, start, end in self._clean_runs():
             opens, closes = words[0].first == 0 and start == 0, self._is_last(words[-1], end)
             sure = [number for number, word in enumerate(words) if word.gain >= _SURE_WORD]
+            # The first of the words that are not spoken may be like the next one that is, and take its place.
+            sure = sure[1:] if words[0].first - 1 in skipped else sure
+            sure = sure[:-1] if words[-1].stop in skipped else sure
             if not (opens and closes) and (not sure or sum(word.gain for word in words) < _SURE_STRETCH):
                 continue
             first, last = 0 if opens else sure[0], len(words) - 1 if closes else sure[-1]

@@ -32,6 +32,7 @@ _FULL_PROBES = 4  # after so many doubtful windows in a row, only one in so many
 # Gains of a run. Chance alone gives a run more, the more text there is to choose from.
 _CONVINCING_NEARBY = 25.0
 _CONVINCING_ANYWHERE = 35.0
+_CONVINCING_ALONE = 50.0  # if neither the word before it in the text nor the word after it is found
 _CLEAR_GAIN = 0.55  # for each frame of words that the model hears well
 
 
@@ -87,13 +88,12 @@ class Track:
         self.margin += float(window.filler_margin[:frames].sum() + path.gain[:frames][is_kept].sum())
         self.spoken_frames += int((is_speech | (is_kept & (path.word[:frames] >= 0))).sum())
 
-    def keep_in_order(self) -> None:
-        """Drop words, with their phones, so that the rest are in the text's order."""
-        kept = _in_order(self.words)
+    def keep_only(self, kept: list[Found]) -> None:
+        """Drop the other words, with their phones."""
         is_dropped = np.zeros(len(self.is_speech), bool)
         for start, end in {(word.start, word.end) for word in self.words} - {(word.start, word.end) for word in kept}:
             is_dropped[start:end] = True
-        self.ends_in_gap |= bool(kept) and kept[-1].end < self.words[-1].end
+        self.ends_in_gap |= bool(self.words) and (not kept or kept[-1].end < self.words[-1].end)
         self.words, self.phones = kept, [phone for phone in self.phones if not is_dropped[phone.start]]
 
 
@@ -165,7 +165,8 @@ class Tracker:
             track.extend(window, path, words, kept)
             next_word, is_lost = words[-1].stop if words else next_word, track.ends_in_gap
             ahead = ahead.select(slice(kept, None))
-        track.keep_in_order()
+        if len(track.is_speech) > WINDOW:
+            track.keep_only(_without_islands(_in_order(track.words), len(self._sentence)))
         return track
 
     def _search(self, window: Frames, first: int, is_lost: bool, is_last: bool) -> tuple[BestPath, list[Found]]:
@@ -258,6 +259,17 @@ def _settled(words: list[Found], last_frame: int) -> list[Found]:
         if words[count - 1].end < words[count].start:
             return settled[:count]
     return settled
+
+
+def _without_islands(words: list[Found], num_words: int) -> list[Found]:
+    """Where the text is not what is spoken, a few words here and there still match by chance."""
+    firsts, stops = {num_words, *(word.first for word in words)}, {0, *(word.stop for word in words)}
+    return [
+        word
+        for run in runs(words)
+        if run[0].first in stops or run[-1].stop in firsts or _gain(run) >= _CONVINCING_ALONE
+        for word in run
+    ]
 
 
 def _in_order(words: list[Found]) -> list[Found]:
