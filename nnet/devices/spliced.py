@@ -50,3 +50,10 @@ class Spliced(NamedTuple):
             assign(out, 0.0)
         for taps in _as_taps(self.parts):
             taps.weight_gradient(out, left, scale, add)
+
+    def squared_norms(self, out: Matrix) -> None:
+        """Fill a row that has a number for each block, such that their sum is |X|^2."""
+        done = 0
+        for taps in _as_taps(self.parts):
+            taps.squared_norms(out.columns(done, taps.length))
+            done += taps.length

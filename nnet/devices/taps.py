@@ -14,19 +14,26 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from nnet.devices.device import Matrix, Repeat, narrowest_type
-from nnet.devices.kernels.expression import Expr
+from nnet.devices.kernels.expression import Expr, row, total
 from nnet.devices.kernels.kernel import kernel
-from nnet.devices.operations import assign, fill, matmul
+from nnet.devices.operations import assign, dot, fill, matmul
 
 _FEWEST_ROWS = 512  # with fewer, the copies' launches take longer than they save
 _MOST_EXTRA_ROWS = 0.25  # as a share of a tap's; splicing the output multiplies all of x by each tap's weights
 _MOST_TAPS = 16  # that one kernel adds up
+_EXACT_ROWS = 1 << 24  # a kernel counts rows in float32
 
 
 @kernel
 def _sum_of(terms: tuple[Expr, ...], plus: Expr | None) -> Expr:
-    total = sum(terms[1:], terms[0])
-    return total if plus is None else total + plus
+    result = sum(terms[1:], terms[0])
+    return result if plus is None else result + plus
+
+
+@kernel
+def _squares_of_taps(x: Expr, first_rows: tuple[Expr, ...], rows: Expr) -> Expr:
+    """Each row of x counts once for each tap that has it."""
+    return total(x * x * sum((first <= row()) * (row() < first + rows) for first in first_rows))
 
 
 class Taps(NamedTuple):
@@ -91,14 +98,34 @@ class Taps(NamedTuple):
                 target, repeat = self._columns(out, 0), Repeat(self.length, b=self.step, c=self.spacing)
                 matmul(target, dy.T, self.first, scale, plus=target if add else None, repeat=repeat)
 
-    def _side_to_splice(self, y: Matrix) -> Literal["input", "output"] | None:
+    def squared_norms(self, out: Matrix) -> None:
+        """Fill a row with a number for each tap, such that their sum is that of the squares in all the taps.
+
+        A GPU reads x once, in a kernel that a replay can merge into the one that wrote x.
+        """
+        if self._are_worth_joining and self._are_near and self.first.rows + self._extra_rows <= _EXACT_ROWS:
+            _squares_of_taps(self._whole_input(), tuple(self._first_rows()), self.first.rows, out=out[:, :1])
+            fill(out[:, 1:], 0.0)
+        else:
+            for cell, tap in zip(out.split(self.length), self._views()):
+                dot(cell, tap, tap)
+
+    @property
+    def _are_worth_joining(self) -> bool:
+        return self.length > 1 and self.first.device.prefers_large_products and self.first.rows >= _FEWEST_ROWS
+
+    @property
+    def _are_near(self) -> bool:
+        """Whether the taps are a few views of nearly the same rows."""
         x = self.first
-        if self.length == 1 or not y.device.prefers_large_products or x.rows < _FEWEST_ROWS:
+        return self.length <= _MOST_TAPS and self.step % x.stride == 0 and self._extra_rows <= _MOST_EXTRA_ROWS * x.rows
+
+    def _side_to_splice(self, y: Matrix) -> Literal["input", "output"] | None:
+        if not self._are_worth_joining:
             return None
-        if x.cols <= y.cols:
-            return "input" if self.spacing == x.cols else None
-        are_near = self.step % x.stride == 0 and self._extra_rows <= _MOST_EXTRA_ROWS * x.rows
-        return "output" if are_near and self.length <= _MOST_TAPS else None
+        if self.first.cols <= y.cols:
+            return "input" if self.spacing == self.first.cols else None
+        return "output" if self._are_near else None
 
     def _views(self) -> list[Matrix]:
         return [self.first.moved(tap * self.step) for tap in range(self.length)]

@@ -62,6 +62,10 @@ def check_products(device, starts, rows, width, cols):
     spliced(on_x, starts, rows).weight_gradient(dw, on_dy, 0.5, add=True)
     np.testing.assert_allclose(dw.numpy(), w + 0.5 * dy.T @ whole, atol=1e-4)
 
+    norms = device.empty(1, len(starts))
+    spliced(on_x, starts, rows).squared_norms(norms)
+    np.testing.assert_allclose(norms.numpy().sum(), (whole**2).sum(), rtol=1e-5)
+
     spliced(on_dx, starts, rows).add_product(on_dy, on_w)
     for start, part in zip(starts, np.hsplit(dy @ w, len(starts))):
         dx[start : start + rows] += part

@@ -82,15 +82,17 @@ class Lowering:
         for operand in placed:
             arguments += layout(operand) if isinstance(operand, Matrix) else [_single(operand)]
         self._add_stage(_call_on_patches(routine, patches, by_columns, arguments))
+        for operand in totals:  # all its partial sums go into one number
+            placed[operand] = placed[operand].blocks(1)
+        self._finish_sums([(operands[result.operand], placed[result.operand], result.added) for result in sums])
 
-        is_in_order = any(
-            overlap(operands[one.operand], operands[other.operand]) for one, other in combinations(sums, 2)
-        )
+    def _finish_sums(self, sums: list[tuple[Matrix, Matrix, bool]]) -> None:
+        """Each is the arguments of `_add_up`. They share their stages, unless two of them write to one place."""
+        must_wait = any(overlap(one[0], other[0]) for one, other in combinations(sums, 2))
         first_stage = last_stage = self._next_stage
-        for result in sums:
-            self._next_stage = last_stage if is_in_order else first_stage
-            parts = placed[result.operand]
-            self._add_up(operands[result.operand], parts.blocks(1) if result.operand in totals else parts, result.added)
+        for out, parts, add in sums:
+            self._next_stage = last_stage if must_wait else first_stage
+            self._add_up(out, parts, add)
             last_stage = max(last_stage, self._next_stage)
         self._next_stage = last_stage
 
@@ -145,11 +147,8 @@ class Lowering:
         c = product.c
         is_usual = product.repeat.times == 1 and product.beta == 1 and bias.storage_type is c.storage_type
         with_epilogue = gemm._replace(beta=0.0, bias=BlasMatrix.of(bias))
-        if (
-            is_usual
-            and all(map(is_aligned, (product.a, product.b, c, bias)))
-            and self._target.blas_adds_bias(with_epilogue)
-        ):
+        are_aligned = all(map(is_aligned, (product.a, product.b, c, bias)))
+        if is_usual and are_aligned and self._target.blas_adds_bias(with_epilogue):
             return with_epilogue
         if product.repeat.times > 1:
             self._multiply_tiled(product._replace(alpha=0.0), depth=0)
@@ -161,9 +160,8 @@ class Lowering:
         """Of each sum, only the first `depth` terms are taken. The results are all apart, or all summed."""
         c, a, b, addend, repeat = product.c, product.a, product.b, product.addend, product.repeat
         tile = self._geometry.tile
-        routine = self._target.routine(
-            product_program, tile, formats_of(a=a, b=b, c=c, plus=addend or c), lanes=tile.threads
-        )
+        formats = formats_of(a=a, b=b, c=c, plus=addend or c)
+        routine = self._target.routine(product_program, tile, formats, lanes=tile.threads)
         tile = tile.within(routine.lanes)
         down, across = ceil_div(c.rows, tile.height), ceil_div(c.cols, tile.width)
         results, products_each = (repeat.times, 1) if repeat.c else (1, repeat.times)
@@ -180,10 +178,8 @@ def _kernel_formats(trace: Trace, operands: list[Any], with_single_rows: bool) -
     formats = formats_of(**matrices)
     if not with_single_rows:
         return formats
-    read = (f"m{number}" for number in trace.reads)
-    return formats._replace(
-        single_rows=frozenset(name for name in read if name in matrices and matrices[name].rows == 1)
-    )
+    read = matrices.keys() & {f"m{number}" for number in trace.reads}
+    return formats._replace(single_rows=frozenset(name for name in read if matrices[name].rows == 1))
 
 
 def _call_on_patches(routine: Routine, patches: Patches, by_columns: bool, arguments: list[Any]) -> DeviceCall:

@@ -84,6 +84,17 @@ class ActiveNode:
         is_wide_append = len(blocks) > 1 and min(block.width for block in blocks) >= _MIN_SPLICE_WIDTH
         self.is_spliced = bool(self.hoisted_blocks) or is_wide_append
 
+    def choose_bf16(self, may_round_output: bool) -> None:
+        """Take bf16 for its input and output, as far as its kind of component allows. See `choose_bf16_storage`."""
+        component, promises = self.component, self.promises
+        if not is_replayable(component):  # it might hand its matrices to another library
+            return
+        multiplies = isinstance(component, LinearMap) or (isinstance(component, ReadsOffsets) and promises.updatable)
+        if may_round_output and (multiplies or promises.simple or promises.propagate_in_place):
+            self.input_type = self.output_type = BF16
+        elif multiplies:
+            self.input_type = BF16
+
     @property
     def may_overwrite_x(self) -> bool:
         needs_x_later = self.wants_derivative and self.promises.backprop_needs_input
@@ -144,16 +155,9 @@ def choose_bf16_storage(plan: Plan, nodes: Mapping[str, ActiveNode], precisions:
     for stage in reversed(plan.stages):
         for name in stage.names:
             node = nodes.get(name)
-            may_round = node and not stage.recurrent and precisions.name_for(node.plan.component) == "bf16"
-            if node and may_round and is_replayable(node.component):  # any other might hand its x to another library
-                is_filter = isinstance(node.component, ReadsOffsets) and node.promises.updatable
-                multiplies = is_filter or isinstance(node.component, LinearMap)
-                passes_on = node.promises.simple or node.promises.propagate_in_place
-                if name not in read_as_float32 and (multiplies or passes_on):
-                    node.input_type = node.output_type = BF16
-                elif multiplies:
-                    node.input_type = BF16
-            if not node or node.input_type is FLOAT32:
+            if node and not stage.recurrent and precisions.name_for(node.plan.component) == "bf16":
+                node.choose_bf16(may_round_output=name not in read_as_float32)
+            if node is None or node.input_type is FLOAT32:
                 read_as_float32.update(plan.sources[name])
 
 

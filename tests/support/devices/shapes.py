@@ -192,6 +192,9 @@ def spliced_taps(device):
         taps = d.Spliced(8, 2 * x.cols, [(0, x[2:]), (x.cols, x[:8])])
         taps.project(y, weights, plus=bias)
         taps.add_product(y, weights)
+        taps.squared_norms(bias[:, :2])
+        d.assign(bias[:, :1], bias[:, 1:2], add=True)  # as only their sum is defined
+        d.fill(bias[:, 1:2], 0.0)
         taps.weight_gradient(weights, y, 0.01, add=True)
 
     with patch("nnet.devices.taps._FEWEST_ROWS", 8):
