@@ -53,7 +53,8 @@ def read_lookahead_fst(path: Path) -> LookaheadFst:
 
 def _interval_counts(numbers: Array, states: int) -> Array:
     """A state's record is its number of intervals in 64 bits, their bounds, and its number of labels."""
-    counts, place, words = [], 0, numbers.view(np.uint32).data
+    counts: list[int] = []
+    place, words = 0, numbers.view(np.uint32).data
     while place < len(words) and len(counts) < states:
         counts.append(words[place])
         place += 2 * words[place] + 3

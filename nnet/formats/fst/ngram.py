@@ -58,13 +58,13 @@ def _bits(reader: Reader, count: int) -> Array:
 def _histories(parent: Array, oldest_word: Array) -> list[Array]:
     """Item n has, for each state, the word n places before its latest; or -1 if its history is shorter."""
     histories: list[Array] = []
-    first, end = 1, np.searchsorted(parent, 1)  # breadth first, the states of one depth are a range
+    first, end = 1, int(parent.searchsorted(1))  # breadth first, the states of one depth are a range
     while first < end and len(histories) < _LONGEST_HISTORY:
         for words in histories:
             words[first:end] = words[parent[first:end]]
         histories.append(np.full(len(parent), -1, np.int32))
         histories[-1][first:end] = oldest_word[first:end]
-        first, end = end, np.searchsorted(parent, end)
+        first, end = end, int(parent.searchsorted(end))
     return histories
 
 

@@ -172,7 +172,7 @@ class Language:
     def _graph_lexicon(self) -> PackedLexicon:
         given = self.phonetics.silence, self.phonetics.contexts.looks_right
         labels = np.fromiter(self.words.values(), np.int32)
-        digest = hashlib.sha256(labels).digest()
+        digest = hashlib.sha256(labels.data).digest()
         lexicon = PackedLexicon(*self._recovered("lexicon", lambda graph: graph.lexicon(labels, *given), digest, given))
         self.close_graph()
         return lexicon
