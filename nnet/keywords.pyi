@@ -71,6 +71,7 @@ class ExportKeywords(TypedDict, total=False):
     node: str
     embedding: bool | None
     streaming: bool
+    precision: Literal["float32", "int8"]
 
 class FinetuneKeywords(TypedDict, total=False):
     lexicon: str | Path | None
@@ -94,6 +95,7 @@ class FinetuneKeywords(TypedDict, total=False):
     speed_perturbation: float
     volume_perturbation: float
     pauses: float
+    adapt_lm: bool
     score: bool
     test: str | Path | list[str | Path] | tuple[str | Path, ...]
     grammar: str | Path | None

@@ -113,16 +113,6 @@ class LoggingDevice(CountingDevice):
         super()._read(storage, start, array)
         self._note("copy", array.nbytes)
 
-    def _start_read(self, storage, start, size):
-        self._note("copy", 4 * size)
-        copied = len(self.events)
-
-        def wait():
-            self._note("wait", copied)
-            return np.zeros(size, np.float32)
-
-        return wait
-
     def _start_reads(self, copies):
         """These go straight to page-locked memory, on a stream of their own."""
         for _, array in copies:
