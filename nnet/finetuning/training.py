@@ -29,6 +29,7 @@ log = logging.getLogger("nnet")
 _WANTED_STEPS = 400  # on transcribed audio
 _FEWEST_EPOCHS, _MOST_EPOCHS = 3, 20
 _RATE_DECAY = 0.1
+_TOLERANCE = 0.1  # the held-back objective wanders by about this share between epochs, while later ones decode better
 
 
 class Training:
@@ -87,6 +88,7 @@ class Training:
             callback=self._after_epoch,
             ranks=self._ranks,
             settings=self._settings,
+            tolerance=_TOLERANCE,
         )
         record.best_epoch = outcome.best_epoch or 0
         if self._inputs.general:
