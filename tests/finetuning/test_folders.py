@@ -73,6 +73,35 @@ def test_a_model_whose_files_are_links_is_copied(tmp_path, store):
     assert not any(path.is_symlink() for path in (tmp_path / "tuned").rglob("*"))
 
 
+def as_zamia_s(model):
+    (model / "am").rename(model / "model")
+    (model / "graph").rename(model / "model/graph")
+    (model / "conf/mfcc.conf").rename(model / "conf/mfcc_hires.conf")
+    (model / "conf/model.conf").unlink()
+
+
+def with_pitch(model):
+    """The network takes three more columns, and ignores them."""
+    network = nnet.read(model / "am/final.mdl")
+    network.add_config(
+        """
+        input-node name=input dim=13
+        dim-range-node name=mfcc input-node=input dim-offset=0 dim=10
+        component-node name=norm component=norm input=mfcc
+        """
+    )
+    network.write(model / "am/final.mdl")
+    (model / "conf/pitch.conf").write_text("--sample-frequency=8000\n")
+
+
+@pytest.mark.parametrize("change", [as_zamia_s, with_pitch])
+def test_other_kinds_of_folder_keep_their_layout(tmp_path, change):
+    change(tmp_path / "model")
+    assert tune().best_epoch == 1
+    assert contents(tmp_path / "tuned").keys() == contents(tmp_path / "model").keys()
+    assert nnet.read_folder("tuned").compute("data/s1u000.wav").shape[1] == 84
+
+
 @pytest.mark.parametrize("name", ["tuned/finetune/a.txt", "tuned/am/final.mdl", "tuned.run/final.mdl", "tuned.run"])
 def test_a_user_s_folder_is_not_taken_for_a_run_s(tmp_path, name):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
