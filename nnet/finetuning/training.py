@@ -10,7 +10,7 @@ from dataclasses import fields, replace
 import numpy as np
 
 from nnet.finetuning import upgrade
-from nnet.finetuning.examples import LONGEST, choose_held_back
+from nnet.finetuning.examples import choose_held_back
 from nnet.finetuning.inputs import RunInputs
 from nnet.finetuning.minibatches import UtteranceSource
 from nnet.finetuning.objective import GENERAL, FinetuneObjective, make_denominator
@@ -41,7 +41,7 @@ class Training:
         self._inputs, self._record, self._records, self._ranks = inputs, record, records, ranks
         corpus, options = inputs.corpus, inputs.options
         if record.is_upgraded:
-            options = replace(options, **upgrade.OLD_TRAINING)
+            options = upgrade.as_it_began(options)
         corpus.pronounce()
         training = [piece.cut_from(corpus.utterances) for piece in record.training]
         held_back = [piece.cut_from(corpus.utterances) for piece in record.held_back]
@@ -64,16 +64,12 @@ class Training:
             self._upgrade_checkpoint()
 
     def _upgrade_checkpoint(self) -> None:
-        """The data's digest can be checked only where this release takes the corpus just as the older one did."""
-        replaced: dict[str, object] = {}
-        utterances = self._inputs.corpus.utterances
-        is_respelt = any(word.spelling != (word.text,) for each in utterances for word in each.words if word.spelling)
-        has_tags = any(word.before.strip() or word.after.strip() for each in utterances for word in each.words)
-        if is_respelt or has_tags or any(each.seconds > LONGEST for each in utterances):
-            replaced = {"data": self._source.digest(), "validation data": self._valid.digest()}
+        """The trainer can compare the data's digests only if this release takes the corpus as the older one did."""
+        if upgrade.is_taken_otherwise(self._inputs.corpus.utterances):
+            settings: dict[str, object] = {"data": self._source.digest(), "validation data": self._valid.digest()}
             if not self._inputs.options.num_epochs:
-                replaced["num_epochs"] = self._options.num_epochs
-        upgrade.upgrade_checkpoint(self._records, self._settings, replaced)
+                settings["num_epochs"] = self._options.num_epochs
+            upgrade.replace_settings(self._records, settings)
 
     def run(self) -> None:
         record = self._record

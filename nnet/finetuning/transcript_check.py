@@ -35,6 +35,6 @@ def find_suspects(corpus: MatchedCorpus, utterances: Sequence[Transcribed], reco
     if doubtful:
         share = f"{len(doubtful)} of {len(utterances)} transcripts"
         log.warning(
-            "%s fit their audio badly, and are not trained on further: %s; see %s", share, listed(doubtful), path
+            "%s fit their audio badly, and are left out of any further epoch: %s; see %s", share, listed(doubtful), path
         )
     return doubtful

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import csv
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from nnet.finetuning.examples import LONGEST
+from nnet.finetuning.options import FinetuneOptions
 from nnet.finetuning.records import RunRecords, is_stopped_without_record
 from nnet.formats.io.files import reporting
 from nnet.formats.io.jobs import allow_replacing
 from nnet.training.run import checkpoint
+from nnet.words.matched_corpus import Transcribed
 
 log = logging.getLogger("nnet")
-
-OLD_TRAINING = {"xent_regularize": 0.0, "dropout": 0.0, "pauses": 0.0}  # such a run goes on as it began
 
 
 def move_records(out_dir: Path, records: RunRecords) -> None:
@@ -31,17 +33,28 @@ def held_back_keys(records: RunRecords) -> set[str]:
         return {row[0].removeprefix("'") for row in csv.reader(file, delimiter="\t") if row}
 
 
-def upgrade_checkpoint(records: RunRecords, added: Mapping[str, object], replaced: Mapping[str, object]) -> None:
-    """Give the checkpoint the settings that it lacks, and those that this release chooses otherwise.
+def as_it_began(options: FinetuneOptions) -> FinetuneOptions:
+    """That release added no pauses, and its checkpoint has no state for the cross-entropy branch or for dropout."""
+    return replace(options, xent_regularize=0.0, dropout=0.0, pauses=0.0)
 
-    The trainer compares the rest. If the data's digest is replaced by another, the current epoch begins again.
-    """
+
+def is_taken_otherwise(utterances: Sequence[Transcribed]) -> bool:
+    """Whether there are long recordings, words in pieces, or tags, all of which that release treated otherwise."""
+    words = [word for utterance in utterances for word in utterance.words]
+    return (
+        any(utterance.seconds > LONGEST for utterance in utterances)
+        or any(word.spelling not in ((), (word.text,)) for word in words)
+        or any((word.before + word.after).strip() for word in words)
+    )
+
+
+def replace_settings(records: RunRecords, settings: Mapping[str, object]) -> None:
+    """Change the checkpoint's. If the data's digest is then another, the current epoch begins again."""
     allow_replacing(records.checkpoint)
     state = checkpoint.load(records.checkpoint)
-    saved = state["settings"]
-    if replaced.get("data", saved["data"]) != saved["data"]:
+    if settings["data"] != state["settings"]["data"]:
         state["position"] = 0
-    state["settings"] = {**added, **saved, **replaced}
+    state["settings"] |= settings
     ranks = state.pop("ranks")
     del state["stepper"]
     steppers = [checkpoint.pack(checkpoint.load(records.checkpoint, rank)["stepper"]) for rank in range(ranks)]
