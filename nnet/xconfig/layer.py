@@ -51,9 +51,6 @@ def layer_type(keywords: str, defaults: Defaults, reads_input: bool = True) -> C
     return register
 
 
-layer = layer_type  # its other name, for code whose functions do not call their argument `layer`
-
-
 def unset(keys: str) -> Defaults:
     """Options that reach the component only when they are given."""
     return dict.fromkeys(keys.split(), "")

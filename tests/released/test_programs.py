@@ -1,24 +1,53 @@
-"""Programs that were written against a release still run: its docs' examples and its recipes, kept unchanged."""
+"""Programs that were written against a release still run: its docs' examples and its recipes, kept unchanged.
+
+The only edits that an example gets are the upgrade steps of CHANGELOG.md.
+"""
 
 import os
+import pkgutil
 import re
 import shutil
 import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, require
+from support.manual.pages import blocks
+from support.toy_language import DATA, write_corpus
 
 import nnet
 
-RELEASE = ROOT / "tests/data/released/e905328"
-PAGES = [path for path in sorted(RELEASE.rglob("*.md")) if "```python" in path.read_text("utf-8")]
+RELEASED = ROOT / "tests/data/released"
+
+# Each upgrade step, as a pattern in a program and its replacement.
+UPGRADE_STEPS = {
+    r"(from nnet\.xconfig\.layer import Layer, |@)layer\b": r"\1layer_type",
+}
+
+
+def program_of(page):
+    program = "".join(block.text for block in blocks(page) if block.language == "python")
+    for pattern, replacement in UPGRADE_STEPS.items():
+        program = re.sub(pattern, replacement, program)
+    return program
+
+
+def released_pages():
+    """Release e905328 is kept whole. Of a later one, one file holds the examples, under the name of each page."""
+    for path in sorted(RELEASED.glob("e905328/**/*.md")):
+        yield f"e905328-{path.name}", path.read_text("utf-8")
+    for path in sorted(RELEASED.glob("*/examples.md")):
+        for page in path.read_text("utf-8").split("\n## ")[1:]:
+            yield f"{path.parent.name}-{page.split()[0]}", page
+
+
+PROGRAMS = {name: program for name, page in released_pages() if (program := program_of(page))}
 
 
 @pytest.fixture
 def python(tmp_path):
-    """Runs Python in a copy of the release's files, with today's nnet."""
-    shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True)
+    """Runs Python in a copy of the files of release e905328, with today's nnet."""
+    shutil.copytree(RELEASED / "e905328", tmp_path, dirs_exist_ok=True)
 
     def run(*args):
         environment = os.environ | {"PYTHONPATH": str(ROOT)}
@@ -29,10 +58,27 @@ def python(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_the_examples_of_the_docs(page, python, tmp_path):
+def write_tuned_model(folder):
+    """What the tutorial's commands have made by the time that its Python runs."""
+    shutil.copytree(DATA / "model", folder / "tuned", ignore=shutil.ignore_patterns("graph"))
+    shutil.copytree(DATA / "ngram", folder / "tuned/graph")
+    ((words, _),) = write_corpus(folder / "test", 1, seed=0).values()
+    (folder / "phrases.txt").write_text(" ".join(words), "utf-8")
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_examples_of_the_docs(name, python, tmp_path):
+    for package in re.findall(r"^import (torch|vosk)$", PROGRAMS[name], re.M):
+        require(package)
     nnet.Network.from_config("input name=input dim=40\noutput-layer name=output dim=3").write(tmp_path / "final.mdl")
-    python("-c", "".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)))
+    if "tutorial" in name:
+        write_tuned_model(tmp_path)
+    python("-c", PROGRAMS[name])
+
+
+@pytest.mark.parametrize("path", sorted(RELEASED.glob("*/names.txt")), ids=lambda path: path.parent.name)
+def test_the_names_in_the_docs_and_the_reference(path):
+    assert len([pkgutil.resolve_name(name) for name in path.read_text("utf-8").split()]) > 100
 
 
 @pytest.mark.parametrize(

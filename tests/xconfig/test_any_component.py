@@ -8,7 +8,7 @@ from nnet.devices import kernel
 from nnet.errors import ConfigError
 from nnet.formats.text.config import parse_config
 from nnet.xconfig import expand
-from nnet.xconfig.layer import LAYER_TYPES, layer
+from nnet.xconfig.layer import LAYER_TYPES, layer_type
 from nnet.xconfig.parts import keep
 
 BUILT_IN = [name for name, kind in component_types().items() if kind.__module__.startswith("nnet.")]
@@ -82,7 +82,7 @@ def test_mistakes(text, message):
 def test_a_users_layer_may_use_numpy_scalars(monkeypatch):
     monkeypatch.setitem(LAYER_TYPES, "my-layer", None)  # so that it is removed afterwards
 
-    @layer("my-layer", {"dropout-proportion": np.float32(0.5), "test-mode": np.False_})
+    @layer_type("my-layer", {"dropout-proportion": np.float32(0.5), "test-mode": np.False_})
     def mine(x):
         return x.add("", keep("DropoutComponent", x.input, x.pick("dropout-proportion test-mode"), {"a": np.True_}))
 
