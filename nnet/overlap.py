@@ -17,11 +17,11 @@ from nnet.errors import NnetError
 T = TypeVar("T")
 P = ParamSpec("P")
 
-_PATIENCE = 1.0  # seconds to wait for an abandoned reader, which may be blocked on a pipe
+_JOIN_TIMEOUT = 1.0  # seconds to wait for an abandoned reader, which may be blocked on a pipe
 
 
 def read_ahead(items: Generator[T, None, None], depth: int = 2) -> Generator[T, None, None]:
-    """The same items, then the same exception if there is one. At most `depth` are made before they are asked for.
+    """Yield the generator's items, and raise its exception if it has one. A thread makes the next `depth` items early.
 
     The reader is a daemon thread, and not an executor's: Python waits for those at exit, and so would never end
     while one is blocked on a pipe.
@@ -48,12 +48,12 @@ def read_ahead(items: Generator[T, None, None], depth: int = 2) -> Generator[T, 
         for future in pending:
             future.cancel()
         requests.put(None)
-        reader.join(_PATIENCE)
+        reader.join(_JOIN_TIMEOUT)
 
 
 def _serve(items: Generator[T, None, None], requests: SimpleQueue[Future[T] | None]) -> None:
     """Answer each request with the next item, until None comes."""
-    with suppress(NnetError), closing(items):  # nobody is left to hear of a failure to close
+    with suppress(NnetError), closing(items):  # once the consumer has gone, a failure to close cannot be reported
         while (future := requests.get()) is not None:
             if future.set_running_or_notify_cancel():
                 try:

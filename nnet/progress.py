@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_bars: list[tqdm] = []  # those now on the terminal
+_bars: list[tqdm] = []  # the bars that are now on the terminal
 
 
 class Progress:

@@ -34,7 +34,7 @@ _PAUSES_BEFORE_REPLACING = (0.05, 0.2, 0.75, 2.0)  # seconds
 
 
 def usable_cores() -> int:
-    """On Linux, taskset or a container may allow fewer than the machine has."""
+    """How many cores this process may use. On Linux, taskset or a container may allow fewer than the machine has."""
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -69,6 +69,8 @@ def private_pages(size: int) -> mmap.mmap:
 
 
 class _ReadsAtOwnPosition(io.RawIOBase):
+    """A file that is read with `pread`, which neither uses nor moves the position that forked processes share."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._position = file, 0
 
@@ -99,7 +101,7 @@ class _ReadsAtOwnPosition(io.RawIOBase):
 
 
 def safe_across_forks(file: BinaryIO) -> BinaryIO:
-    """For a file that stays open for reading. Forked processes share its position, so this keeps one of its own."""
+    """Wrap a file that stays open for reading, so that a forked process cannot move its position."""
     if sys.platform == "win32" or not file.seekable():
         return file
     return io.BufferedReader(_ReadsAtOwnPosition(file))
@@ -132,14 +134,14 @@ def is_broken_pipe(error: OSError) -> bool:
 
 
 def use_plain_text(stream: io.TextIOWrapper) -> None:
-    """Windows would write a redirected stream in a code page and with CRLF, unlike every file that we write."""
+    """Make a redirected stream write UTF-8 and LF, as nnet's files have. Windows would use a code page and CRLF."""
     if WINDOWS and not stream.isatty():
         encoding = stream.encoding if os.environ.get("PYTHONIOENCODING") else "utf-8"
         stream.reconfigure(encoding=encoding, errors=stream.errors, newline="\n")
 
 
 def can_seek(file: IO[bytes]) -> bool:
-    """On Windows a pipe claims that it can."""
+    """Whether a file can seek. On Windows, `seekable()` is true for a pipe too."""
     if WINDOWS and isinstance(file, io.BufferedReader | io.FileIO):
         with suppress(OSError, AttributeError):  # a buffer over something else, such as a member of a tar file
             return stat.S_ISREG(os.fstat(file.fileno()).st_mode)
@@ -157,14 +159,14 @@ def is_private(status: os.stat_result) -> bool:
 
 
 def allows_running_code(folder: str) -> bool:
-    """False on a file system that is mounted `noexec`, which only Linux reports."""
+    """Whether programs in a folder can run: false on a file system mounted `noexec`, which only Linux reports."""
     if sys.platform == "linux":
         return not os.statvfs(folder).f_flag & os.ST_NOEXEC
     return True
 
 
 def copy_mode_and_owner(source: str, destination: str) -> None:
-    """As far as we may, and if the source exists. On Windows, a new file takes its folder's permissions."""
+    """Copy what this user may set, if the source exists. On Windows, a new file takes its folder's permissions."""
     if sys.platform != "win32":
         with suppress(FileNotFoundError, PermissionError):
             status = os.stat(source)
@@ -173,7 +175,7 @@ def copy_mode_and_owner(source: str, destination: str) -> None:
 
 
 def drop_from_page_cache(descriptor: int) -> None:
-    """Say that what was written to a file will not be read soon. Only Linux takes such advice."""
+    """Advise the system that a written file will not be read soon. Only Linux takes such advice."""
     if sys.platform == "linux":
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 

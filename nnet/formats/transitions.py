@@ -24,10 +24,10 @@ class State(NamedTuple):
 
 @dataclass
 class HmmTopology:
-    """The HMM of each phone. In its plain form, a state's self-loop has the same pdf class as its way out."""
+    """The HMM of each phone. It is `plain` if each state has one pdf class, for its self-loop and its other arcs."""
 
     entries: list[list[State]]
-    entry_of: dict[int, int]  # phone -> place in `entries`
+    entry_of: dict[int, int]  # phone -> its index in `entries`
 
     @property
     def plain(self) -> bool:
@@ -196,7 +196,7 @@ class TransitionModel:
     def _check(self, reader: Reader) -> None:
         entries = {phone: self.topology.entries[place] for phone, place in self.topology.entry_of.items()}
         count = 1
-        uses = Counter(zip(self.tuples[:, 0].tolist(), self.tuples[:, 1].tolist()))  # one for each of a state's pdfs
+        uses = Counter(zip(self.tuples[:, 0].tolist(), self.tuples[:, 1].tolist()))  # a state has a row for each pdf
         for (phone, state), times in uses.items():
             if not 0 <= state < len(entries.get(phone, ())):
                 raise reader.error(f"the transition model uses state {state} of phone {phone}, which has no topology")

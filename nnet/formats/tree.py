@@ -13,7 +13,7 @@ from nnet.formats.io.files import read_object, write_object
 from nnet.formats.io.stream import Array, Reader, Writer
 from nnet.formats.transitions import NO_PDF
 
-_PDF_CLASS = -1  # the key that asks about the pdf class; the others are places in the context
+_PDF_CLASS = -1  # the key of a question about the pdf class; any other key is a position in the context
 _MAX_DEPTH = 400
 
 
@@ -35,12 +35,12 @@ _TreeNode: TypeAlias = _Question | _Lookup | int  # a leaf is a pdf
 @dataclass(frozen=True)
 class Tree:
     width: int  # phones in a context
-    centre: int  # the place in it of the phone itself
+    centre: int  # the position in the context of the phone itself
     root: _TreeNode
 
     @classmethod
     def of_tables(cls, pdfs: Mapping[int, Mapping[int, Array]]) -> Tree:
-        """From `pdfs[phone][pdf class][left, right]`. With a single column, the tree is one of left biphones."""
+        """The tree that gives `pdfs[phone][pdf class][left, right]`. Tables of one column make a left-biphone tree."""
         by_phone: list[_TreeNode] = [NO_PDF] * (max(pdfs) + 1)
         for phone, by_class in pdfs.items():
             by_phone[phone] = _Lookup(_PDF_CLASS, [_questions(by_class[number], 0) for number in sorted(by_class)])
@@ -50,12 +50,13 @@ class Tree:
     def pdfs(self, lefts: Sequence[int], phone: int, rights: Sequence[int], pdf_class: int) -> Array:
         """The pdf of a phone between each of `lefts` and each of `rights`; NO_PDF where the tree has no answer.
 
-        Phone 0 stands for the edge of the utterance. So it does for any place further away than these.
+        Phone 0 stands for the edge of the utterance. Positions beyond the two neighbours are taken to hold phone 0.
         """
         table = np.full((len(lefts), len(rights)), NO_PDF)
         neighbours = {self.centre - 1: (0, lefts), self.centre + 1: (1, rights)}  # by key: its axis, and its phones
         known = {_PDF_CLASS: pdf_class, self.centre: phone}
-        pending = [(self.root, [list(range(len(lefts))), list(range(len(rights)))])]  # with the cells that reach it
+        # Each node that is still to visit, with the rows and the columns of the table that reach it.
+        pending = [(self.root, [list(range(len(lefts))), list(range(len(rights)))])]
         while pending:
             node, cells = pending.pop()
             if isinstance(node, int):
@@ -64,7 +65,7 @@ class Tree:
                 pending.append((_child(node, known.get(node.key, 0)), cells))
             else:
                 axis, phones = neighbours[node.key]
-                parts: dict[int, tuple[_TreeNode, list[int]]] = {}  # the places that go to each child
+                parts: dict[int, tuple[_TreeNode, list[int]]] = {}  # the rows or columns that go to each child
                 for place in cells[axis]:
                     child = _child(node, phones[place])
                     parts.setdefault(id(child), (child, []))[1].append(place)
@@ -79,17 +80,17 @@ def _child(node: _Question | _Lookup, value: int) -> _TreeNode:
 
 
 def _questions(table: Array, key: int) -> _TreeNode:
-    """A tree for a table of pdfs. Its rows go by the phone at place `key`, and its columns by the right phone."""
-    kinds, kind_of_phone = np.unique(table, axis=0, return_inverse=True)
+    """A tree for a table of pdfs. A row is for a phone at position `key`, and a column for a right phone."""
+    rows, row_of_phone = np.unique(table, axis=0, return_inverse=True)
 
     def among(first: int, end: int) -> _TreeNode:
         if end - first == 1:
-            return _questions(kinds[first], 2) if table.ndim == 2 else int(kinds[first])
+            return _questions(rows[first], 2) if table.ndim == 2 else int(rows[first])
         middle = (first + end) // 2
-        phones = np.flatnonzero((first <= kind_of_phone) & (kind_of_phone < middle))
+        phones = np.flatnonzero((first <= row_of_phone) & (row_of_phone < middle))
         return _Question(key, frozenset(phones.tolist()), among(first, middle), among(middle, end))
 
-    return among(0, len(kinds))
+    return among(0, len(rows))
 
 
 def read_tree(rxfilename: str | Path) -> Tree:
@@ -139,7 +140,7 @@ def _read_unsigned(reader: Reader) -> int:
 
 
 def write_tree(wxfilename: str | Path, tree: Tree) -> None:
-    """As text."""
+    """Write a tree in Kaldi's text form."""
     with write_object(wxfilename, binary=False) as writer:
         writer.raw(f"ContextDependency {tree.width} {tree.centre} ToPdf ")
         _write_node(writer, tree.root)

@@ -15,11 +15,11 @@ from nnet.graph.graph import Graph
 from nnet.graph.nodes import Node, parse_nodes, to_name
 
 Config: TypeAlias = str | Path | list[ConfigLine]
-Seed: TypeAlias = "np.random.Generator | int | None"  # a string, as numpy.random is slow to import
+Seed: TypeAlias = "np.random.Generator | int | None"  # quoted, as numpy.random is slow to import
 
 
 def config_lines(config: Config) -> list[ConfigLine]:
-    """A string is the text itself. In a Path's lines, file names are relative to the working directory."""
+    """The lines of a config: a string is its text, and a Path is its file."""
     if isinstance(config, str):
         return parse_config(config, "config")
     return read_config(config) if isinstance(config, Path) else config

@@ -1,8 +1,8 @@
-"""Which keys of each node can be computed from the inputs that are supplied.
+"""Which keys of each node can be computed from the inputs that are supplied. A key is an index (t, x), packed.
 
 The answer decides results, not only errors: `IfDefined(Offset(a, -1))` is zero exactly where `a` cannot be computed.
 
-A pass from the outputs back collects the *candidates*, which are all the keys that might be read. A pass from the
+A walk from the outputs back collects the *candidates*, which are all the keys that might be read. A walk from the
 inputs forward then keeps those that exist. With `input` at frames 0 to 3, `a = f(Offset(input, -1))`, and the output
 `IfDefined(Offset(a, -1))` at frames 1 and 2, the candidates of `a` are 0 and 1, of which only 1 can be computed.
 """
@@ -25,7 +25,7 @@ NO_KEYS: Keys = np.zeros(0, np.int64)
 
 
 def union(lists: list[Keys]) -> Keys:
-    """Sorted, without repeats. If one of the lists is that already, it comes back as the same array."""
+    """The keys of all the lists, sorted and without repeats. A list that already is the union is returned itself."""
     longest = max(lists, key=len, default=NO_KEYS)
     if is_increasing(longest) and all(run_start(longest, keys) is not None for keys in lists):
         return longest
@@ -33,7 +33,7 @@ def union(lists: list[Keys]) -> Keys:
 
 
 class _Needs(NamedTuple):
-    """A row of input keys for each of some `keys`, and all of those in order."""
+    """What a component reads: `table[i]` has the input keys for `keys[i]`, and `inputs` the table's distinct keys."""
 
     keys: Keys
     table: Keys
@@ -41,7 +41,7 @@ class _Needs(NamedTuple):
 
 
 class Computable:
-    """`keys[node]` has those of `candidates[node]` that can be computed, and for an input all that is supplied.
+    """`keys[node]` are the keys in `candidates[node]` that can be computed; for an input, all its supplied keys.
 
     `carried` are rows of any node that a stream has kept from earlier. They exist, whatever the inputs are.
     """
@@ -59,7 +59,7 @@ class Computable:
         self._supplied = np.concatenate([NO_KEYS, *inputs.values(), *carried.values()])
         times = time_of(self._supplied)
         self._first_time, self._last_time = (int(times.min()), int(times.max())) if len(times) else (0, 0)
-        self.recurrence_bounds: dict[str, tuple[int, int]] = {}  # a node that is needed outside these never stops
+        self.recurrence_bounds: dict[str, tuple[int, int]] = {}  # frames; to need a node outside them is an error
         self._last_needs: dict[str, _Needs] = {}
 
         self.candidates = self._find_candidates(outputs)
@@ -84,12 +84,12 @@ class Computable:
         return table, np.ones_like(table, bool) if all_true(exists) else exists[find(inputs, table)]
 
     def existing_needs(self, name: str, keys: Keys) -> Keys:
-        """The distinct keys of that table that exist."""
+        """The distinct input keys that a node reads for these keys, of those that can be computed."""
         inputs = self._needs(name, keys).inputs
         return inputs[self._descriptor_has(name, inputs)] if len(inputs) else inputs
 
     def _needs(self, name: str, keys: Keys) -> _Needs:
-        """Each pass of the planner asks, and most often of the same keys."""
+        """The latest answer for each node is cached, as the planner asks several times about the same keys."""
         last = self._last_needs.get(name)
         if last is None or len(last.keys) != len(keys) or run_start(last.keys, keys) is None:
             table = self.topology.across_frames[name].needs(keys)
@@ -135,24 +135,24 @@ class Computable:
         return keys[keys.searchsorted(low) : keys.searchsorted(high)]
 
     def _recurrence_window(self, stage: Stage, wanted: Keys) -> Keys:
-        """The candidates of a recurrence. Its reads go round for ever, so they cannot be followed to their end.
+        """The candidates of a recurrence. Its reads form a cycle, so they cannot be followed to an end.
 
-        It gets every key from the first that is supplied or wanted to the last, and a margin. One that still needs
-        rows in the outer part of the margin does not depend on its input enough to stop, and the planner refuses it.
+        The candidates are every key from the first that is supplied or wanted to the last, with a margin on each side.
+        A recurrence that still needs rows in the outer part of the margin would never stop, and the planner refuses it.
         """
-        lap, moves_x = self._reach_of_one_lap(stage, wanted[:1])
+        cycle, moves_x = self._reach_of_one_cycle(stage, wanted[:1])
         overhangs = [self.topology.overhang[name] for name in stage.names]
         finite = [overhang for overhang in overhangs if overhang < math.inf]
-        margin = 3 * lap + int(max(finite) if finite else self._upstream_reach(stage))
+        margin = 3 * cycle + int(max(finite) if finite else self._upstream_reach(stage))
 
         keys = np.concatenate([wanted, self._supplied])
         times = np.arange(time_of(keys).min() - margin, time_of(keys).max() + margin + 1)
         xs = np.arange(x_of(keys).min() - margin, x_of(keys).max() + margin + 1) if moves_x else distinct(x_of(wanted))
         _check_size(stage.names[0], len(times) * len(xs) * len(stage.names))
-        self.recurrence_bounds |= dict.fromkeys(stage.names, (int(times[0]) + lap, int(times[-1]) + 1 - lap))
+        self.recurrence_bounds |= dict.fromkeys(stage.names, (int(times[0]) + cycle, int(times[-1]) + 1 - cycle))
         return pack(times[:, None], xs).ravel()
 
-    def _reach_of_one_lap(self, stage: Stage, key: Keys) -> tuple[int, bool]:
+    def _reach_of_one_cycle(self, stage: Stage, key: Keys) -> tuple[int, bool]:
         """A bound on how far one trip round the recurrence moves this key, and whether it can change x."""
         topology = self.topology
         reach, moves_x = 1, False
@@ -164,14 +164,14 @@ class Computable:
         return reach, moves_x
 
     def _upstream_reach(self, stage: Stage) -> int:
-        """A cruder bound than `Topology.overhang`, for where that knows none, as after pooling."""
+        """The summed reach of the stage and all that it reads: a crude bound, for where `overhang` is infinite."""
         topology = self.topology
         return sum(topology.reach(name) for earlier in topology.stages(stage.names) for name in earlier.names)
 
     # From the inputs forward
 
     def _keep_computable(self, stage: Stage) -> None:
-        """A recurrence starts with no keys, and is swept until a sweep adds none."""
+        """Set `keys` for a stage's nodes. A recurrence starts with no keys, and is swept until a sweep adds none."""
         is_growing = True
         while is_growing:
             is_growing = False

@@ -15,7 +15,7 @@ _FIRST_WINDOW = 40  # frames
 
 
 def find_context(topology: Topology, modulus: int) -> tuple[int, int]:
-    """The most, on each side, over every shift of the window. The window doubles until it gives some output."""
+    """The largest left and right context over every shift of a window, which doubles until it gives some output."""
     if modulus > limits.MAX_MODULUS:
         raise ConfigError(f"the network's modulus, {modulus}, is past the limit of {limits.MAX_MODULUS}")
     length = _FIRST_WINDOW

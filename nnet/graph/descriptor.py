@@ -40,6 +40,9 @@ class Part:
 
     children: tuple[Part, ...] = ()
 
+    def __init__(self, *children: Part) -> None:
+        self.children = children
+
     def resolve(self, keys: Keys, has: HasKeys) -> tuple[Mask, list[SumTerm]]:
         """Which keys can be computed, and the terms whose sum they are.
 
@@ -84,7 +87,7 @@ class Part:
         return self.with_children([child.scaled(scale) for child in self.children])
 
     def mapped(self, wrap: Callable[[Forward], Forward]) -> Part:
-        """With an index map pushed down to the leaves."""
+        """The same expression with `wrap`, such as an Offset, around each `Forward` in it."""
         return self.with_children([child.mapped(wrap) for child in self.children])
 
     def __repr__(self) -> str:
@@ -96,10 +99,7 @@ def _used_only_at(terms: list[SumTerm], mask: Mask) -> list[SumTerm]:
 
 
 class Sum(Part):
-    """It can be computed only where both children can."""
-
-    def __init__(self, first: Part, second: Part) -> None:
-        self.children = (first, second)
+    """The sum of two children, which can be computed only where both can."""
 
     def resolve(self, keys: Keys, has: HasKeys) -> tuple[Mask, list[SumTerm]]:
         (first_ok, first), (second_ok, second) = (child.resolve(keys, has) for child in self.children)
@@ -108,10 +108,7 @@ class Sum(Part):
 
 
 class Failover(Part):
-    """The first where it can be computed, else the second."""
-
-    def __init__(self, first: Part, second: Part) -> None:
-        self.children = (first, second)
+    """The first of two children where it can be computed, and elsewhere the second."""
 
     def resolve(self, keys: Keys, has: HasKeys) -> tuple[Mask, list[SumTerm]]:
         (first_ok, first), (second_ok, second) = (child.resolve(keys, has) for child in self.children)
@@ -119,10 +116,7 @@ class Failover(Part):
 
 
 class IfDefined(Part):
-    """Zero where the child cannot be computed."""
-
-    def __init__(self, child: Part) -> None:
-        self.children = (child,)
+    """Its child where that can be computed, and elsewhere zero."""
 
     def resolve(self, keys: Keys, has: HasKeys) -> tuple[Mask, list[SumTerm]]:
         return np.ones(len(keys), bool), self.children[0].resolve(keys, has)[1]
@@ -205,12 +199,9 @@ class Source(Forward):
 
 
 class Switch(Forward):
-    """Child number t mod the number of children."""
+    """At frame t, the child whose number is t modulo the number of children."""
 
     children: tuple[Forward, ...]
-
-    def __init__(self, *children: Forward) -> None:
-        self.children = children
 
     def route(self, keys: Keys, chosen: Mask) -> Iterator[SumTerm]:
         child_numbers = time_of(keys) % len(self.children)
@@ -257,7 +248,7 @@ class Offset(IndexMap):
 
     @staticmethod
     def of(child: Forward, t: int, x: int = 0) -> Forward:
-        """In normal form: nested offsets merge, and an offset of zero vanishes."""
+        """An offset in normal form: nested offsets merge, and an offset of zero vanishes."""
         if isinstance(child, Offset):
             return Offset.of(child.child, t + child.t, x + child.x)
         return Offset(child, t, x) if t or x else child
@@ -267,7 +258,7 @@ class Offset(IndexMap):
 
 
 class Round(IndexMap):
-    """t rounded down to a multiple of the period."""
+    """Frame t reads the child at t rounded down to a multiple of the period."""
 
     def __init__(self, child: Forward, period: int) -> None:
         super().__init__(child, period)
@@ -281,7 +272,7 @@ class Round(IndexMap):
 
 
 class ReplaceIndex(IndexMap):
-    """t or x set to a constant."""
+    """Every index reads the child with its t, or its x, replaced by a constant."""
 
     def __init__(self, child: Forward, variable: str, value: int) -> None:
         super().__init__(child, variable, value)

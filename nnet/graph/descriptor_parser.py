@@ -1,4 +1,4 @@
-"""Descriptor text -> `Descriptor` in normal form."""
+"""Parsing a descriptor's text into a `Descriptor` in normal form."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _FUNCTIONS = ("Append", "Sum", "Failover", "IfDefined", "Offset", "Switch", "Sca
 
 
 def parse_descriptor(text: str, shorthand: Callable[[str], d.Descriptor] | None = None) -> d.Descriptor:
-    """`shorthand`, if given, says what each bare word stands for; by default it is the name of a node."""
+    """Each bare word in the text is a node's name, unless `shorthand` is given to say what it stands for."""
     parser = _DescriptorParser(text, shorthand)
     parts = parser.expression(0)
     parser.expect(_END)
@@ -36,7 +36,7 @@ def _depth(part: d.Part) -> int:
 
 
 class _DescriptorParser:
-    """By recursive descent. Every expression gives a list of parts, as any may have an Append inside."""
+    """A recursive-descent parser. Every expression gives a list of parts, as any may have an Append inside."""
 
     def __init__(self, text: str, shorthand: Callable[[str], d.Descriptor] | None) -> None:
         self.text = text
@@ -66,7 +66,7 @@ class _DescriptorParser:
             raise self.unexpected(repr(token) if token else "the end", self.tokens[-1])
 
     def integer(self, low: int, high: int) -> int:
-        """A comma, then an integer."""
+        """Consume a comma, and then an integer in this range."""
         self.expect(",")
         token = self.take()
         if not _INTEGER.fullmatch(token) or not low <= int(token) <= high:
@@ -108,7 +108,7 @@ class _DescriptorParser:
         return parts
 
     def call(self, function: str, depth: int) -> list[d.Part]:
-        """The arguments, between the brackets."""
+        """Parse a function's arguments, between its brackets, and apply the function."""
         if function == "Const":
             return [d.Const(self.number(), self.integer(1, limits.MAX_DIM))]
         if function == "Scale":

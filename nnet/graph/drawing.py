@@ -38,7 +38,7 @@ def _layer_of(node: str) -> str:
 
 
 def _box(layer: str, nodes: list[Node], topology: Topology) -> str:
-    """Such as `tdnn1  Affine, RectifiedLinear, BatchNorm  768`: the name, the components and the dimension."""
+    """A layer's box, with its name, components and dimension: `tdnn1  Affine, RectifiedLinear, BatchNorm  768`."""
     steps = ", ".join(_step(node, topology) for node in nodes if isinstance(node, ComponentNode))
     lines = "<br/>".join(html.escape(line) for line in textwrap.wrap(steps, _WIDTH))
     dim = topology.dim(_result(layer, nodes, topology))
@@ -95,7 +95,7 @@ def _frame(source: Source, offset: int) -> str:
 
 
 def _label(expressions: list[str]) -> list[str]:
-    """A plain copy needs no words."""
+    """The lines of an edge's label. An edge that only reads frame t has none."""
     distinct = list(dict.fromkeys(expressions))
     return [] if distinct == ["t"] else [f" {line}" for line in textwrap.wrap(", ".join(distinct), _WIDTH)]
 

@@ -20,7 +20,7 @@ from nnet.errors import ConfigError, located, suggest
 from nnet.graph.context import find_context
 from nnet.graph.descriptor import Descriptor, Source
 from nnet.graph.nodes import ComponentNode, InputNode, Node, OutputNode
-from nnet.graph.topology import Topology
+from nnet.graph.topology import Topology, stages_of
 from nnet.scalars import as_float
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Graph:
-    """All that a model file holds. That of an acoustic model (.mdl) includes `transitions`, and perhaps `priors`."""
+    """All that a model file holds. An acoustic model (.mdl) also has `transitions`, and perhaps `priors`."""
 
     def __init__(self, nodes: Iterable[Node], components: Mapping[str, Component], device: Device) -> None:
         self.device = device
@@ -38,7 +38,7 @@ class Graph:
         self.rebuild(nodes, components)
 
     def rebuild(self, nodes: Iterable[Node], components: Mapping[str, Component]) -> None:
-        """Take these nodes and components, if they fit together."""
+        """Replace the nodes and components. If the new ones do not fit together, raise and change nothing."""
         nodes_by_name = {node.name: node for node in nodes}
         self.topology = Topology(MappingProxyType(nodes_by_name), MappingProxyType(dict(components)))
         self.nodes = self.topology.nodes
@@ -55,17 +55,12 @@ class Graph:
             self._warned_of.add(topic)
             logging.getLogger("nnet").warning("%s", message)
 
-    # Copying and changing one
+    # Copying and changing a network
 
     def orphans(self) -> tuple[list[str], list[str]]:
         """The nodes that no output depends on, and the components that no node uses."""
-        used_nodes = set()
-        waiting = list(self.output_dims)
-        while waiting:
-            name = waiting.pop()
-            if name not in used_nodes:
-                used_nodes.add(name)
-                waiting += self.nodes[name].sources
+        sources = {name: node.sources for name, node in self.nodes.items()}
+        used_nodes = {name for stage in stages_of(sources, self.output_dims) for name in stage.names}
         used_components = {node.component for node in self.nodes.values() if isinstance(node, ComponentNode)}
         return (
             [name for name in self.nodes if name not in used_nodes],
@@ -76,9 +71,9 @@ class Graph:
         """An independent copy, on another device if one is given."""
         device = get_device(device or self.device)
         components = {name: component.copy(device) for name, component in self.components.items()}
-        twin = type(self)(self.nodes.values(), components, device)
-        twin.transitions, twin.priors = self.transitions, self.priors.copy()
-        return twin
+        network = type(self)(self.nodes.values(), components, device)
+        network.transitions, network.priors = self.transitions, self.priors.copy()
+        return network
 
     def with_output(self, node: str) -> Self:
         """A network with the same component objects, whose only output, `output`, is this node."""
@@ -87,17 +82,17 @@ class Graph:
         chosen = self.nodes[node]
         descriptor = chosen.input if isinstance(chosen, OutputNode) else Descriptor(Source(node))
         nodes: list[Node] = [
-            each.renamed(_make_way) for each in self.nodes.values() if not isinstance(each, OutputNode)
+            each.renamed(_inner_name) for each in self.nodes.values() if not isinstance(each, OutputNode)
         ]
-        nodes.append(OutputNode("output", descriptor.renamed(_make_way)))
-        twin = type(self)(nodes, self.components, self.device)
-        twin._warned_of = self._warned_of
+        nodes.append(OutputNode("output", descriptor.renamed(_inner_name)))
+        network = type(self)(nodes, self.components, self.device)
+        network._warned_of = self._warned_of
         if node == "output":
-            twin.priors = self.priors
-        return twin
+            network.priors = self.priors
+        return network
 
     def set_learning_rate(self, rate: float) -> None:
-        """Each component's becomes this times its learning-rate factor."""
+        """Set each component's learning rate to this rate times the component's learning-rate factor."""
         for component in self.updatable().values():
             component.set_learning_rate(as_float(rate, "the learning rate"))
 
@@ -123,7 +118,7 @@ class Graph:
         for (_, mine), theirs in pairs:
             mine.add(as_float(alpha, "alpha"), theirs)
 
-    # Looking at one
+    # Looking at a network
 
     def dim(self, node: str) -> int:
         """The number of columns of the node of this name."""
@@ -141,7 +136,7 @@ class Graph:
 
     @property
     def objectives(self) -> dict[str, str]:
-        """Of each output: `linear` or `quadratic`."""
+        """The objective of each output node, by name: `linear` or `quadratic`."""
         return {name: node.objective for name, node in self.nodes.items() if isinstance(node, OutputNode)}
 
     def updatable(self) -> dict[str, UpdatableComponent]:
@@ -195,7 +190,7 @@ class Graph:
             component, arrays = self.components[name], _arrays(self.components[name])
             counts = {entry.name: entry.count for entry in component.fields if entry.role in (Role.MEAN, Role.RMS)}
             for key, values in fields.items():
-                if key in counts and key not in arrays:  # it has no such diagnostics until it is trained
+                if key in counts and key not in arrays:  # an untrained component lacks these statistics
                     continue
                 with located(f"component '{name}', {key}"):
                     if key not in arrays:
@@ -203,10 +198,11 @@ class Graph:
                     if not np.isfinite(values).all():
                         raise ConfigError("NaN or infinity")
                     arrays[key].set(values)
-                if key in vars(component):  # setting it drops whatever was derived from the old values
+                if key in vars(component):  # setting the field drops what was derived from its old values
                     setattr(component, key, arrays[key])
                 if isinstance(component, RunningStatistics) and key in counts and np.any(values):
-                    setattr(component, counts[key], getattr(component, counts[key]) or 1.0)  # or they would be ignored
+                    # Statistics with a count of 0 would be ignored.
+                    setattr(component, counts[key], getattr(component, counts[key]) or 1.0)
 
     def __repr__(self) -> str:
         shape = f"{self.input_dims} -> {self.output_dims}"
@@ -216,13 +212,13 @@ class Graph:
 AnyGraph = TypeVar("AnyGraph", bound=Graph)
 
 
-def _make_way(name: str) -> str:
-    """A new name for a node that is called `output` but is no output node."""
+def _inner_name(name: str) -> str:
+    """Rename an inner node that is called `output`, so that `with_output` can give that name to its output node."""
     return "output (inner)" if name == "output" else name
 
 
 def _arrays(component: Component) -> dict[str, Matrix]:
-    """Its fields that are matrices, and its parameters, which for a container are not fields."""
+    """A component's matrix fields and its parameters, by name. A container's parameters are its children's."""
     values = {entry.name: getattr(component, entry.name, None) for entry in component.fields}
     matrices = {name: value for name, value in values.items() if isinstance(value, Matrix) and value.size}
     return matrices | component.parameters()

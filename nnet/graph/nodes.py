@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Self, TypeAlias
 
 from nnet import limits
 from nnet.errors import located, suggest
-from nnet.formats.text.config import ConfigLine
+from nnet.formats.text.config import ConfigLine, within
 from nnet.graph.descriptor import Descriptor, Rename
 from nnet.graph.descriptor_parser import NAME, parse_descriptor
 from nnet.scalars import to_int
+
+_to_dim, _to_column = within(to_int, 1, limits.MAX_DIM), within(to_int, 0, limits.MAX_DIM)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class OutputNode(_NodeWithDescriptor):
     objective: str = "linear"
 
     def line(self, dim: str = "") -> str:
-        """`dim` is the text that nnet3-info adds, such as " dim=10"."""
+        """The node's config line. `dim` is the text that nnet3-info adds, such as " dim=10"."""
         return f"output-node name={self.name} input={self.input}{dim} objective={self.objective}"
 
 
@@ -92,15 +94,6 @@ def to_name(text: str) -> str:
     return text
 
 
-def _int_from(lowest: int) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        if not lowest <= (value := to_int(text)) <= limits.MAX_DIM:
-            raise ValueError(f"expected a number from {lowest} to {limits.MAX_DIM}")
-        return value
-
-    return convert
-
-
 def _to_objective(text: str) -> str:
     if text not in ("linear", "quadratic"):
         raise ValueError("expected linear or quadratic")
@@ -115,14 +108,14 @@ def _parse_node(line: ConfigLine) -> Node:
     node: Node
     with located(place):
         if line.first == "input-node":
-            node = InputNode(name, line.take("dim", _int_from(1)), place=place)
+            node = InputNode(name, line.take("dim", _to_dim), place=place)
         elif line.first == "component-node":
             node = ComponentNode(name, line.take("input", parse_descriptor), line.take("component", str), place=place)
         elif line.first == "output-node":
             objective = line.take("objective", _to_objective, "linear")
             node = OutputNode(name, line.take("input", parse_descriptor), objective, place=place)
         else:
-            columns = line.take("dim-offset", _int_from(0)), line.take("dim", _int_from(1))
+            columns = line.take("dim-offset", _to_column), line.take("dim", _to_dim)
             node = DimRangeNode(name, line.take("input-node", str), *columns, place=place)
     line.finish()
     return node

@@ -41,8 +41,8 @@ def stages_of(reads: Mapping[str, Iterable[str]], roots: Iterable[str]) -> list[
     stages: list[Stage] = []
     visit_number: dict[str, int] = {}
     unassigned: list[str] = []  # visited, but not yet in a stage
-    low_link: dict[str, int] = {}  # for each of those, the earliest visit among them that it leads back to
-    path = [("", iter(roots))]  # each node with the sources that it has yet to follow, under a root of the roots
+    low_link: dict[str, int] = {}  # for each unassigned node, the earliest visit that it leads back to
+    path = [("", iter(roots))]  # each node with its unvisited sources; the node "" reads the roots
     while True:
         name, sources = path[-1]
         source = next(sources, None)
@@ -110,12 +110,12 @@ class Topology:
         return node.input.dim(self.dim) if isinstance(node, OutputNode) else node.dim
 
     def parts(self, name: str) -> tuple[d.Part, ...]:
-        """Those of the node's descriptor, if it has one."""
+        """The parts of the node's descriptor. An input or a dim-range has none."""
         node = self.nodes[name]
         return node.input.parts if isinstance(node, ComponentNode | OutputNode) else ()
 
     def stages(self, outputs: Iterable[str]) -> list[Stage]:
-        """What these nodes need, in an order in which it can be computed."""
+        """The stages that these nodes need, in an order in which they can be computed."""
         return stages_of(self.reads, outputs)
 
     def _check_names(self, node: Node) -> None:
@@ -142,11 +142,11 @@ class Topology:
 
     def _reads(self, node: Node) -> list[str]:
         if node.name in self.across_frames and not self.across_frames[node.name].needs(frames(0, 1)).size:
-            return []  # a constant or a random mask, whose descriptor is only for show
+            return []  # a constant or a random mask, which never reads its descriptor
         return list(dict.fromkeys(self.origin[name].node for name in node.sources))
 
     def _refuse_instant_cycles(self) -> None:
-        """Those in which frame 0 of each node reads frame 0 of the next. The planner finds any whose delays cancel."""
+        """Refuse a cycle in which each node reads the next at the same frame. The planner finds delays that cancel."""
         instant_reads: dict[str, list[str]] = {name: [] for name in self.reads}
         for stage in self.stages(self.reads):
             if stage.recurrent:
@@ -210,5 +210,5 @@ class Topology:
 
 
 def _at(place: str, text: str) -> str:
-    """A node that was not read from a file has no place."""
+    """The text after its place. A node that was not read from a file has no place."""
     return f"{place}: {text}" if place else text

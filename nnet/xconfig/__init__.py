@@ -1,4 +1,8 @@
-"""Kaldi's xconfig layers, expanded to the plain config lines that describe a network."""
+"""Kaldi's xconfig layers, expanded to the plain config lines that describe a network.
+
+A layer is a function in families/. It reads its options from a `Layer` (layer.py), and builds its nodes from parts.py.
+scope.py resolves its `input=`.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,7 @@ from collections.abc import Mapping
 from nnet.errors import ConfigError, located, suggest
 from nnet.formats.text.config import ConfigLine
 from nnet.formats.text.quoting import name_lookalikes
-from nnet.xconfig import context, convolution, dense, fixed, gru, lstm, single  # noqa: F401 (they register layers)
-from nnet.xconfig.any_component import COMPONENT_LAYER, component_layer_type
+from nnet.xconfig.families.any_component import COMPONENT_LAYER, component_layer_type
 from nnet.xconfig.layer import LAYER_TYPES, Layer, LayerType
 from nnet.xconfig.scope import Scope
 
@@ -18,7 +21,7 @@ _PLAIN = ("component", "component-node", "dim-range-node", "input-node", "output
 
 
 def is_xconfig(lines: list[ConfigLine]) -> bool:
-    """Whether most lines are layers, so that a stray or misspelt line is reported in the file's own language."""
+    """Whether most lines are layers. A majority decides, so that one stray or misspelt line gets the error."""
     layers = sum(line.first in LAYER_TYPES or line.first.endswith(("-layer", "-block")) for line in lines)
     return layers > sum(line.first in _PLAIN for line in lines)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Container, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,10 +13,9 @@ from nnet import limits
 from nnet.errors import ConfigError, suggest
 from nnet.formats.text.config import ConfigLine
 from nnet.graph.descriptor_parser import NAME
-from nnet.scalars import to_bool, to_float, to_int
+from nnet.scalars import plain, to_bool, to_float, to_int
 from nnet.xconfig.parts import LayerStep, Settings, Signal
 
-T = TypeVar("T")
 Build = Callable[["Layer"], Signal | None]
 Defaults = Mapping[str, bool | int | float | str]  # a layer's options, each with its default
 
@@ -38,8 +37,7 @@ def layer_type(keywords: str, defaults: Defaults, reads_input: bool = True) -> C
 
     An option has the type of its default. One whose default is "" is text, left for the component to check.
     """
-
-    options = {key: _plain(default) for key, default in defaults.items()}
+    options: dict[str, Any] = {key: plain(default) for key, default in defaults.items()}
     if reads_input:
         options = {**INPUT, **options}
 
@@ -56,13 +54,8 @@ def unset(keys: str) -> Defaults:
     return dict.fromkeys(keys.split(), "")
 
 
-def _plain(value: T) -> T:
-    """Python's own scalar in place of numpy's."""
-    return value.item() if isinstance(value, np.generic) else value
-
-
 def _config_text(first: str, *groups: Settings) -> str:
-    """A config line. Where groups share a key, the first wins."""
+    """The text of a config line. Where groups of settings share a key, the first wins."""
     fields: dict[str, str] = {}
     for group in groups:
         for key, value in group.items():
@@ -105,7 +98,7 @@ class Layer:
         self.options: dict[str, Any] = {}
         for key, default in defaults.items():
             self.options[key] = line.take(key, _CONVERTERS[type(default)], default)
-        self.dims: dict[str, int] = {}  # of the nodes that other layers may read
+        self.dims: dict[str, int] = {}  # the dimension of each node that other layers may read
         self._nodes: dict[str, str] = {}  # name -> config line
         self._components: dict[str, str] = {}
         self._spare: set[str] = set()  # nodes that are left out unless a later layer reads them
@@ -114,7 +107,7 @@ class Layer:
         return self.options[key]
 
     def pick(self, *keys: str) -> Settings:
-        """Those of these options that this layer has and that are not empty, as settings of the same names.
+        """Component settings from the options of these names. An option that is absent or empty is left out.
 
         One string may hold several keys, with spaces between them.
         """
@@ -129,7 +122,7 @@ class Layer:
         return self.pick("l2-regularize") if self.options.get("l2-regularize") else {}
 
     def width(self, key: str = "dim") -> int:
-        """A dimension that is the input's unless it is given."""
+        """The value of a dimension option, which defaults to the input's dimension."""
         return self[key] if self[key] > 0 else self.input.dim
 
     @staticmethod
@@ -138,11 +131,11 @@ class Layer:
             raise ConfigError(cause)
 
     def positive(self, key: str) -> Any:
-        """An option that must be above 0."""
+        """The value of an option, which must be above 0."""
         return self._checked(key, self[key] > 0, "above 0")
 
     def between(self, key: str, low: float, high: float) -> Any:
-        """An option that must be in this range, ends included."""
+        """The value of an option, which must be in this range, ends included."""
         return self._checked(key, low <= self[key] <= high, f"from {low} to {high}")
 
     def _checked(self, key: str, is_valid: bool, valid: str) -> Any:
@@ -153,14 +146,14 @@ class Layer:
         raise ConfigError(f"{key}={self[key]} must be {valid}")
 
     def choice(self, key: str, choices: str) -> str:
-        """An option that must be one of these words."""
+        """The value of an option, which must be one of these words."""
         value, known = self[key], choices.split()
         if value not in known:
             raise ConfigError(f"{key}={value[:80]} must be one of {', '.join(known)}{suggest(value, known)}")
         return value
 
     def own(self, suffix: str, dim: int) -> Signal:
-        """One of this layer's nodes, which may be added later."""
+        """A reference to this layer's node `NAME.suffix`, which need not have been added yet."""
         return Signal(self._full_name(suffix), dim)
 
     def add(self, suffix: str, step: LayerStep, component: str | None = None) -> Signal:
@@ -183,7 +176,7 @@ class Layer:
         return self.add_node("dim-range-node", name, dim, {"input-node": source.text, "dim-offset": start, "dim": dim})
 
     def add_node(self, kind: str, name: str, dim: int, settings: Settings) -> Signal:
-        """`kind` is the first word of the node's config line."""
+        """Add a node of any kind. `kind` is the first word of its config line, such as `input-node`."""
         self.require(dim <= limits.MAX_DIM, f"the dimension of '{name}', {dim}, is past the limit of {limits.MAX_DIM}")
         self._nodes[name] = _config_text(kind, {"name": name}, settings)
         if kind != "output-node":
@@ -191,12 +184,12 @@ class Layer:
         return Signal(name, dim)
 
     def list_first(self, suffixes: str) -> None:
-        """Put those of these components that exist before the others: their order is part of a model's file."""
+        """Move these components, where they exist, to the front: a model file must list them in Kaldi's order."""
         names = [name for name in map(self._full_name, suffixes.split()) if name in self._components]
         self._components = dict.fromkeys(names, "") | self._components
 
     def config_lines(self, read: Container[str]) -> list[ConfigLine]:
-        """`read` has the nodes that other layers read."""
+        """The layer's components and nodes. A spare node is included only if it is in `read`."""
         nodes = [text for name, text in self._nodes.items() if name in read or name not in self._spare]
         texts = [*self._components.values(), *nodes]
         return [ConfigLine.parse(text, self.line.place, self.line.folder) for text in texts]

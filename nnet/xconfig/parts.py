@@ -41,7 +41,7 @@ def offset(signal: Signal, frames: int) -> Signal:
 
 
 def keep(kind: str, source: Signal, *settings: Settings) -> LayerStep:
-    """A component whose output is as wide as its input."""
+    """A component that keeps its input's dimension, which it takes as `dim`."""
     return LayerStep(kind, source, source.dim, ({"dim": source.dim}, *settings))
 
 

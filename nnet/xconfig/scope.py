@@ -26,15 +26,15 @@ class Scope:
     """The layers so far, and the nodes of the model that they build upon."""
 
     def __init__(self, existing: Mapping[str, int], names: set[str]) -> None:
-        self.names = names  # of every layer in the file
+        self.names = names  # the names of all layers in the file, later ones included
         self.existing = set(existing)  # the nodes of the model that is built upon
-        self.dims = dict(existing)  # of every node
+        self.dims = dict(existing)  # the dimension of every node
         self.outputs: dict[str, Signal | None] = {}  # by layer, in the order of the file
         self.made: set[str] = set()  # the nodes that layers have added
         self.read: set[str] = set()  # the nodes that layers have named in `input=`
 
     def declare(self, name: str, dim: int) -> None:
-        """Take note of a node of the model that is built upon."""
+        """Record a node of the existing model, from a line `existing name=NODE dim=N`."""
         if self.dims.setdefault(name, dim) != dim:
             raise ConfigError(f"the node '{name}' has dimension {self.dims[name]}, not {dim}")
         self.existing.add(name)
@@ -49,7 +49,7 @@ class Scope:
         self.dims.update(layer.dims)
 
     def resolve(self, text: str) -> Signal:
-        """An `input=` as a descriptor over nodes."""
+        """The descriptor that the text of an `input=` stands for."""
         descriptor = parse_descriptor(_without_inner_spaces(text), self._word)
         self.read.update(descriptor.nodes)
         dim = descriptor.dim(self.dims.__getitem__)
@@ -58,7 +58,7 @@ class Scope:
         return Signal(str(descriptor), dim)
 
     def _word(self, word: str) -> Descriptor:
-        """`layer`, `layer.node` or `[-2]`, with an optional `@frames`; or frames alone, for the previous layer."""
+        """Resolve one word: `layer`, `layer.node` or `[-2]`, perhaps with `@frames`; or `-3`, short for `[-1]@-3`."""
         name, at, frames = (f"[-1]@{word}" if _FRAMES.fullmatch(word) else word).partition("@")
         if at and not _FRAMES.fullmatch(frames):
             raise ConfigError(f"expected an integer after the @ of '{word[:80]}'")

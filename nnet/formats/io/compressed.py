@@ -1,7 +1,8 @@
 """Kaldi's three compressed matrices, with Kaldi's roundings.
 
-All start with (minimum, range, rows, columns). CM2 and CM3 hold 16-bit and 8-bit steps across that range, by rows.
-CM holds four 16-bit quantiles for each column, and then a byte for each value, by columns.
+Each starts with (minimum, range, rows, columns). CM2 and CM3 then store the values row by row, as 16-bit and 8-bit
+fractions of that range. CM stores four 16-bit quantiles for each column (0%, 25%, 75% and 100%), and then the values
+column by column, each as a byte that interpolates between two of its column's quantiles.
 """
 
 from __future__ import annotations
@@ -13,12 +14,12 @@ from numpy.typing import NDArray
 
 TOKENS = ("CM", "CM2", "CM3")
 
-# A CM byte lies in one of three pieces: 0-64, 64-192 and 192-255 span neighbouring quantiles.
+# The CM bytes 0-64, 64-192 and 192-255 are three linear pieces, each from one quantile to the next.
 _FIRSTS, _WIDTHS = np.array([0, 64, 192]), np.array([64, 128, 63])
-_PIECE = np.searchsorted(_FIRSTS[1:], np.arange(256))
+_PIECE = np.searchsorted(_FIRSTS[1:], np.arange(256))  # for each byte: its piece, its steps into it, and their size
 _STEPS = (np.arange(256) - _FIRSTS[_PIECE]).astype(np.float32)
 _STEP_SIZE = 1 / _WIDTHS[_PIECE]
-_MIN_ROWS_FOR_TABLE = 64  # from here on, it is less work to decode all 256 bytes for each column, and look values up
+_MIN_ROWS_FOR_TABLE = 64  # with this many rows, it is quicker to decode each column's 256 bytes once, as a table
 
 
 def data_size(token: str, rows: int, cols: int) -> int:
@@ -53,7 +54,7 @@ def _by_quantiles(quantiles: NDArray[np.float32], codes: NDArray[np.uint8]) -> N
 
 
 def _value_of_each_byte(quantiles: NDArray[np.float32]) -> NDArray[np.float32]:
-    """[columns, 256]. Only the last piece needs doubles to give Kaldi's bits: the others' widths are powers of two."""
+    """A table of [columns, 256], with Kaldi's bits. Only the last piece needs doubles: its width is no power of 2."""
     low, rise = quantiles[:, :3, None], np.diff(quantiles)[:, :, None]
     table = np.empty((len(quantiles), 256), np.float32)
     table[:, :65] = low[:, 0] + rise[:, 0] * (_STEPS[:65] / 64)
@@ -77,7 +78,7 @@ def compress(matrix: NDArray[np.float32]) -> tuple[str, bytes]:
     if rows <= 8:
         return "CM2", header + steps(matrix).astype("<u2").tobytes()
     marks = steps(np.sort(matrix, axis=0)[[0, rows // 4, 3 * (rows // 4), -1]])
-    # The quantiles must rise strictly: less their place, they may not fall.
+    # Kaldi makes the quantiles rise strictly, which is to say that marks[i] - i never falls.
     place = np.arange(4)[:, None]
     marks = np.minimum(np.maximum.accumulate(marks - place), 65532) + place
     quantiles = _quantiles(minimum, span, marks.astype(np.uint16))

@@ -74,7 +74,7 @@ _KINDS = [
 def describe(first_bytes: bytes) -> str | None:
     """The kind of the file, with its article ("a GMM model"), or None if it is not known.
 
-    What follows a transition model is recognised too, since that is where acoustic models differ.
+    All acoustic models start with a transition model, so give enough bytes to show what follows it.
     """
     if not first_bytes:
         return "an empty file"
@@ -89,7 +89,7 @@ def describe(first_bytes: bytes) -> str | None:
 
 
 def is_archive(kind: str) -> bool:
-    """Whether a file that `describe` calls `kind` is an archive of values, as against audio."""
+    """Whether a file that `describe` calls `kind` is an archive of values, and not one of audio."""
     return kind.startswith("an archive") and kind != _AUDIO_ARCHIVE
 
 
@@ -98,7 +98,7 @@ def is_audio(kind: str) -> bool:
 
 
 def is_location(text: str) -> bool:
-    """Whether this looks like what follows a key in an scp file."""
+    """Whether the text looks like the second field of an scp line: `file:offset`, a command or an audio file."""
     return bool(re.search(rf".(?::\d+(?:\[[\d:,]+\])?|\||{_AUDIO_SUFFIX})$", text))
 
 
@@ -118,5 +118,5 @@ def table_error(name: str, kind: str, wanted: str) -> FormatError:
 
 
 def audio_error(name: str, audio: str = "audio") -> FormatError:
-    way_out = "nnet-features makes features from audio, and a model folder takes audio directly"
-    return FormatError(f"{name}: this is {audio}, not features; {way_out}")
+    remedy = "nnet-features makes features from audio, and a model folder takes audio directly"
+    return FormatError(f"{name}: this is {audio}, not features; {remedy}")

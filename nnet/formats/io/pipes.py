@@ -10,7 +10,7 @@ from typing import BinaryIO, cast
 from nnet import system
 from nnet.errors import FormatError
 
-_NO_FAILURE = (0, *system.BROKEN_PIPE_STATUSES)  # in `a | head`, it is no failure that `a` is cut off
+_NO_FAILURE = (0, *system.BROKEN_PIPE_STATUSES)  # exit statuses; in `a | head`, `a` may be cut off
 
 
 def _failure(command: str, status: int) -> FormatError:
@@ -24,11 +24,11 @@ def output_of(command: str) -> Iterator[BinaryIO]:
     pipe = cast(BinaryIO, process.stdout)
     try:
         yield pipe
-        while pipe.read(1 << 16):  # let it finish: it may yet fail, as gunzip does on a bad checksum
+        while pipe.read(1 << 16):  # the command may yet fail, as gunzip does on a bad checksum at the end
             pass
         process.wait()
     except FormatError:
-        # Input that ends early is better explained by the command's failure, if it has failed.
+        # If the command has failed, that explains the damaged input, and is the error to report.
         with suppress(subprocess.TimeoutExpired):
             process.wait(0.5)
         if process.returncode in (None, *_NO_FAILURE):
@@ -53,7 +53,7 @@ def input_to(command: str) -> Iterator[BinaryIO]:
             raise
         with suppress(OSError):
             pipe.close()
-        if process.wait() == 0:  # otherwise its failure, below, is the better explanation
+        if process.wait() == 0:  # otherwise the command's failure, below, explains the broken pipe
             raise
     finally:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Bytes from a file or pipe, with look-ahead, a position for errors, and no trust in declared sizes."""
+"""Bytes from a file or pipe, with look-ahead and a position for errors. A size that a file declares is checked."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ HEADER = b"\0B"  # what Kaldi puts before a binary object
 BOM = b"\xef\xbb\xbf"
 _CHUNK = 1 << 16
 _MIN_MAPPED = 1 << 20  # bytes; a smaller array is not worth the open file that a mapping keeps
-_PIPE_PIECE = 1 << 24  # the most that is allocated on a pipe's word alone
+_PIPE_PIECE = 1 << 24  # bytes allocated at first for a size that a pipe declares, which cannot be checked
 
 
 def _size_of(file: BinaryIO) -> int | None:
-    """None for a stream, and for the files of /proc, which claim to be empty."""
+    """The file's size in bytes. None for a stream, and for the files of /proc, which claim to be empty."""
     if isinstance(file, io.BytesIO):
         return len(file.getvalue())
     if not isinstance(file, io.BufferedReader | io.BufferedRandom):
@@ -38,7 +38,7 @@ def _size_of(file: BinaryIO) -> int | None:
 
 
 class ByteSource:
-    """Reads ahead, so nothing else may read `file`. It never waits on a pipe for bytes that are not needed yet."""
+    """A reader that buffers `file`, which nothing else may read meanwhile. It waits on a pipe only for needed bytes."""
 
     def __init__(self, file: BinaryIO, name: str, binary: bool) -> None:
         self.name = name
@@ -47,7 +47,7 @@ class ByteSource:
         self.offset = 0 if self.size is None else file.tell()  # of the next byte to be consumed
         self._file = cast(io.BufferedReader, file)  # BinaryIO does not promise readinto
         self._read_some = getattr(file, "read1", file.read)  # an unbuffered file has no read1, and needs none
-        self._ahead = bytearray()
+        self._ahead = bytearray()  # bytes that are read from the file, and not yet consumed
         self._line = None if self.offset else 1  # known only while the file is read as text from its start
 
     def error(self, cause: str, ahead: int = 0) -> FormatError:
@@ -94,14 +94,14 @@ class ByteSource:
         return found
 
     def advance(self, count: int) -> None:
-        """Consume bytes that have been looked at."""
+        """Consume bytes that `peek` or `find` has already buffered."""
         if self._line is not None:
             self._line = None if self.binary else self._line + self._ahead.count(b"\n", 0, count)
         del self._ahead[:count]
         self.offset += count
 
     def find(self, byte: re.Pattern[bytes], limit: int, start: int = 0) -> int:
-        """How far ahead the first such byte is; if there is none, the distance to the end or to `limit`."""
+        """The distance to the first byte that matches the pattern; with no match, to the file's end or to `limit`."""
         while not (match := byte.search(self._ahead, start, limit)):
             start = len(self._ahead)
             if start >= limit or not self._fill():
@@ -118,7 +118,7 @@ class ByteSource:
         self.offset, self._line = offset, None
 
     def give_back(self) -> None:
-        """Return what was read ahead to a file that can seek, so that others can read on from here."""
+        """Return what was read ahead to a file that can seek, so that the next reader starts where this one ended."""
         if self._ahead.strip() and system.can_seek(self._file):
             self._file.seek(-len(self._ahead), os.SEEK_CUR)
             self._ahead.clear()
@@ -172,7 +172,7 @@ class ByteSource:
             self.offset += count
 
     def _fill(self) -> bool:
-        """Read some more ahead, and say whether there was any."""
+        """Buffer more bytes. False at the end of the file."""
         try:
             chunk = self._read_some(_CHUNK)
         except OSError as cause:

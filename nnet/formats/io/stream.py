@@ -35,7 +35,7 @@ class MatrixHeader(NamedTuple):
     rows: int
     cols: int
     size: int  # bytes of data
-    minimum: float = 0.0  # these two are for compressed matrices
+    minimum: float = 0.0  # only a compressed matrix has a minimum and a span
     span: float = 0.0
 
     def __str__(self) -> str:
@@ -43,7 +43,7 @@ class MatrixHeader(NamedTuple):
 
 
 class Reader(TokenReader):
-    """Every fault in the input is a FormatError with the file's name and the line or byte."""
+    """Reads Kaldi's objects. Each fault in the input is a FormatError with the file's name and the line or byte."""
 
     def read_vector(self) -> Array:
         if not self.binary:
@@ -100,7 +100,7 @@ class Reader(TokenReader):
         return values
 
     def _row_error(self, lines: list[bytes], what: str) -> FormatError:
-        """Find the fault that numpy met."""
+        """The error for text that `np.loadtxt` refused, with the row and the word at fault."""
         ahead = row = width = 0
         for line in lines:
             if words := line.split():

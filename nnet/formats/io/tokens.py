@@ -30,7 +30,7 @@ CONTENTS |= dict.fromkeys(("FM", "DM", *compressed.TOKENS), "a matrix")
 
 
 def decode(data: bytes) -> str:
-    """Names are UTF-8, and any other bytes in them survive a copy."""
+    """A key or name as text. Bytes that are not UTF-8 are kept, so that `encode` gives them back."""
     return data.decode(errors="surrogateescape")
 
 
@@ -43,11 +43,11 @@ def is_number(word: str) -> bool:
 
 
 class TokenReader(ByteSource):
-    """Every fault in the input is a FormatError with the file's name and the line or byte."""
+    """Reads tokens, scalars and lists of integers. A token is a word, such as `<Dim>`, that ends at white space."""
 
     @classmethod
     def open(cls, file: BinaryIO, name: str) -> Self:
-        """Start on a whole object, whose header says whether it is binary."""
+        """A reader for a whole object, such as a model, whose header says whether it is binary."""
         reader = cls(file, name, False)
         reader.read_header()
         if not reader.binary and reader.at_end():
@@ -64,7 +64,7 @@ class TokenReader(ByteSource):
             self.skip_prefix(BOM)
 
     def _next_token(self) -> tuple[int, bytes]:
-        """How far ahead it starts, and its bytes: none at the end of the file."""
+        """The distance to the next token, and its bytes, which are empty at the end of the file."""
         start = self.find(_NOT_SPACE, MAX_TEXT)
         end = self.find(_SPACE, start + MAX_TOKEN + 1, start)
         return start, self.peek(end)[start:]
@@ -89,7 +89,7 @@ class TokenReader(ByteSource):
         if len(word) > MAX_TOKEN:
             raise self.error(f"expected {what}, found over {MAX_TOKEN} bytes without a space: {shown(word)}", start)
         end = start + len(word)
-        if self.peek(end + 1)[end:] in (b" ", b"\t"):  # this belongs to the token; binary data may come next
+        if self.peek(end + 1)[end:] in (b" ", b"\t"):  # consume only one separator, as binary data may come next
             end += 1
         self.advance(end)
         return decode(word)
@@ -140,7 +140,7 @@ class TokenReader(ByteSource):
         return int.from_bytes(self.take(5, "an integer")[1:], "little", signed=True)
 
     def read_count(self, what: str, item_size: int = 1) -> int:
-        """The number of some items that follow, each of at least `item_size` bytes in binary."""
+        """Read the length of a list, and check that the file can hold that many items of `item_size` bytes each."""
         if (count := self.read_int()) < 0:
             raise self.error(f"the number of {what} is negative ({count})")
         self.require(count * (item_size if self.binary else 1), f"a list of {count} {what}")
@@ -178,7 +178,7 @@ class TokenReader(ByteSource):
         return self.parse_ints(self._take_bracketed("a list of integers").split())
 
     def read_sized_ints(self, count: int) -> Array:
-        """What `count` calls of `read_int` would give."""
+        """The integers that `count` calls of `read_int` would give, as an array."""
         if not self.binary:
             return np.array([self.read_int() for _ in range(count)], np.int32)
         records = self.array(SIZED_INT, count, f"a list of {count} integers")
@@ -200,7 +200,7 @@ class TokenReader(ByteSource):
         return self.array("<i4", width * self.read_count("integers", 4 * width), "a list of integers")
 
     def _bracketed(self, what: str) -> bytes:
-        """Consume `[`, and look at the text up to `]`."""
+        """Consume `[`, and return the text up to `]` without consuming it."""
         self.skip_space()
         if not self.skip_prefix(b"["):
             raise self.unexpected(f"{what} in [ ]")
@@ -259,7 +259,7 @@ class TokenWriter:
         self._int_list(np.array(list(values), "<i4"), "%d ")
 
     def write_sized_ints(self, values: Array) -> None:
-        """What `write_int` would write for each value."""
+        """Write the values as `write_int` would write each, but in one operation."""
         if not self.binary:
             self.raw(formatted("%d ", values.ravel()))
             return

@@ -1,1 +1,1 @@
-"""Kaldi's tables: archives and script files. `table` is the place to start."""
+"""Kaldi's tables: archives and script files. Start at table.py, which reads a table in order and writes one."""

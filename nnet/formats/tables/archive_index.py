@@ -1,4 +1,4 @@
-"""Finding a key in an archive, be it a regular file or a stream that can be read only once."""
+"""Finding a key in an archive, which may be a regular file or a stream that can be read only once."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class _Place(NamedTuple):
 
 
 class ArchiveIndex:
-    """A regular file is indexed at once. A stream is read only as far as each key needs.
+    """The offset and shape of each value. A regular file is indexed at once; a stream, as far as each key needs.
 
     A stream's latest value is held in memory, and earlier ones in a temporary file, unless the options `s,cs` promise
     that they will not be asked for. Keys are compared as bytes, as `LC_ALL=C sort` compares them.
@@ -41,7 +41,7 @@ class ArchiveIndex:
         self._places: dict[str, _Place] = {}
         self._file: BinaryIO | None = None  # what the places point into: the archive, or the temporary file
 
-        # The rest is for a stream.
+        # Only a stream needs the fields below.
         self._latest_key, self._latest_data = "", b""
         self._last_asked = b""
         self._may_forget = self._sorted and "cs" in specifier.options
@@ -49,7 +49,7 @@ class ArchiveIndex:
         self._scan = self._scanning(specifier.archive)
         try:
             self._advance()
-            while not decoder.settled and not self._ended:
+            while not decoder.knows_kind and not self._ended:
                 self._advance()
             if not self._places:
                 raise no_entries(self._name)
@@ -88,7 +88,7 @@ class ArchiveIndex:
             return self._decoder.read(Reader(file, self._name, binary=False))
 
     def close(self, finish: bool) -> None:
-        """`finish` lets a command run to its end, and raises if it fails."""
+        """With `finish`, wait for a command that gives the archive, and raise if it fails."""
         self._closing = True
         if self._file:
             self._file.close()
@@ -151,7 +151,7 @@ class ArchiveIndex:
 
 
 class _RetainingStream(io.RawIOBase):
-    """A stream that keeps what is read from it, until that is cut off."""
+    """A stream that keeps the bytes read from it until `cut`, so that a value can be measured first and read later."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = cast(io.BufferedReader, file)
@@ -169,7 +169,7 @@ class _RetainingStream(io.RawIOBase):
         return count
 
     def cut(self, start: int, stop: int) -> bytes:
-        """The bytes between two offsets. All before `stop` is forgotten."""
+        """The bytes between two offsets. Every byte before `stop` is then dropped."""
         piece = bytes(self._data[start - self._offset : stop - self._offset])
         del self._data[: stop - self._offset]
         self._offset = stop

@@ -19,7 +19,7 @@ T = TypeVar("T")
 def walk(reader: Reader, visit: Callable[[Reader], T], permissive: bool) -> Iterator[tuple[str, T]]:
     """Each key, with what `visit` makes of its value. If `permissive`, damage ends the archive with a warning."""
     head = reader.available(HEAD_SIZE)
-    if head.startswith((b"\0B", b"<TransitionModel>")):  # a whole object, which may take more than `head` to name
+    if head.startswith((b"\0B", b"<TransitionModel>")):  # a model or matrix; `kind_error` reads on to name it
         raise reader.kind_error("an archive")
     is_first = True
     while True:
@@ -40,7 +40,7 @@ def walk(reader: Reader, visit: Callable[[Reader], T], permissive: bool) -> Iter
 
 def _next_entry(reader: Reader, visit: Callable[[Reader], T]) -> tuple[str, T] | None:
     reader.skip_space()
-    reader.skip_prefix(BOM)  # at the start, or where files were joined
+    reader.skip_prefix(BOM)  # a byte-order mark stands at the start, or where files were joined
     if reader.at_end():
         return None
     if not is_word(reader.peek_token()):

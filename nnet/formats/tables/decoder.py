@@ -1,4 +1,4 @@
-"""What a table holds. An archive does not say, so its reader names a kind, or has it worked out from the values."""
+"""Reading a table's values as one kind. An archive does not state its kind: the caller names it, or it is inferred."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _KIND_OF_TAG = {
     **dict.fromkeys(("FV", "DV"), "vector"),
     **dict.fromkeys(("FM", "DM", "CM", "CM2", "CM3", "SM"), "matrix"),
 }
-# The kinds that stand for a choice among others.
+# The kinds that the caller may leave open, each with the kinds that it may turn out to be.
 _CHOICES = {"auto": ("label", "ints", "posterior", "matrix", "vector", "token"), "dense": ("matrix", "vector")}
 
 _ROW_OR_FRAME = ("matrix", "posterior")
@@ -50,9 +50,10 @@ _FRAME = re.compile(rb"\[((?:\s*+\d{1,8}+\s++(?:\d++\.?\d*+|\.\d++)(?:e[-+]?\d++
 class Decoder:
     """Reads the values of the table `name`.
 
-    Some targets read two ways. In binary, N zeros are also a posterior of N empty frames. In text, `[ 3 1 ]` is a
-    dense row, and also one frame that gives label 3 the weight 1. So each value narrows down what the whole table
-    can be. While rows and frames are `in_doubt`, `read` gives rows, which must later go through `resolved`.
+    Some targets can be read in two ways. In binary, N zeros are also a posterior of N empty frames. In text, `[ 3 1 ]`
+    is a dense row, and also one frame that gives label 3 the weight 1. So each value narrows down the kinds that the
+    whole table can be. While the table `is_ambiguous` between dense rows and posteriors, `read` gives dense rows, and
+    the caller must pass each through `resolved` once the kind is known.
     """
 
     def __init__(self, kind: str, name: str) -> None:
@@ -60,7 +61,7 @@ class Decoder:
         self._asked, self._name = kind, name
         self._possible: Kinds = _CHOICES.get(kind, (kind,))  # the likeliest first, once a value has been seen
         self._given: str | None = None  # the kind of the values returned so far
-        self._doubts = _RowsOrFrames()
+        self._evidence = _AmbiguousEntries()
 
     @property
     def kind(self) -> str:
@@ -68,23 +69,23 @@ class Decoder:
         return self._possible[0]
 
     @property
-    def settled(self) -> bool:
+    def knows_kind(self) -> bool:
         return len(self._possible) == 1
 
     @property
-    def in_doubt(self) -> bool:
+    def is_ambiguous(self) -> bool:
         return self._possible == _ROW_OR_FRAME
 
     def read(self, reader: Reader) -> Value:
         self._narrow(reader)
-        if not self.in_doubt:
+        if not self.is_ambiguous:
             if self._given not in (None, self.kind):
                 raise reader.error(f"this table holds {_PLURALS[self.kind]}, but it began like {_PLURALS[self._given]}")
             self._given = self.kind
         return self._read(reader)
 
     def skip(self, reader: Reader) -> Shape:
-        """Pass a value, by its header alone where that is possible, and give its shape."""
+        """Skip a value, and return its shape. Of a binary matrix, only the header is read."""
         self._narrow(reader)
         if reader.binary and self.kind == "matrix" and not is_sparse(reader):
             header = reader.matrix_header()
@@ -92,16 +93,16 @@ class Decoder:
             return header.rows, header.cols
         return shape_of(self._read(reader))
 
-    def conclude(self) -> None:
-        """End any doubt between rows and frames, as no more values will be seen first."""
-        if self.in_doubt:
-            kind = self._doubts.verdict()
+    def decide_kind(self) -> None:
+        """Choose between dense rows and posteriors by the values so far, or raise an error that asks the user."""
+        if self.is_ambiguous:
+            kind = self._evidence.decide()
             if kind is None:
-                raise self._question()
+                raise self._ambiguity_error()
             self._possible = (kind,)
 
     def resolved(self, value: Value) -> Value:
-        """A value that was read while the kind was in doubt, as it would be read now."""
+        """A dense row that was read while the table was ambiguous, converted to the kind that was decided."""
         if self.kind != "posterior" or not isinstance(value, np.ndarray):
             return value
         labels, weights = value.reshape(-1, 2).T
@@ -109,17 +110,17 @@ class Decoder:
 
     def require_unambiguous(self, columns: int) -> None:
         """Refuse a table that was taken for posteriors, if it also reads as dense rows of this many columns."""
-        if self.kind == "posterior" and self._doubts.concluded and self._doubts.widths == {columns}:
-            raise self._question()
+        if self.kind == "posterior" and self._evidence.is_decided and self._evidence.widths == {columns}:
+            raise self._ambiguity_error()
 
-    def _question(self) -> FormatError:
+    def _ambiguity_error(self) -> FormatError:
         return FormatError(
-            f"{self._name}: targets such as {shown(self._doubts.first)} can be read as dense rows, or as posteriors; "
+            f"{self._name}: targets such as {shown(self._evidence.first)} can be read as dense rows, or as posteriors; "
             "say which, with --targets-type=dense or --targets-type=posterior (a table's kind 'dense' or 'posterior')"
         )
 
     def _narrow(self, reader: Reader) -> None:
-        """Start on a value, and rule out the kinds that it cannot be."""
+        """Consume the next value's header, and rule out the kinds that the value cannot be."""
         reader.read_header()
         if not reader.peek(1):
             raise reader.cut_short("a value")
@@ -131,8 +132,8 @@ class Decoder:
         if not possible:
             raise self._mismatch(reader, found[0])
         self._possible = possible
-        if self.in_doubt:
-            self._doubts.add(reader.peek_line().strip())
+        if self.is_ambiguous:
+            self._evidence.add(reader.peek_line().strip())
 
     def _mismatch(self, reader: Reader, found: str) -> FormatError:
         wanted = self._asked if self._possible == _CHOICES[self._asked] else self.kind
@@ -153,13 +154,13 @@ class Decoder:
         return value
 
 
-class _RowsOrFrames:
+class _AmbiguousEntries:
     """The evidence from entries such as `[ 3 1 ]`, each of which is both a dense row and a frame of a posterior."""
 
     def __init__(self) -> None:
         self.first = b""
         self.widths: set[int] = set()
-        self.concluded = False
+        self.is_decided = False
         self._all_are_probabilities = self._all_sum_to_one = True
 
     def add(self, entry: bytes) -> None:
@@ -169,9 +170,9 @@ class _RowsOrFrames:
         self._all_are_probabilities &= all(0 < weight <= 1 for weight in weights)
         self._all_sum_to_one &= not weights or abs(sum(weights) - 1) < 1e-3
 
-    def verdict(self) -> str | None:
-        """None where either is plausible."""
-        self.concluded = True
+    def decide(self) -> str | None:
+        """The kind that the entries point to, or None if both are plausible."""
+        self.is_decided = True
         if not self._all_are_probabilities:  # a posterior does not list a label to give it no weight
             return "matrix"
         return "posterior" if self._all_sum_to_one or len(self.widths) > 1 else None
@@ -179,22 +180,22 @@ class _RowsOrFrames:
 
 def _refuse_other_kind(reader: Reader, kind: str) -> None:
     if kind == "token" and not reader.binary:
-        return  # any word is one
+        return  # any word is a token
     found = _tagged_kind(reader)
     if reader.binary and reader.peek(1) == b"\4":
         candidates = _binary_candidates(reader)
         if kind in ("ints", "posterior") and len(reader.peek(6)) < 6:
-            return  # empty or cut short, which reading it will show
+            return  # the value is empty or truncated, and its reader will tell which
         found = kind if kind in candidates else candidates[0]
     if found is not None and found != kind:
         raise reader.error(f"this table holds {_PLURALS[found]}, not {_PLURALS[kind]}")
 
 
 def _tagged_kind(reader: Reader) -> str | None:
-    """The kind of a value whose start says what it is."""
+    """The kind of the next value, if it starts with a tag or a magic number."""
     first = reader.peek(1)
     if first == FST_MAGIC[:1] and reader.peek(len(FST_MAGIC)) == FST_MAGIC:
-        reader.binary = True  # which only this says, in a table of FSTs
+        reader.binary = True  # an FST has no binary header of Kaldi's
         return "fst"
     has_tag = first != b"\4" if reader.binary else first == b"<"
     return _KIND_OF_TAG.get(reader.peek_token()) if has_tag else None
@@ -244,7 +245,7 @@ def _text_candidates(text: bytes) -> Kinds:
 
 
 def _is_name(text: bytes) -> bool:
-    """A label such as `alice`, as against a mistyped number or a line of an scp file."""
+    """Whether the text is a label such as `alice`, and not a mistyped number or a line of an scp file."""
     word = decode(text)
     if len(text.split()) != 1 or is_number(word) or is_location(word):
         return False

@@ -80,7 +80,7 @@ class RandomAccessTable(Generic[V]):
         else:
             self._index = ArchiveIndex(specifier, decoder)
         try:
-            decoder.conclude()
+            decoder.decide_kind()
         except FormatError:
             self._index.close(finish=False)
             raise
@@ -128,7 +128,7 @@ class RandomAccessTable(Generic[V]):
         """The shape of a value; for a binary matrix, from its header alone."""
         with self._lock:
             stored = self._stored_key(key)
-            if self._guessed and self.kind == "posterior":  # it may have been indexed as another kind
+            if self._guessed and self.kind == "posterior":  # the index may hold the shape of a dense row
                 return shape_of(self._index.read(stored))
             return self._index.shape(stored)
 
@@ -148,7 +148,7 @@ class RandomAccessTable(Generic[V]):
         return stored
 
     def close(self) -> None:
-        """This waits for a command to finish, and raises if it fails."""
+        """Close the files. If a command gives the table, wait for it, and raise if it fails."""
         self._index.close(finish=True)
 
     def __enter__(self) -> Self:
@@ -179,9 +179,9 @@ class _ScriptIndex:
         if not self._entries:
             raise no_entries(input_name(self._script))
         for key in self._entries:  # look at values until the decoder knows their kind
-            if decoder.settled:
+            if decoder.knows_kind:
                 break
-            with suppress(FormatError):  # reported when the key is asked for
+            with suppress(FormatError):  # a bad value is reported when its key is asked for
                 self.shape(key)
 
     def has(self, key: str) -> bool:

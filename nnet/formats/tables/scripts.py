@@ -32,11 +32,11 @@ class Entry(NamedTuple):
     key: str
     line: int
     location: str
-    range: str | None  # what is inside the brackets
+    range: str | None  # the text inside the brackets, such as `3:5`
 
 
 def read_script(rxfilename: str, allow_pipes: bool | None, of_values: bool = False) -> Iterator[Entry]:
-    """`allow_pipes=None` leaves the choice to NNET_ALLOW_PIPES. `of_values` says that audio would be a mistake."""
+    """A script's entries. `allow_pipes=None` defers to NNET_ALLOW_PIPES. With `of_values`, audio is an error."""
     if allow_pipes is None:
         allow_pipes = os.environ.get("NNET_ALLOW_PIPES", "").lower() in ("1", "true", "yes")
     with open_input(rxfilename) as file:
@@ -85,7 +85,7 @@ def place_of(script: str, entry: Entry) -> str:
 
 
 class Loader:
-    """Fetches the values that entries point to, keeping the latest archives open."""
+    """Fetches the values that a script's entries point to. It keeps the archives that it opened last open."""
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
@@ -96,8 +96,8 @@ class Loader:
             value = self._decoder.read(reader)
         if entry.range is None:
             return value
-        if self._decoder.in_doubt:  # a range means one thing for a row, and another for a frame
-            self._decoder.conclude()
+        if self._decoder.is_ambiguous:  # a range selects other numbers in a dense row than in a posterior
+            self._decoder.decide_kind()
             value = self._decoder.resolved(value)
         return _part(value, _slices(entry.range, shape_of(value)))
 
@@ -131,14 +131,14 @@ class Loader:
 
     @contextmanager
     def _whole_file(self, location: str) -> Iterator[Reader]:
-        """A file or command that should give one value. If it does not, what it is may be the better explanation."""
+        """A reader of a file or command that holds one value. If it holds audio or an archive, the error says so."""
         head = b""
         try:
             with open_input(location) as file:
                 reader = Reader(file, input_name(location), binary=False)
                 head = reader.available(HEAD_SIZE)
                 yield reader
-                # Numeric keys pass for part of a line of integers.
+                # A text archive with numeric keys reads as a line of integers; only its further lines give it away.
                 has_more_lines = self._decoder.kind == "ints" and not reader.binary and not reader.at_end()
         except FormatError:
             kind = describe(head) if head else None

@@ -1,4 +1,4 @@
-"""The values of a table that have parts: egs, chain egs and FSTs. Only a table that holds them imports this."""
+"""The values of a table that have parts: egs, chain egs and FSTs. Imported late, as few tables hold them."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ def kind_of(value: object) -> str | None:
 
 
 def matrices_of(value: Structure) -> list[NnetIo]:
-    """Those whose numbers are not checked as they are read, as supervision and arcs are."""
+    """The matrices of an example, to be checked for NaN. Supervision and arcs are checked as they are read."""
     if isinstance(value, ChainExample):
         return value.inputs
     return value if isinstance(value, list) else []
 
 
 def write(writer: Writer, kind: str, value: Any, compress: bool) -> None:
-    """`value` is of the type that goes with `kind`."""
+    """Write an FST, an example or a chain example, as `kind` says."""
     if kind == "fst":
         write_embedded_fst(writer, value)
     elif kind == "example":

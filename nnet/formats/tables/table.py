@@ -1,4 +1,4 @@
-"""Kaldi's tables of keys and values: read in order, read by key, and written."""
+"""Kaldi's tables of keys and values: reading one in order, and writing one. random_access.py reads by key."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def read_table(
 def _checked(entries: Entries[Value], decoder: Decoder, name: str, finite: bool) -> Entries[Value]:
     is_empty = True
     with closing(entries):
-        for key, value in _without_doubt(entries, decoder):
+        for key, value in _disambiguated(entries, decoder):
             if finite:
                 with located(f"{name}: key '{key}'"):
                     require_finite(value)
@@ -94,8 +94,8 @@ def _checked(entries: Entries[Value], decoder: Decoder, name: str, finite: bool)
         raise no_entries(name)
 
 
-def _without_doubt(entries: Entries[Value], decoder: Decoder) -> Iterator[tuple[str, Value]]:
-    """Hold entries back while they can be read two ways. Each of those is a single row."""
+def _disambiguated(entries: Entries[Value], decoder: Decoder) -> Iterator[tuple[str, Value]]:
+    """Hold entries back until the table's kind is known. Each ambiguous entry is one row, so little is held."""
     held: list[tuple[str, Value]] = []
 
     def released() -> Iterator[tuple[str, Value]]:
@@ -104,12 +104,12 @@ def _without_doubt(entries: Entries[Value], decoder: Decoder) -> Iterator[tuple[
         held.clear()
 
     for entry in entries:
-        if decoder.in_doubt:
+        if decoder.is_ambiguous:
             held.append(entry)
         else:
             yield from released()
             yield entry
-    decoder.conclude()
+    decoder.decide_kind()
     yield from released()
 
 
@@ -157,7 +157,7 @@ class TableWriter:
             elif self._script_name:
                 self._require_addressable()
                 self._script = stack.enter_context(open_output(self._script_name))
-            if self._archive_name:  # opened last, so that it is in place before the script that points into it
+            if self._archive_name:  # the archive is opened last, so that it is in place before its script is
                 self._archive = stack.enter_context(open_output(self._archive_name))
             self._stack = stack.pop_all()
 
@@ -169,7 +169,7 @@ class TableWriter:
             raise ConfigError(f"{self.name}: ark,scp needs two different files")
 
     def write(self, key: str, value: Value | ArrayLike) -> None:
-        """A failure here closes the table, and leaves its files as they were."""
+        """Add an entry. A failure closes the table, and leaves its files as they were."""
         if self._closed:
             raise FormatError(f"{self.name}: the table is closed")
         self._closed = True  # unless the block below gets to its end
@@ -216,7 +216,8 @@ class TableWriter:
     ) -> None:
         self._closed = True
         if isinstance(error, OSError):
-            # It is the caller's, since `write` reports its own. Give the files up without blaming them for it.
+            # An OSError comes from the caller's code, as `write` raises FormatError. Discard the files without
+            # passing it to `open_output`, which would report it as a failure to write.
             self._stack.__exit__(GeneratorExit, GeneratorExit(), None)
         else:
             self._stack.__exit__(error_type, error, traceback)

@@ -25,7 +25,7 @@ ArrayKind = Literal["matrix", "vector", "ints"]
 KINDS = ("matrix", "vector", "ints", "posterior", "token", "example", "chain", "fst", "dense", "auto")
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_SHORT_INTS = re.compile(rb"(?:\s*+-?\d{1,9}+(?!\S))*+\s*")  # which all fit in 32 bits
+_SHORT_INTS = re.compile(rb"(?:\s*+-?\d{1,9}+(?!\S))*+\s*")  # a line of integers that surely fit in 32 bits
 
 
 def check_kind(kind: str) -> None:
@@ -96,7 +96,7 @@ def require_finite(value: Value) -> None:
 
 
 def read_finite(read: Callable[[Path], Array], path: Path) -> Array:
-    """What `read_matrix` or `read_vector` gives, if it passes `require_finite`."""
+    """Read a file with `read_matrix` or `read_vector`, and refuse NaN and infinity in it."""
     array = read(path)
     with located(str(path)):
         require_finite(array)
@@ -147,7 +147,7 @@ def require_word(word: object, what: str) -> None:
 
 
 def write_value(file: BinaryIO, binary: bool, kind: str, value: Any, compress: bool) -> None:
-    """`value` is of the type that goes with `kind`; for an array, anything that numpy can make one of."""
+    """Write a value of this kind. A matrix or vector may be anything that numpy can convert to an array."""
     needs_header = kind not in ("token", "fst")  # a token is always text, and a binary FST has a header of its own
     writer = Writer.open(file, binary) if needs_header else Writer(file, binary)
     if kind == "token":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,16 +16,17 @@ from nnet.scalars import to_int
 
 T = TypeVar("T")
 D = TypeVar("D")
+Number = TypeVar("Number", int, float)
 
 _REQUIRED = object()
 _FIRST = re.compile(r"\s*+([^\s=]++)(?!=)")
 _KEY = re.compile(r"\s*+([^\W\d][\w.-]*+)=")
-_NEXT_KEY = re.compile(r"\s[^\s=]*+=")  # a plain value runs up to here
+_NEXT_KEY = re.compile(r"\s[^\s=]*+=")  # an unquoted value runs up to the next key
 
 
 @dataclass
 class ConfigLine:
-    """One parsed line. Its reader takes each key that it knows, and `finish` refuses the rest."""
+    """One parsed line. The code that reads it calls `take` for each key that it knows; `finish` refuses the rest."""
 
     first: str = ""
     values: dict[str, str] = field(default_factory=dict)
@@ -49,7 +51,7 @@ class ConfigLine:
         return line
 
     def _value_at(self, start: int, key: str) -> tuple[str, int]:
-        """The value that starts there, and where it ends."""
+        """The value that starts at this position in the text, and the position after it."""
         text = self.text
         if text.startswith(("'", '"'), start):
             if (end := text.find(text[start], start + 1)) < 0:
@@ -93,6 +95,18 @@ class ConfigLine:
         return ConfigError(f"{self.place}: {cause}" if self.place else cause)
 
 
+def within(convert: Callable[[str], Number], low: int, high: float = math.inf) -> Callable[[str], Number]:
+    """A converter for `ConfigLine.take` that also refuses a number outside this range."""
+
+    def checked(text: str) -> Number:
+        if not low <= (value := convert(text)) <= high:
+            bounds = f"a number from {low} to {high}" if high < math.inf else f"at least {low}"
+            raise ValueError(f"expected {bounds}")
+        return value
+
+    return checked
+
+
 def to_ints(text: str) -> list[int]:
     try:
         return [to_int(word) for word in re.split("[,:]", text) if word.strip()]
@@ -101,7 +115,7 @@ def to_ints(text: str) -> list[int]:
 
 
 def parse_config(text: str, name: str, folder: Path | None = None) -> list[ConfigLine]:
-    """The lines that are left without comments and blanks."""
+    """The parsed lines of a config, without its comments and blank lines."""
     lines = []
     for number, line in numbered_lines(text.removeprefix("\ufeff")):
         if content := line.partition("#")[0].strip():

@@ -33,10 +33,10 @@ def set_test_mode(network: Graph) -> None:
 
 def collapsed(network: AnyGraph) -> AnyGraph:
     """A network for inference, which shares the components that it does not merge."""
-    twin = type(network)(network.nodes.values(), network.components, network.device)
-    twin.priors = network.priors
-    collapse(twin)
-    return twin
+    merged = type(network)(network.nodes.values(), network.components, network.device)
+    merged.priors = network.priors
+    collapse(merged)
+    return merged
 
 
 def collapse(network: Graph) -> None:
@@ -96,7 +96,7 @@ def _merged(first: Component, second: Component) -> Component | None:
 
 
 def _only_scales(component: Component) -> TypeGuard[FixedScaleComponent]:
-    """A subclass counts unless it computes something else."""
+    """Whether it is a FixedScaleComponent, or a subclass that computes the same function."""
     definers = (defining_class(type(component), method) for method in ("function", "propagate"))
     return isinstance(component, FixedScaleComponent) and all(
         issubclass(FixedScaleComponent, each) for each in definers
@@ -111,7 +111,9 @@ def _scaled(affine: TrainedAffine, scales: np.ndarray) -> Component:
 
 
 def _product(first: LinearMap, second: LinearMap) -> Component:
-    """The second reads the first at several offsets, with a block of weights B_k for each. With first(x) = A x + a,
+    """The affine component that does the work of two.
+
+    The second reads the first at several offsets k, with a block of weights B_k for each. With first(x) = A x + a,
 
     sum_k B_k (A x_k + a) + b  =  sum_k (B_k A) x_k  +  (sum_k B_k a + b).
     """

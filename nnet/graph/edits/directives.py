@@ -6,7 +6,6 @@ Each reads all the keys of its line before it changes anything, so that a misspe
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -18,7 +17,7 @@ from nnet.components.contract.protocols import HasDropout
 from nnet.components.families.affine import FixedAffineComponent
 from nnet.errors import ConfigError, located, suggest
 from nnet.formats.io.files import input_name, numbered_lines, read_text
-from nnet.formats.text.config import ConfigLine, parse_config
+from nnet.formats.text.config import ConfigLine, parse_config, within
 from nnet.formats.text.quoting import shown
 from nnet.graph.edits import low_rank, rewriting
 from nnet.graph.edits.rewriting import TrainedAffine
@@ -27,18 +26,17 @@ from nnet.graph.nodes import to_name
 from nnet.scalars import to_bool, to_float, to_int
 
 T = TypeVar("T")
-Number = TypeVar("Number", int, float)
 
 log = logging.getLogger("nnet")
 
 
 def parse_edits(text: str) -> list[ConfigLine]:
-    """As in Kaldi's --edits, a semicolon is a line end."""
+    """The directives in a text. As in Kaldi's --edits, a semicolon ends a line."""
     return parse_config(text.replace(";", "\n"), "edits")
 
 
 def read_edits(rxfilename: str | Path) -> list[ConfigLine]:
-    """A file's lines may hold several directives too, but a comment runs to the end of its line."""
+    """The directives in a file. Semicolons separate them here too, but a comment runs to the end of its line."""
     edits = []
     for number, line in numbered_lines(read_text(rxfilename)):
         directives = line.partition("#")[0].split(";")
@@ -56,7 +54,7 @@ def apply_edits(network: Graph, lines: Iterable[ConfigLine]) -> None:
 
 def _set_learning_rate(network: Graph, line: ConfigLine) -> None:
     pattern = line.take("name", str, "*")
-    rate = line.take("learning-rate", _within(to_float, 0))
+    rate = line.take("learning-rate", within(to_float, 0))
     line.finish()
     for component in _matching(pattern, network.updatable(), "trained component", line).values():
         component.set_learning_rate(rate)
@@ -64,7 +62,7 @@ def _set_learning_rate(network: Graph, line: ConfigLine) -> None:
 
 def _set_learning_rate_factor(network: Graph, line: ConfigLine) -> None:
     pattern = line.take("name", str, "*")
-    factor = line.take("learning-rate-factor", _within(to_float, 0))
+    factor = line.take("learning-rate-factor", within(to_float, 0))
     line.finish()
     for component in _matching(pattern, network.updatable(), "trained component", line).values():
         component.learning_rate_factor = _as_stored(factor)
@@ -72,7 +70,7 @@ def _set_learning_rate_factor(network: Graph, line: ConfigLine) -> None:
 
 def _set_dropout_proportion(network: Graph, line: ConfigLine) -> None:
     pattern = line.take("name", str, "*")
-    proportion = line.take("proportion", _within(to_float, 0, 1))
+    proportion = line.take("proportion", within(to_float, 0, 1))
     line.finish()
     dropouts = {name: each for name, each in network.components.items() if isinstance(each, HasDropout)}
     for component in _matching(pattern, dropouts, "dropout component", line).values():
@@ -126,7 +124,7 @@ def _convert_to_fixed_affine(network: Graph, line: ConfigLine) -> None:
 
 def _reduce_rank(network: Graph, line: ConfigLine) -> None:
     pattern = line.take("name", str)
-    rank = line.take("rank", _within(to_int, 1))
+    rank = line.take("rank", within(to_int, 1))
     line.finish()
     low_rank.reduce_rank(network, _matching_affines(pattern, network, line), rank)
 
@@ -134,7 +132,7 @@ def _reduce_rank(network: Graph, line: ConfigLine) -> None:
 def _apply_svd(network: Graph, line: ConfigLine) -> None:
     pattern = line.take("name", str)
     rank = line.take("bottleneck-dim", to_int, -1)
-    energy = line.take("energy-threshold", _within(to_float, -1, 1), -1.0)
+    energy = line.take("energy-threshold", within(to_float, -1, 1), -1.0)
     shrinkage = line.take("shrinkage-threshold", to_float, 1.0)
     line.finish()
     if rank <= 0 and energy <= 0:
@@ -174,18 +172,6 @@ def _matching(pattern: str, candidates: Mapping[str, T], kind: str, line: Config
 def _matching_affines(pattern: str, network: Graph, line: ConfigLine) -> dict[str, TrainedAffine]:
     affines = {name: each for name, each in network.components.items() if rewriting.is_trained_affine(each)}
     return _matching(pattern, affines, "affine component", line)
-
-
-def _within(convert: Callable[[str], Number], low: float, high: float = math.inf) -> Callable[[str], Number]:
-    def checked(text: str) -> Number:
-        value = convert(text)
-        if value < low:
-            raise ValueError(f"expected at least {low:g}")
-        if value > high:
-            raise ValueError(f"expected at most {high:g}")
-        return value
-
-    return checked
 
 
 def _as_stored(value: float) -> float:

@@ -78,7 +78,7 @@ def _larger_than(rank: int, affines: dict[str, TrainedAffine]) -> dict[str, Trai
 
 
 def _factors(affine: TrainedAffine, svd: Svd) -> tuple[Component, Component]:
-    """Each gets the square roots of the singular values. The ranks of their natural gradient are Kaldi's."""
+    """The two factors, each with the square roots of the singular values, and Kaldi's natural-gradient ranks."""
     roots = np.sqrt(svd.values)
     first = LinearComponent(matrix=roots[:, None] * svd.right, rank_in=40, rank_out=80, device=affine.device)
     second = NaturalGradientAffineComponent(

@@ -16,7 +16,7 @@ TrainedAffine: TypeAlias = AffineComponent | NaturalGradientAffineComponent
 
 
 def is_trained_affine(component: Component) -> TypeGuard[TrainedAffine]:
-    """What Kaldi's rewrites take for affine. A subclass counts unless it computes something else."""
+    """Whether Kaldi's edits treat the component as affine. A subclass counts if it computes the same function."""
     return isinstance(component, TrainedAffine) and component.is_plain
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from nnet import limits
 from nnet.formats.text.config import to_ints
-from nnet.xconfig.dense import activation
+from nnet.xconfig.families.dense import activation
 from nnet.xconfig.layer import Defaults, Layer, layer_type, unset
 from nnet.xconfig.parts import LayerStep, Settings, Signal, keep, resize, total
 
@@ -55,9 +55,8 @@ def _given_kernel(layer: Layer) -> Settings:
     for key in ("height-offsets", "time-offsets"):
         layer.require(bool(layer[key]), f"{layer.line.first} needs {key}=")
     for key in layer.pick(keys):
-        layer.require(
-            all(a < b for a, b in pairwise(layer.line.take(key, to_ints))), f"{key} must be in increasing order"
-        )
+        offsets = layer.line.take(key, to_ints)
+        layer.require(all(a < b for a, b in pairwise(offsets)), f"{key} must be in increasing order")
     span = layer.positive("height-out") * layer.positive("height-subsample-out")
     most, least = layer["height-in"], layer["height-in"] - len(to_ints(layer["height-offsets"]))
     layer.require(
@@ -92,9 +91,8 @@ def convolution(layer: Layer) -> Signal:
     signal, height = layer.input, layer["height-in"]
     for word in layer.words:
         if word == "conv":
-            step = _convolve(
-                layer, signal, height, layer["height-out"], layer.positive("num-filters-out"), _given_kernel(layer)
-            )
+            filters = layer.positive("num-filters-out")
+            step = _convolve(layer, signal, height, layer["height-out"], filters, _given_kernel(layer))
             signal, height = layer.add(word, step), layer["height-out"]
         elif word in ("renorm", "dropout"):
             signal = layer.add(word, activation(layer, word, signal))
@@ -104,7 +102,7 @@ def convolution(layer: Layer) -> Signal:
 
 
 def _kernel(height_period: int, time_period: int) -> Settings:
-    """3 by 3 with these spacings, or 1 by 1 where they are 0."""
+    """The offsets of a 3 by 3 kernel with these spacings, or of a 1 by 1 kernel if both are 0."""
     periods = {"height-offsets": height_period, "time-offsets": time_period}
     return {key: f"{-period},0,{period}" if period else "0" for key, period in periods.items()}
 
@@ -134,9 +132,8 @@ def residual_block(layer: Layer) -> Signal:
         layer["num-filters"] in (-1, filters), f"num-filters={layer['num-filters']}, but the input has {filters}"
     )
     bypass = layer.choice("bypass-source", "noop input relu batchnorm")
-    for n, (count, kernel) in enumerate(
-        _stages(layer, filters, layer.positive("height-period"), layer["time-period"]), 1
-    ):
+    stages = _stages(layer, filters, layer.positive("height-period"), layer["time-period"])
+    for n, (count, kernel) in enumerate(stages, 1):
         signal = _relu(layer, n, signal, height)
         signal = layer.add(f"batchnorm{n}", _per_filter(layer, "batchnorm", signal, height))
         signal = layer.add(f"conv{n}", _convolve(layer, signal, height, height, count, kernel))
@@ -148,7 +145,7 @@ def residual_block(layer: Layer) -> Signal:
 
 
 def _block_heights(layer: Layer) -> tuple[int, int]:
-    """Of the input and the output. `height` gives both."""
+    """The heights of a block's input and output. The option `height` gives both."""
     if layer["height-in"] == layer["height-out"] == -1:
         _input_filters(layer, "height")
         return layer["height"], layer["height"]
@@ -206,9 +203,8 @@ def combine_feature_maps(layer: Layer) -> Signal:
     layer.require(
         dim <= limits.MAX_INLINE, f"the input's dimension, {dim}, is past this layer's limit of {limits.MAX_INLINE}"
     )
-    # Each image's columns as [height, filters]. Side by side, they are the output's.
+    # Each image's columns as [height, filters]. Side by side, they give the output's columns in order.
     images = np.split(np.arange(dim), height * np.cumsum(counts[:-1]))
     columns = np.hstack([image.reshape(height, count) for image, count in zip(images, counts)]).ravel().tolist()
-    return layer.add(
-        "", LayerStep("PermuteComponent", layer.input, dim, ({"column-map": ",".join(map(str, columns))},))
-    )
+    column_map = {"column-map": ",".join(map(str, columns))}
+    return layer.add("", LayerStep("PermuteComponent", layer.input, dim, (column_map,)))

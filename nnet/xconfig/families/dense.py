@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from nnet import limits
+from nnet.xconfig.families.single import OUTPUT, add_output
 from nnet.xconfig.layer import Defaults, Layer, layer_type, unset
 from nnet.xconfig.parts import LayerStep, Settings, Signal, affine, batchnorm, keep, linear, resize, scaled, total
-from nnet.xconfig.single import OUTPUT, add_output
 
 # A word of a layer's keyword -> its component, and the options that the component takes if the layer has them.
 _ACTIVATIONS = {
@@ -110,7 +110,7 @@ _FLOATING = {"orthonormal-constraint": -1.0}  # semi-orthogonal, at whatever sca
 
 
 def _time_offsets(layer: Layer) -> tuple[Settings, Settings]:
-    """Of the two factors of a TDNN-F layer."""
+    """The time offsets of the two factors of a TDNN-F layer."""
     context = layer.choice("context", "default left-only shift-left none")
     stride = 0 if context == "none" else layer.between("time-stride", -limits.MAX_CONTEXT, limits.MAX_CONTEXT)
     back, ahead = (f"{-stride},0", f"0,{stride}") if stride else ("0", "0")

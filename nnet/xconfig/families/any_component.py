@@ -17,14 +17,14 @@ _INPUT_DIM_KEYS = ("input-dim", "dim")
 
 
 def component_layer_type(line: ConfigLine) -> LayerType:
-    """Its options are whatever the line gives, since only the component knows which it takes."""
+    """The layer type for one line. It accepts all of the line's keys, and leaves the component to check them."""
     given = [key for key in line.values if key != "name"]
     return LayerType(_add_component, {"type": "", **dict.fromkeys(given, ""), **INPUT})
 
 
 @dataclass
 class _SelfFillingLine(ConfigLine):
-    """Gives the input's dimension to a component that takes it by a key that the line lacks."""
+    """A config line that answers with the input's dimension when the component asks for a missing dim or input-dim."""
 
     input_dim: int = 0
 
@@ -35,7 +35,7 @@ class _SelfFillingLine(ConfigLine):
 
 
 def _add_component(layer: Layer) -> Signal:
-    """The component is made once here, to learn which key takes its input's dimension, and that of its output."""
+    """Add the component. A throwaway one is built first, to learn its dimension's key and its output's dimension."""
     layer.require(bool(layer["type"]), f"{COMPONENT_LAYER} needs type=")
     settings = {key: value for key, value in layer.options.items() if key != "input"}
     line = _SelfFillingLine("component", settings, folder=layer.line.folder, input_dim=layer.input.dim)

@@ -10,9 +10,19 @@ Nodes and components have the names that Kaldi gives them, as in `layer.add(NODE
 
 from __future__ import annotations
 
+from nnet.xconfig.families.recurrent import (
+    GATED,
+    PROJECTED,
+    diagonal,
+    dims,
+    past,
+    sigmoid_gate,
+    squash,
+    truncation,
+    weights,
+)
 from nnet.xconfig.layer import Defaults, Layer, layer_type
 from nnet.xconfig.parts import LayerStep, Signal, append, batchnorm, keep, product, scaled, total
-from nnet.xconfig.recurrent import GATED, PROJECTED, diagonal, dims, past, sigmoid_gate, squash, truncation, weights
 
 _PROJECTED: Defaults = {**GATED, **PROJECTED}
 _NORM: Defaults = {**_PROJECTED, "dropout-proportion": -1.0, "dropout-per-frame": True}
@@ -28,7 +38,7 @@ def _gate(layer: Layer, name: str, matrix: str, state: Signal, dim: int) -> Sign
 
 
 def _blend(layer: Layer, z: Signal, candidate: Signal, old: Signal) -> Signal:
-    """y, from h before its tanh."""
+    """Add y = (1 - z) h + z y'. `candidate` is h before its tanh, and `old` is y'."""
     h = layer.add("h_t", squash(layer, "TanhComponent", candidate), "h")
     one_minus_z = total(scaled(-1, z), Signal(f"Const(1, {z.dim})", z.dim))
     terms = layer.add("y1_t", product(h, one_minus_z), "y1"), layer.add("y2_t", product(old, z), "y2")
@@ -36,7 +46,7 @@ def _blend(layer: Layer, z: Signal, candidate: Signal, old: Signal) -> Signal:
 
 
 def _reset_cell(layer: Layer, state: Signal, old: Signal) -> Signal:
-    """y, in a cell with a reset gate. `state` is s', and `old` is y'."""
+    """Add a cell with a reset gate, and return its y. `state` is s', and `old` is y'."""
     z = _gate(layer, "z", "W_z.xs_z", state, old.dim)
     r = _gate(layer, "r", "W_z.xs_r", state, state.dim)
     reset = layer.add("h1_t", product(r, state), "h1")
@@ -47,14 +57,14 @@ def _reset_cell(layer: Layer, state: Signal, old: Signal) -> Signal:
 
 
 def _feed_back(layer: Layer, signal: Signal, renorm: str = "") -> Signal:
-    """The node s. In a `norm` layer it comes through the node `renorm`."""
+    """Add the recurrent state s. A `norm` layer normalizes it first, in the node that `renorm` names."""
     if "norm" in layer.words:
         signal = layer.add(renorm, keep("NormalizeComponent", signal, _UNIT_RMS), "renorm")
     return layer.add("s_t", truncation(layer, signal), "s_r")
 
 
 def _project(layer: Layer, source: Signal, matrix: str, output: str, unnormalized: str) -> Signal:
-    """The projection. Its node is `output`, unless batch norm follows and takes that name."""
+    """Add the projection. Its node is `output`, unless batch norm follows and takes that name."""
     _, _, dim = dims(layer)
     node = unnormalized if "norm" in layer.words else output
     return layer.add(node, weights(layer, source, dim), matrix)
@@ -104,7 +114,7 @@ def opgru(layer: Layer) -> Signal:
 
 
 def _fast_gates(layer: Layer, second: str, ending: str, state: Signal, dim: int) -> tuple[Signal, Signal, Signal]:
-    """z, the `second` gate with `dim` columns, and the input's share of h."""
+    """Add the three inputs of a fused cell: z, the `second` gate (r or o) of `dim` columns, and the term W x of h."""
     cell, _, _ = dims(layer)
     z = _gate(layer, "z", f"W_z.{ending}", state, cell)
     other = _gate(layer, second, f"W_{second}.{ending}", state, dim)
@@ -114,7 +124,7 @@ def _fast_gates(layer: Layer, second: str, ending: str, state: Signal, dim: int)
 
 
 def _fused_cell(layer: Layer, suffix: str, kind: str, source: Signal, shape: dict[str, int]) -> Signal:
-    """The component gives [h, y]; the node `suffix` is y."""
+    """Add the fused component, whose output is [h, y], and return y as the node `suffix`."""
     cell = shape["cell-dim"]
     step = LayerStep(kind, source, 2 * cell, (shape, layer.nested("gru-nonlinearity-options")))
     return layer.columns(suffix, layer.add("gru_nonlin_t", step, "gru_nonlin"), cell, cell)

@@ -23,7 +23,7 @@ PROJECTED: Defaults = {"recurrent-projection-dim": -1, "non-recurrent-projection
 
 
 def dims(layer: Layer) -> tuple[int, int, int]:
-    """Of the cell, of what is fed back, and of the output. With no projection all three are the cell's."""
+    """The dimensions of the cell, the recurrent state and the output. With no projection, all three are equal."""
     if "recurrent-projection-dim" not in layer.options:
         cell = layer.width("cell-dim")
         return cell, cell, cell
@@ -62,14 +62,14 @@ def weights(layer: Layer, source: Signal, dim: int) -> LayerStep:
 
 
 def diagonal(layer: Layer, source: Signal, regularized: bool) -> LayerStep:
-    """A trained scale for each column, drawn from N(0, 1) unless the options say anything about how."""
+    """A trained scale for each column, drawn from N(0, 1) unless the options give a mean or a deviation."""
     given = layer.nested("ng-per-element-scale-options")
     start = {} if given.keys() & {"param-mean", "param-stddev"} else {"param-mean": 0.0, "param-stddev": 1.0}
     return keep("NaturalGradientPerElementScaleComponent", source, given, start, layer.l2() if regularized else {})
 
 
 def squash(layer: Layer, kind: str, source: Signal) -> LayerStep:
-    """A sigmoid or tanh."""
+    """A sigmoid or tanh component, with the layer's self-repair."""
     scale = layer.between("self-repair-scale-nonlinearity", 0, 1)
     return keep(kind, source, {"self-repair-scale": round(scale, 10)})  # Kaldi's script prints ten decimals
 
@@ -82,7 +82,7 @@ def has_dropout(layer: Layer) -> bool:
 
 
 def sigmoid_gate(layer: Layer, gate: str, source: Signal, undropped: str, dropout: str) -> Signal:
-    """The node `GATE_t`. With dropout, the sigmoid's node is `undropped`, and the component `dropout` follows it."""
+    """Add the node `GATE_t`. With dropout, the sigmoid's node is `undropped`, and the component `dropout` is next."""
     step = squash(layer, "SigmoidComponent", source)
     if not has_dropout(layer):
         return layer.add(f"{gate}_t", step, component=gate)

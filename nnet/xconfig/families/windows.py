@@ -1,4 +1,4 @@
-"""Layers that summarize a window of frames: statistics and attention."""
+"""Layers that summarize a window of frames: statistics pooling and attention."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 
 from nnet import limits
 from nnet.errors import ConfigError
-from nnet.xconfig.dense import activation
+from nnet.xconfig.families.dense import activation
 from nnet.xconfig.layer import Defaults, Layer, layer_type
 from nnet.xconfig.parts import LayerStep, Signal, affine
 

@@ -9,9 +9,7 @@ Nodes and components have the names that Kaldi gives them, as in `layer.add(NODE
 
 from __future__ import annotations
 
-from nnet.xconfig.layer import Defaults, Layer, layer_type
-from nnet.xconfig.parts import LayerStep, Signal, append, batchnorm, keep, linear, product, total
-from nnet.xconfig.recurrent import (
+from nnet.xconfig.families.recurrent import (
     GATED,
     PROJECTED,
     RECURRENT,
@@ -24,6 +22,8 @@ from nnet.xconfig.recurrent import (
     truncation,
     weights,
 )
+from nnet.xconfig.layer import Defaults, Layer, layer_type
+from nnet.xconfig.parts import LayerStep, Signal, append, batchnorm, keep, linear, product, total
 
 _LSTM: Defaults = {"l2-regularize": 0.0, "decay-time": -1.0}
 _FAST: Defaults = {
@@ -39,7 +39,7 @@ def _output(layer: Layer, suffix: str, signal: Signal) -> Signal:
 
 
 def _cell(layer: Layer, cell: int, recurrent: int) -> Signal:
-    """The unfused cell, as far as m."""
+    """Add a cell that is built from small components, and return its m."""
     inputs = append(layer.input, past(layer, "r_t", recurrent))
     old_c = past(layer, "c_t", cell)
     c = layer.add("c_t", truncation(layer, total(layer.own("c1_t", cell), layer.own("c2_t", cell))), "c")
@@ -84,28 +84,27 @@ def lstmp(layer: Layer) -> Signal:
 
 
 def _fused_cell(layer: Layer, gates: Signal) -> Signal:
-    """The node that holds [c, m], given the four gates before their nonlinearities."""
+    """Add the fused component, whose output is [c, m]. `gates` are the four gates before their nonlinearities."""
     cell = gates.dim // 4
     sources = [gates, past(layer, "c_trunc", cell)]
     if has_dropout(layer):  # the mask has no input, which Kaldi writes as a node that reads itself
         mask = {"output-dim": 3}, layer.pick("dropout-proportion")
-        sources.append(
-            layer.add("dropout_mask", LayerStep("DropoutMaskComponent", layer.own("dropout_mask", 3), 3, mask))
-        )
+        step = LayerStep("DropoutMaskComponent", layer.own("dropout_mask", 3), 3, mask)
+        sources.append(layer.add("dropout_mask", step))
     dropout = {"use-dropout": has_dropout(layer)} if "dropout-proportion" in layer.options else {}
     settings = {"cell-dim": cell}, dropout, layer.nested("lstm-nonlinearity-options"), layer.l2()
     return layer.add("lstm_nonlin", LayerStep("LstmNonlinearityComponent", append(*sources), 2 * cell, settings))
 
 
 def _feed_back(layer: Layer, name: str, state: Signal, cell: int) -> None:
-    """Truncate `state`, which is [c, `name`], and split it for the next step."""
+    """Pass `state`, which is [c, m] or [c, r], through gradient truncation, and split it for the next time step."""
     both = layer.add(f"c{name}_trunc", truncation(layer, state))
     layer.columns("c_trunc", both, 0, cell)
     layer.columns(f"{name}_trunc", both, cell, both.dim - cell)
 
 
 def _unprojected(layer: Layer, gates: Signal) -> Signal:
-    """A fused cell that feeds m itself back."""
+    """Add a fused cell with no projection, so that m itself is fed back, and return m."""
     cell, state = gates.dim // 4, _fused_cell(layer, gates)
     layer.columns("c", state, 0, cell, spare=True)
     m = layer.columns("m", state, cell, cell)
@@ -126,9 +125,8 @@ def bottleneck_lstm(layer: Layer) -> Signal:
     """A fast LSTM whose matrix is factorized through `bottleneck-dim`, then batch norm."""
     cell, given = layer.width("cell-dim"), layer.nested("ng-affine-options")
     inputs = append(layer.input, past(layer, "m_trunc", cell, layer["self-scale"]))
-    signal = layer.add(
-        "W_all_a", linear(inputs, layer.positive("bottleneck-dim"), layer.pick("orthonormal-constraint"), given)
-    )
+    narrowing = linear(inputs, layer.positive("bottleneck-dim"), layer.pick("orthonormal-constraint"), given)
+    signal = layer.add("W_all_a", narrowing)
     signal = layer.add("W_all_b", linear(signal, 4 * cell, given, layer.l2()))
     gates = layer.add("W_all_b_so", keep("ScaleAndOffsetComponent", signal, {"max-change": 0.75}))
     return layer.add("m_batchnorm", batchnorm(_unprojected(layer, gates)))
