@@ -87,10 +87,9 @@ class MatchedCorpus:
         return Counter(word for utterance in self.utterances for word in utterance.unknown_words)
 
     def pronounce(self) -> None:
-        """Look up all the words in one go. A word that the graph names, but cannot say, becomes unknown."""
+        """Look up the pronunciations. A word that the graph names, but cannot say, becomes unknown."""
         spellings = {word.spelling for utterance in self.utterances for word in utterance.words}
-        parts = sorted({part for spelling in spellings for part in spelling})
-        known = self.language.look_up([*parts, *self.language.stock_words])
+        known = self.language.look_up(part for spelling in spellings for part in spelling)
         mute = {spelling for spelling in spellings if not all(part in known for part in spelling)}
         for utterance in self.utterances:
             utterance.words[:] = [

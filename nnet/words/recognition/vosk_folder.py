@@ -43,7 +43,7 @@ def write_vosk_folder(folder: ModelFolder, out: Path, grammar_words: Mapping[str
     if graph.name == "HCLr.fst" and not links["graph/disambig_tid.int"]:
         raise FormatError(f"{graph.parent}: it has HCLr.fst, but not the disambig_tid.int that Vosk needs with it")
     if front_end.features.pitch:
-        texts["conf/pitch.conf"] = front_end.features.pitch.as_conf()
+        texts["conf/pitch.conf"] = front_end.features.pitch.as_conf() + "--delta-pitch-noise-stddev=0\n"
     if extractor := front_end.extractor:
         files, splice = extractor.files, extractor.splice
         links["ivector/final.ie"], links["ivector/final.dubm"] = files.ivector_extractor, files.diag_ubm
