@@ -143,6 +143,9 @@ def test_aligning_nothing_is_an_error_that_leaves_the_output_alone(cli, tmp_path
     (tmp_path / "tiny.txt").write_text("dog")
     (out := tmp_path / "out.ctm").write_text("earlier")
     assert "no word could be aligned" in cli("align", MODEL, tmp_path, out, status=1).err
+    write_corpus(tmp_path, 1, seed=1)
+    (tmp_path / "s1u000.txt").write_text("zebra quagga")
+    assert "no word could be aligned" in cli("align", MODEL, tmp_path, out, status=1).err
     assert out.read_text() == "earlier"
 
 

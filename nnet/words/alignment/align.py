@@ -54,8 +54,9 @@ def align(
         corpus.warn_of_unknown_words()
         corpus.warn_of_untranscribed()
         alignments = list(Aligner(corpus).align_all(corpus.utterances))
-    if not any(each.found_words() for each in alignments):
-        cause = "the transcripts are of other audio or too long for it, or the model cannot follow this speech"
+    pairs = (pair for each, given in zip(alignments, corpus.utterances) for pair in zip(each.words, given.words))
+    if not any(timed.start is not None and word.spelling for timed, word in pairs):
+        cause = "the model lacks the words, the text is of other audio or too long for it, or the speech is too unclear"
         raise ConfigError(f"{data}: no word could be aligned: {cause}")
     if output:
         output.write(alignments)

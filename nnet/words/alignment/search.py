@@ -52,6 +52,49 @@ def _filler_arcs(source: Array, target: Array, cost: float) -> _Arcs:
     return _Arcs(source, target, np.full(len(source), -1), np.full(len(source), cost))
 
 
+class _Text:
+    """A transcript's graph, with the places where a path can leave it and come back."""
+
+    def __init__(self, graph: TranscriptGraph) -> None:
+        fst, num_ends = graph.fst, len(graph.phone)
+        self.arcs = arcs = _Arcs(fst.source, fst.nextstate, fst.ilabel - 1, fst.weight)
+        phone_end = np.arange(fst.num_states)  # for each state, the one at which its phone ends
+        leaving_loops = arcs.select((arcs.source >= num_ends) & (arcs.target < num_ends))
+        phone_end[leaving_loops.source] = leaving_loops.target
+        word = graph.word[phone_end]
+        self.word, self.phone = word, graph.phone[phone_end]  # by state
+
+        into_silence = arcs.select((arcs.source < num_ends) & (word[arcs.target] == NO_WORD))
+        self.boundary = np.maximum(word, 0)  # by state, the last one that it has reached
+        self.boundary[into_silence.target] = word[into_silence.source] + 1
+
+        # A path leaves where a word or a silence has ended, and comes back as it would after a silence.
+        self.exits = exits = np.union1d(into_silence.source, np.flatnonzero(graph.word == NO_WORD))
+        self.exit_boundary = np.where(word[exits] == NO_WORD, self.boundary[exits], word[exits] + 1)
+        self.starts_word = (word[arcs.target] != NO_WORD) & (word[arcs.source] != word[arcs.target])  # by arc
+        self.entries = arcs.select(self.starts_word & (word[arcs.source] == NO_WORD) & (arcs.source != fst.start))
+
+    def with_fillers(self, gaps: Array, unknowns: Array, has_unknown: Array) -> _Arcs:
+        """All the arcs, by target, given each boundary's two filler states and whether it has unknown words."""
+        word, exits, entries = self.word, self.exits, self.entries
+        before_unknown = has_unknown[self.exit_boundary]
+        after_unknown = entries.select(has_unknown[word[entries.target]])
+        parts = [
+            self.arcs.select(~(self.starts_word & has_unknown[word[self.arcs.target]])),
+            # Into a gap, round it, and out of it.
+            _filler_arcs(exits, gaps[self.exit_boundary], GAP_COST),
+            _filler_arcs(gaps, gaps, 0),
+            entries._replace(source=gaps[word[entries.target]]),
+            # Into unknown words, round them, and out of them to the next word or a gap.
+            _filler_arcs(exits[before_unknown], unknowns[self.exit_boundary[before_unknown]], 0),
+            _filler_arcs(unknowns[has_unknown], unknowns[has_unknown], _UNKNOWN_COST),
+            after_unknown._replace(source=unknowns[word[after_unknown.target]]),
+            _filler_arcs(unknowns[has_unknown], gaps[has_unknown], GAP_COST),
+        ]
+        arcs = _Arcs(*map(np.concatenate, zip(*parts)))
+        return arcs.select(np.argsort(arcs.target, kind="stable"))
+
+
 class GappedSearch:
     """The search is exact. It keeps every state's score at every frame, so give it a minute or so at a time.
 
@@ -59,48 +102,19 @@ class GappedSearch:
     """
 
     def __init__(self, graph: TranscriptGraph, unknown: Collection[int] = ()) -> None:
-        fst, num_ends = graph.fst, len(graph.phone)
-        arcs = _Arcs(fst.source, fst.nextstate, fst.ilabel - 1, fst.weight)
-        phone_end = np.arange(fst.num_states)  # for each state, the one at which its phone ends
-        leaving_loops = arcs.select((arcs.source >= num_ends) & (arcs.target < num_ends))
-        phone_end[leaving_loops.source] = leaving_loops.target
-        word, num_boundaries = graph.word[phone_end], int(graph.word.max()) + 2
-
-        into_silence = arcs.select((arcs.source < num_ends) & (word[arcs.target] == NO_WORD))
-        boundary = np.maximum(word, 0)
-        boundary[into_silence.target] = word[into_silence.source] + 1
-        exits = np.union1d(into_silence.source, np.flatnonzero(graph.word == NO_WORD))
-        exit_boundary = np.where(word[exits] == NO_WORD, boundary[exits], word[exits] + 1)
-
-        self._gaps = gaps = fst.num_states + np.arange(num_boundaries)
-        unknowns = gaps + num_boundaries
-        has_unknown = np.isin(np.arange(num_boundaries), list(unknown))
-        starts_word = (word[arcs.target] != NO_WORD) & (word[arcs.source] != word[arcs.target])
-        entries = arcs.select(starts_word & (word[arcs.source] == NO_WORD) & (arcs.source != fst.start))
-        after_unknown = entries.select(has_unknown[word[entries.target]])
-        before_unknown = has_unknown[exit_boundary]
-        parts = [
-            arcs.select(~(starts_word & has_unknown[word[arcs.target]])),
-            _filler_arcs(gaps, gaps, 0),
-            _filler_arcs(exits, gaps[exit_boundary], GAP_COST),
-            entries._replace(source=gaps[word[entries.target]]),
-            _filler_arcs(unknowns[has_unknown], unknowns[has_unknown], _UNKNOWN_COST),
-            _filler_arcs(exits[before_unknown], unknowns[exit_boundary[before_unknown]], 0),
-            _filler_arcs(unknowns[has_unknown], gaps[has_unknown], GAP_COST),
-            after_unknown._replace(source=unknowns[word[after_unknown.target]]),
-        ]
-        arcs = _Arcs(*map(np.concatenate, zip(*parts)))
-        arcs = arcs.select(np.argsort(arcs.target, kind="stable"))
+        text, boundaries = _Text(graph), np.arange(graph.word.max() + 2)
+        self._gaps = graph.fst.num_states + boundaries
+        unknowns, has_unknown = self._gaps + len(boundaries), np.isin(boundaries, list(unknown))
+        arcs = text.with_fillers(self._gaps, unknowns, has_unknown)
         source, target, pdf = (column.astype(np.intp) for column in arcs[:3])  # `take` would convert them each time
         self._arcs = _Arcs(source, target, pdf, arcs.cost.astype(np.float32))
 
-        each, no_phones = np.arange(num_boundaries), np.zeros(2 * num_boundaries, int)
-        self._word = np.concatenate([word, np.repeat([GAP, UNKNOWN], num_boundaries)])
-        self._boundary = np.concatenate([boundary, each, each])
-        self._phone = np.concatenate([graph.phone[phone_end], no_phones])
-        self._first_arc = np.searchsorted(arcs.target, np.arange(len(self._word) + 1)).tolist()
-        self._start, self._num_ends = fst.start, num_ends
-        self._finals = unknowns[-1:] if has_unknown[-1] else np.flatnonzero(np.isfinite(fst.final))
+        self._word = np.concatenate([text.word, np.repeat([GAP, UNKNOWN], len(boundaries))])
+        self._boundary = np.concatenate([text.boundary, boundaries, boundaries])
+        self._phone = np.concatenate([text.phone, np.zeros(2 * len(boundaries), int)])
+        self._first_arc = np.searchsorted(target, np.arange(len(self._word) + 1)).tolist()
+        self._start, self._num_ends = graph.fst.start, len(graph.phone)
+        self._finals = unknowns[-1:] if has_unknown[-1] else np.flatnonzero(np.isfinite(graph.fst.final))
 
     def best_path(
         self, gains: Array, *, starts_in_gap: bool = False, must_finish: bool = True, forced: bool = False
