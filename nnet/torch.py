@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 import numpy as np
 
-from nnet.components import Component, RunningStatistics
-from nnet.components.contract.protocols import leaves
+from nnet.components import Component
+from nnet.components.contract.protocols import batch_norms
 from nnet.components.fields import STATISTICS
 from nnet.devices import Matrix
 from nnet.errors import ConfigError, DeviceError, import_extra
@@ -101,8 +101,9 @@ class Module(torch.nn.Module):
                 is_trained = component.learning_rate_factor > 0 and name in wanted
                 self.register_parameter(key, torch.nn.Parameter(self._shared(key), is_trained))
         renewed = self._computed - frozen_statistics(graph)
+        norms = batch_norms(network.components)
         self.statistics = torch.nn.ModuleList(
-            _Statistics(name, norm, is_fixed=name not in renewed) for name, norm in _norms(network).items()
+            _Statistics(name, norm, is_fixed=name not in renewed) for name, norm in norms.items()
         )
 
     @property
@@ -151,15 +152,15 @@ class Module(torch.nn.Module):
 
     def get_extra_state(self) -> torch.Tensor:
         """Batch-norm's statistics, for `state_dict`. They are one tensor of bytes, as callers expect only tensors."""
-        saved = {name: norm.to_bytes() for name, norm in _norms(self.network).items()}
+        saved = {name: norm.to_bytes() for name, norm in batch_norms(self.network.components).items()}
         return torch.frombuffer(bytearray(msgpack.packb(saved)), dtype=torch.uint8)
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        norms = _norms(self.network)
+        norms = batch_norms(self.network.components)
         for name, data in msgpack.unpackb(state.cpu().numpy().tobytes()).items():
             if name not in norms:
                 raise ConfigError(f"the state has statistics for '{name}', but the network has no such component")
-            component = norms[name]
+            component: Component = norms[name]
             saved = Component.from_bytes(data, component.device)
             component.scale(0.0)
             component.add(1.0, saved)
@@ -170,16 +171,6 @@ class Module(torch.nn.Module):
         super().__setstate__(state)
         for key in self._places:
             self.get_parameter(key).data = self._shared(key)
-
-
-def _norms(network: Network) -> dict[str, Component]:
-    """The batch-norms by name. One inside a container has its number after the container's name."""
-    return {
-        name if leaf is component else f"{name} {number}": leaf
-        for name, component in network.components.items()
-        for number, leaf in enumerate(leaves(component), 1)
-        if isinstance(leaf, RunningStatistics)
-    }
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from nnet.components.options import REQUIRED
+from nnet.components.summary import as_printed
 
 
 class ConfigKey:
@@ -29,7 +30,7 @@ class ConfigKey:
             return f"{self.name:30} {self.about}"
         if callable(self.default):
             return f"{self.name:30} {self.about or 'by default it follows from the others'}"
-        setting = f"{self.name}={_as_typed(self.default)}"
+        setting = f"{self.name}={as_printed(self.default)}"
         return f"{setting:30} {self.about}".rstrip()
 
 
@@ -39,16 +40,6 @@ def config_key(default: object = REQUIRED, about: str = "") -> ConfigKey:
     `options.number("bias-stddev")` then falls back on that default.
     """
     return ConfigKey("", default, about)
-
-
-def _as_typed(value: object) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float):
-        return f"{value:g}"
-    if isinstance(value, list | tuple):
-        return ",".join(map(str, value))
-    return str(value)
 
 
 def keys_help(keys: Iterable[ConfigKey]) -> str:

@@ -197,8 +197,11 @@ class Field:
             return True
         return reader.accept(f"<{self.token}>")
 
+    def is_omitted(self, owner: Owner) -> bool:
+        return self.when is not None and not self.when(owner)
+
     def write(self, owner: Owner, writer: Writer) -> None:
-        if self.role is Role.LEGACY or self.token == UNSAVED or (self.when and not self.when(owner)):
+        if self.role is Role.LEGACY or self.token == UNSAVED or self.is_omitted(owner):
             return
         if self.token:
             writer.token(f"<{self.token}>")

@@ -27,12 +27,15 @@ def showing_singular_values() -> Iterator[None]:
 
 def settings(**values: object) -> list[str]:
     """Items of `info`: `settings(block_dim=4, test_mode=True)` gives `block-dim=4` and `test-mode=true`."""
-    return [f"{name.replace('_', '-')}={_as_printed(value)}" for name, value in values.items()]
+    return [f"{name.replace('_', '-')}={as_printed(value)}" for name, value in values.items()]
 
 
-def _as_printed(value: object) -> str:
+def as_printed(value: object) -> str:
+    """A value as a config line has it."""
     if isinstance(value, bool | np.bool_):
         return "true" if value else "false"
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
     return f"{value:g}" if isinstance(value, float | np.floating) else str(value)
 
 

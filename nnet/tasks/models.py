@@ -51,10 +51,7 @@ def copy_model(model_in: str | Path, raw_out: str | Path, **options: Unpack[Copy
     allow_replacing(model_in)
     network = read(model_in)
     _add_config(network, settings)
-    _set_learning_rate(network, settings)
-    _scale(network, settings)
-    _edit(network, settings)
-    _set_test_mode(network, settings)
+    _apply_changes(network, settings, scale_first=True)
     network.write(raw_out, settings.binary, raw=not _is_same_file(model_in, raw_out))
     log.info("Copied raw neural net from %s to %s", input_name(model_in), output_name(raw_out))
 
@@ -73,10 +70,7 @@ def copy_acoustic_model(mdl_in: str | Path, model_out: str | Path, **options: Un
     _add_config(network, settings)
     if settings.convert_repeated_to_block:
         convert_repeated_to_block(network)
-    _set_learning_rate(network, settings)
-    _edit(network, settings)
-    _scale(network, settings)  # after the edits, unlike in `copy_model`: Kaldi's two programs differ so
-    _set_test_mode(network, settings)
+    _apply_changes(network, settings, scale_first=False)
     network.write(model_out, settings.binary, settings.raw)
     log.info("Copied neural net from %s to %s", input_name(mdl_in), output_name(model_out))
 
@@ -111,26 +105,20 @@ def _add_config(network: Network, settings: CopyOptions) -> None:
             _require_within_limits(network)
 
 
-def _set_learning_rate(network: Network, settings: CopyOptions) -> None:
+def _apply_changes(network: Network, settings: CopyOptions, scale_first: bool) -> None:
+    """nnet3-copy scales the parameters before the edits, and nnet3-am-copy after them."""
     if settings.learning_rate >= 0:
         network.set_learning_rate(settings.learning_rate)
-
-
-def _scale(network: Network, settings: CopyOptions) -> None:
-    if settings.scale != 1:
+    if settings.scale != 1 and scale_first:
         network.scale(settings.scale)
-
-
-def _edit(network: Network, settings: CopyOptions) -> None:
     if settings.edits_config:
         from nnet.graph.edits.directives import read_edits
 
         network.edit(read_edits(settings.edits_config))
     if settings.edits:
         network.edit(settings.edits)
-
-
-def _set_test_mode(network: Network, settings: CopyOptions) -> None:
+    if settings.scale != 1 and not scale_first:
+        network.scale(settings.scale)
     if settings.prepare_for_test:
         from nnet.graph.edits.collapse import collapse, set_test_mode
 

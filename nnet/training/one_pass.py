@@ -80,8 +80,8 @@ def train_one_pass(
 
 def _step_scores(stepper: Stepper, minibatches: Iterable[Minibatch]) -> Iterator[dict[str, Score]]:
     for minibatch in minibatches:
-        yield from (result.scores for result in stepper.submit(minibatch))
-    yield from (result.scores for result in stepper.drain())
+        yield from stepper.submit(minibatch)
+    yield from stepper.drain()
 
 
 def _logged_sums(steps: Iterable[dict[str, Score]], interval: int, is_chain: bool) -> dict[str, Score]:

@@ -7,29 +7,45 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
-from nnet.cli.parsing.flags import COMPUTATION_FLAGS, CUDA_FLAGS, Arguments, Flags, at_least, one_of
+from nnet.cli.parsing.flags import Arguments, Flags
+from nnet.cli.parsing.kaldi_flags import COMPUTATION_FLAGS, CUDA_FLAGS
 from nnet.devices import Device, get_device
 from nnet.devices.choice import count_devices, freest_gpu
 from nnet.devices.errors import BusyError
 from nnet.devices.precision import PRECISIONS
 from nnet.errors import DeviceError, located
+from nnet.options import Options, option
 
 if TYPE_CHECKING:
     from nnet.training.ranks import Ranks
 
-_USE_GPU = one_of("no", "yes", "wait", "optional", "false", "true")
-_USE_GPU_HELP = "without --device: yes takes the freest CUDA GPU, wait waits for one, and optional may use the cpu"
 _PAUSES = {"yes": 20, "true": 20, "optional": 2, "wait": 5}  # seconds before trying busy GPUs again, as in Kaldi
 
 log = logging.getLogger("nnet")
 
 
+class DeviceOptions(Options):
+    device: str = option("", "cpu (the default), cuda[:N] or opencl[:N]; see `nnet devices`")
+    use_gpu: str = option(
+        "no",
+        "without --device: yes takes the freest CUDA GPU, wait waits for one, and optional may use the cpu",
+        choices=("no", "yes", "wait", "optional", "false", "true"),
+    )
+    num_threads: int | None = option(None, "threads of the cpu device (default: every core)", at_least=1)
+    profile: bool = option(False, "print the time and GFLOPS of each component; this slows the job")
+
+
+class PrecisionOptions(Options):
+    precision: str = option(
+        "float32",
+        "of the matrix products: float32, or faster and less exact: bf16, int8, or on CUDA tf32",
+        choices=PRECISIONS,
+    )
+
+
 def add_device_options(flags: Flags) -> None:
     with flags.group("device"):
-        flags.option("device", "", "cpu (the default), cuda[:N] or opencl[:N]; see `nnet devices`", metavar="NAME")
-        flags.option("use-gpu", "no", _USE_GPU_HELP, _USE_GPU)
-        flags.option("num-threads", None, "threads of the cpu device (default: every core)", at_least(1), "N")
-        flags.option("profile", False, "print the time and GFLOPS of each component; this slows the job")
+        flags.options(DeviceOptions)
     flags.ignore(*CUDA_FLAGS)
 
 
@@ -42,11 +58,6 @@ def add_job_options(flags: Flags) -> None:
 
 def job_keywords(args: Arguments) -> dict[str, Any]:
     return {"device": open_device(args), "profile": args.profile, "allow_pipes": args.allow_pipes}
-
-
-def add_precision_option(flags: Flags) -> None:
-    help = "of the matrix products: float32, or faster and less exact: bf16, int8, or on CUDA tf32"
-    flags.option("precision", "float32", help, one_of(*PRECISIONS), "NAME")
 
 
 def open_device(args: Arguments, local_rank: int | None = None) -> Device:

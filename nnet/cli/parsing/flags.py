@@ -17,14 +17,11 @@ import nnet
 from nnet.cli.parsing.conf import read_config_file, refuse_grants
 from nnet.cli.parsing.help import Argument, Flag, format_help, usage
 from nnet.cli.parsing.imports import import_all
-from nnet.cli.parsing.kaldi_flags import CACHE_FLAGS, COMPUTATION_FLAGS, CUDA_FLAGS
 from nnet.cli.parsing.origins import note_origin
 from nnet.cli.parsing.values import (
     Convert,
-    at_least,
     converter_for,
     hash_is_in_file_name,
-    one_of,
     text_to_convert,
     to_input,
     to_module,
@@ -37,30 +34,12 @@ from nnet.formats.text.quoting import name_lookalikes
 from nnet.formats.text.settings import Setting, without_comments
 from nnet.options import Options
 from nnet.progress import write_line
-from nnet.scalars import to_flag as boolean
-from nnet.scalars import to_float, to_int
+from nnet.scalars import to_flag, to_float, to_int
 
-# What a program needs to declare its command line.
-__all__ = [
-    "CACHE_FLAGS",
-    "COMPUTATION_FLAGS",
-    "CUDA_FLAGS",
-    "Arguments",
-    "Flags",
-    "Setting",
-    "at_least",
-    "attribute_of",
-    "boolean",
-    "keywords",
-    "one_of",
-    "split",
-    "to_input",
-    "to_path",
-    "to_table",
-]
+__all__ = ["Arguments", "Flags", "attribute_of", "keywords", "split", "to_input", "to_path", "to_table"]
 
 _METAVARS: dict[Convert, str] = {
-    boolean: "BOOL",
+    to_flag: "BOOL",
     to_int: "N",
     to_float: "X",
     to_path: "PATH",
@@ -70,7 +49,7 @@ _METAVARS: dict[Convert, str] = {
 }
 # By an option's kind. These converters also mark a flag as one that may be bare, or that names a file.
 _CONVERTERS: dict[str, Convert] = {
-    "bool": boolean,
+    "bool": to_flag,
     "Path": to_path,
     "Path | None": to_path_or_none,
     "InputName": to_input,
@@ -159,7 +138,7 @@ class Flags:
 
     def table_options(self) -> None:
         """Pass `args.allow_pipes` to tables. It is None unless given, which leaves the choice to the environment."""
-        self.option("allow-pipes", None, "run commands found in scp files; so does NNET_ALLOW_PIPES=1", boolean)
+        self.option("allow-pipes", None, "run commands found in scp files; so does NNET_ALLOW_PIPES=1", to_flag)
 
     def parse(self, argv: Sequence[str], conf: Iterable[Setting] = ()) -> Arguments:
         """`--config` files override `conf`, and the command line overrides both."""
@@ -220,7 +199,7 @@ class Flags:
                 raise self._unknown(setting.name)
 
     def _set(self, flag: Flag, setting: Setting, args: Arguments) -> None:
-        if setting.value is None and flag.convert is boolean:
+        if setting.value is None and flag.convert is to_flag:
             setting = setting._replace(value="true")
         if setting.value in (None, "--"):
             raise ConfigError(f"--{flag.name} needs a value, as in --{flag.name}={flag.metavar}")

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from nnet.cli.parsing.flags import Arguments, Flags, Setting, attribute_of, to_table
+from nnet.cli.parsing.flags import Arguments, Flags, attribute_of, to_table
 from nnet.cli.parsing.imports import imported_name
 from nnet.errors import ConfigError, located, suggest
+from nnet.formats.text.settings import Setting
 from nnet.network import Network
 from nnet.objectives.framewise import BUILT_IN
 from nnet.objectives.function import ObjectiveFunction

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nnet.errors import suggest
 from nnet.formats.tables.specifiers import TABLE_PREFIX
 from nnet.formats.text.settings import QUOTES, Setting
 from nnet.scalars import to_flag, to_float, to_int
@@ -23,27 +22,6 @@ def converter_for(example: object) -> Convert:
     """How to read values of the example's type."""
     by_type: dict[type, Convert] = {bool: to_flag, int: to_int, float: to_float}
     return by_type.get(type(example), str)
-
-
-def at_least(minimum: float) -> Convert:
-    """Reads an integer, or any number if `minimum` is a float."""
-
-    def convert(text: str) -> float:
-        value = converter_for(minimum)(text)
-        if value < minimum:
-            raise ValueError(f"expected at least {minimum}")
-        return value
-
-    return convert
-
-
-def one_of(*choices: str) -> Convert:
-    def convert(text: str) -> str:
-        if text not in choices:
-            raise ValueError(f"expected one of {', '.join(choices)}{suggest(text, choices)}")
-        return text
-
-    return convert
 
 
 def to_path(text: str) -> Path:

@@ -8,7 +8,8 @@ A .mdl comes out as a .mdl. For a whole run of many epochs, give nnet-train a co
 from __future__ import annotations
 
 from nnet.cli.parsing.device_flags import add_job_options, job_keywords
-from nnet.cli.parsing.flags import CACHE_FLAGS, Flags, keywords
+from nnet.cli.parsing.flags import Flags, keywords
+from nnet.cli.parsing.kaldi_flags import CACHE_FLAGS
 from nnet.objectives.chain.options import ChainOptions
 from nnet.training.one_pass import train_one_pass
 from nnet.training.options import OnePassOptions

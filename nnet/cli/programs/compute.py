@@ -8,7 +8,7 @@ nnet-compute --frame-subsampling-factor=3 --online-ivectors=scp:iv.scp --online-
 
 from __future__ import annotations
 
-from nnet.cli.parsing.device_flags import add_job_options, add_precision_option, job_keywords
+from nnet.cli.parsing.device_flags import PrecisionOptions, add_job_options, job_keywords
 from nnet.cli.parsing.flags import Flags, keywords, to_table
 from nnet.cli.parsing.folder_flags import FEATS_HELP, add_folder_options, may_be_folder
 from nnet.runtime.options import ComputeOptions
@@ -26,10 +26,9 @@ def main(argv: list[str]) -> None:
     flags.argument("model", "a .raw or .mdl, or a model folder")
     flags.argument("feats", FEATS_HELP)
     flags.argument("output", "a table to write, such as ark:out.ark")
-    flags.options(ComputeOptions)
+    flags.options(ComputeOptions, PrecisionOptions)
     for name, help in _TABLES.items():
         flags.option(name, None, help, to_table)
-    add_precision_option(flags)
     add_job_options(flags)
     folder_options = add_folder_options(flags) if may_be_folder(argv) else []
     args = flags.parse(argv)

@@ -15,7 +15,8 @@ nnet-train 1.raw 'ark:nnet3-merge-egs ark:1.egs ark:- |' 2.raw
 
 from __future__ import annotations
 
-from nnet.cli.parsing.flags import CACHE_FLAGS, COMPUTATION_FLAGS, Flags, split
+from nnet.cli.parsing.flags import Flags, split
+from nnet.cli.parsing.kaldi_flags import CACHE_FLAGS, COMPUTATION_FLAGS
 
 
 def main(argv: list[str]) -> None:

@@ -16,13 +16,14 @@ import numpy as np
 import nnet
 from nnet.cli.parsing.conf import read_conf
 from nnet.cli.parsing.device_flags import add_device_options, device_of_rank
-from nnet.cli.parsing.flags import Arguments, Flags, keywords, one_of, split, to_input, to_path, to_table
+from nnet.cli.parsing.flags import Arguments, Flags, keywords, split, to_input, to_path, to_table
 from nnet.cli.parsing.output_flags import OutputFlags, add_output_choices
 from nnet.devices import Device
 from nnet.errors import ConfigError
 from nnet.formats.io.files import input_name
 from nnet.formats.text.config import ConfigLine, read_config
 from nnet.objectives.chain.options import ChainOptions
+from nnet.options import Options, option
 from nnet.speech.audio.options import AUDIO_HELP, RecordingOptions
 from nnet.speech.features.options import FEATURE_TYPES
 from nnet.speech.folders.options import FRONT_END_OPTIONS, FileOptions
@@ -42,6 +43,10 @@ _TABLES = {
 _PREDICTIONS = 10
 
 
+class _FeatureType(Options):
+    feature_type: str | None = option(None, "mfcc (the default), fbank or plp", choices=list(FEATURE_TYPES))
+
+
 def add_options(flags: Flags) -> None:
     """All that --help lists. For the flags of the front end, it points to nnet-compute's."""
     with flags.group("the network"):
@@ -57,7 +62,7 @@ def add_options(flags: Flags) -> None:
         flags.option("audio", "", f"in place of --feats: {AUDIO_HELP}", to_input)
         flags.option("valid-audio", "", "in place of --valid-feats", to_input)
         flags.option("valid-segments", "", "the --segments of --valid-audio", to_input)
-        flags.option("feature-type", None, "mfcc (the default), fbank or plp", one_of(*FEATURE_TYPES))
+        flags.options(_FeatureType)
     with flags.group(EGS):
         flags.option("egs", "", "in place of --feats and --targets: archives, such as 'egs/egs.*.ark'", to_table)
         flags.option("valid-egs", "", "a validation set", to_table)

@@ -6,7 +6,7 @@ nnet-xvector-compute --node=tdnn6.affine --min-chunk-size=25 final.raw scp:feats
 
 from __future__ import annotations
 
-from nnet.cli.parsing.device_flags import add_job_options, add_precision_option, job_keywords
+from nnet.cli.parsing.device_flags import PrecisionOptions, add_job_options, job_keywords
 from nnet.cli.parsing.flags import Flags, keywords
 from nnet.cli.parsing.folder_flags import FEATS_HELP, add_folder_options, may_be_folder
 from nnet.runtime.options import EmbedOptions
@@ -31,8 +31,7 @@ def main(argv: list[str]) -> None:
     flags.argument("model", "a .raw or .mdl, or a model folder")
     flags.argument("feats", FEATS_HELP)
     flags.argument("output", "a table of vectors to write, such as ark:xvectors.ark")
-    flags.options(EmbedOptions)
-    add_precision_option(flags)
+    flags.options(EmbedOptions, PrecisionOptions)
     add_job_options(flags)
     flags.ignore(*_COMPILER_FLAGS, *_UNUSED_BY_KALDI)
     folder_options = add_folder_options(flags, with_xvectors=True) if may_be_folder(argv) else []

@@ -30,6 +30,7 @@ from nnet.components.fields import (
 )
 from nnet.components.options import Keywords, Options, Seed
 from nnet.components.standalone import forward_alone, require_alike
+from nnet.components.summary import settings
 from nnet.devices import Device, Matrix, get_device
 from nnet.errors import ConfigError, located, suggest
 from nnet.formats.io.files import FileOrName, read_object, write_object
@@ -79,6 +80,7 @@ class Component:
     fields: ClassVar[list[Field]] = []
     function: ClassVar[Any]  # a kernel, whose arguments each subclass chooses
     inexact_derivative: Any = ""  # why backprop departs from the true derivative, if it does: a str or a property
+    heeds_exact: Any = False  # whether backprop gives the true derivative all the same, if `call.exact`
     device: Device
 
     _is_function: ClassVar[bool] = False  # whether propagate is just `function`
@@ -164,10 +166,15 @@ class Component:
         """The items of `info` after the type."""
         return [f"input-dim={self.input_dim}", f"output-dim={self.output_dim}"]
 
+    def _info_of(self, *names: str) -> list[str]:
+        """Items of `info` for these attributes. Like Kaldi, it leaves out a field that its file would omit."""
+        omitted = {entry.name for entry in self.fields if entry.is_omitted(self)}
+        return settings(**{name: getattr(self, name) for name in names if name not in omitted})
+
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> Keywords:
         """Keywords for a small component, for the test driver."""
-        return {"dim": rng.integers(1, 50)}
+        return {"dim": rng.integers(1, 70)}
 
     def random_input(self, rng: np.random.Generator, rows: int) -> np.ndarray:
         """Rows on which it is smooth, for the test driver: no two values are close, and none is close to zero."""

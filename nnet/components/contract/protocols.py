@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from functools import cache, cached_property, partialmethod
 from itertools import chain
 from typing import ClassVar, Protocol, Self, runtime_checkable
@@ -42,21 +43,12 @@ class HasDropout(Protocol):
     dropout_proportion: float
 
 
-@runtime_checkable
-class HeedsExact(Protocol):
-    """It has an `inexact_derivative`, yet gives the true one if `call.exact`. Ask with `is_exact_on_request`."""
-
-    @property
-    def heeds_exact(self) -> bool: ...
-
-
 def is_exact_on_request(component: Component) -> bool:
     """Whether its backprop is the true derivative when `call.exact` is set."""
     if not component.inexact_derivative:
         return True
     described = "propagate", "backprop", "inexact_derivative"
-    is_current = still_describes(type(component), "heeds_exact", *described)
-    return is_current and isinstance(component, HeedsExact) and component.heeds_exact
+    return component.heeds_exact and still_describes(type(component), "heeds_exact", *described)
 
 
 class RunningStatistics(Component, registered=False):
@@ -155,6 +147,16 @@ class ExportsItself(Component, registered=False):
 def leaves(component: Component) -> list[Component]:
     """The component itself, or the children of a container."""
     return component.children if isinstance(component, Container) else [component]
+
+
+def batch_norms(components: Mapping[str, Component]) -> dict[str, RunningStatistics]:
+    """The batch-norms by name. The second child of a container `c` is named `c 2`; no other name has a space."""
+    return {
+        name if leaf is component else f"{name} {number}": leaf
+        for name, component in components.items()
+        for number, leaf in enumerate(leaves(component), 1)
+        if isinstance(leaf, RunningStatistics)
+    }
 
 
 def is_replayable(component: Component) -> bool:

@@ -15,7 +15,6 @@ from nnet.components.contract.protocols import Container, leaves
 from nnet.components.fields import BOOL, FLOAT, STATISTICS, Role, field
 from nnet.components.options import Options, Seed
 from nnet.components.standalone import require_alike
-from nnet.components.summary import settings
 from nnet.devices import Device, Matrix, dot
 from nnet.devices.replay.recording import on_host
 from nnet.errors import ConfigError
@@ -39,16 +38,8 @@ class UpdatableComponent(Component, registered=False):
             self.require(getattr(self, name) >= 0, f"{name.replace('_', '-')} cannot be negative")
 
     def details(self) -> list[str]:
-        items = super().details() + settings(learning_rate=self.learning_rate)
-        if self.is_gradient:
-            items += settings(is_gradient=True)
-        if self.l2_regularize != 0:
-            items += settings(l2_regularize=self.l2_regularize)
-        if self.learning_rate_factor != 1:
-            items += settings(learning_rate_factor=self.learning_rate_factor)
-        if self.max_change > 0:
-            items += settings(max_change=self.max_change)
-        return items
+        names = "learning_rate", "is_gradient", "l2_regularize", "learning_rate_factor", "max_change"
+        return super().details() + self._info_of(*names)
 
     def set_learning_rate(self, rate: float) -> None:
         """The stored rate is this one times the learning-rate factor."""

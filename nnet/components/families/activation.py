@@ -13,7 +13,7 @@ from nnet.components.contract.call import Call
 from nnet.components.contract.flags import IN_PLACE, Property
 from nnet.components.fields import FLOAT, INT, TALLY, average, field, statistic
 from nnet.components.options import Keywords
-from nnet.components.summary import settings, summarize_vector
+from nnet.components.summary import summarize_vector
 from nnet.components.tally import Tally
 from nnet.devices import (
     Expr,
@@ -115,19 +115,8 @@ class Nonlinearity(Component, registered=False):
             self.require(stats.cols in (0, self.dim), f"{stats.cols} statistics do not fit dim={self.dim}")
 
     def details(self) -> list[str]:
-        items = settings(dim=self.dim)
-        if self.block_dim != self.dim:
-            items += settings(block_dim=self.block_dim)
-        if self.self_repair_lower_threshold != _UNSET:
-            items += settings(self_repair_lower_threshold=self.self_repair_lower_threshold)
-        if self.self_repair_upper_threshold != _UNSET:
-            items += settings(self_repair_upper_threshold=self.self_repair_upper_threshold)
-        if self.self_repair_scale:
-            items += settings(self_repair_scale=self.self_repair_scale)
-        return items + self._stats_details()
-
-    def _stats_details(self) -> list[str]:
-        items = []
+        items = self._info_of("dim", "block_dim")
+        items += self._info_of("self_repair_lower_threshold", "self_repair_upper_threshold", "self_repair_scale")
         if self.count > 0 and self.value_avg.size:
             repaired = self.num_dims_self_repaired.share_of(self.num_dims_processed)
             items += [f"count={self.count:.3g}", f"self-repaired-proportion={repaired:g}"]
@@ -174,10 +163,6 @@ class Nonlinearity(Component, registered=False):
     @staticmethod
     def _repaired(dx: Expr, y: Expr, push: Expr) -> Expr:
         return dx + push
-
-    @classmethod
-    def random_config(cls, rng: np.random.Generator) -> Keywords:
-        return {"dim": rng.integers(1, 70)}
 
 
 class SelfRepairing(Nonlinearity, registered=False):

@@ -14,7 +14,6 @@ from nnet.components.contract.flags import Property
 from nnet.components.families.activation import SoftmaxComponent
 from nnet.components.fields import BOOL, DOUBLE_MATRIX, DOUBLE_VECTOR, FLOAT, INT, field, statistic
 from nnet.components.options import Keywords, Options
-from nnet.components.summary import settings
 from nnet.devices import Expr, Matrix, added, assign, column_sum, kernel, log, maximum, row_sum, total
 
 _HEADS_IN_INFO = 5
@@ -127,25 +126,15 @@ class RestrictedAttentionComponent(ReadsOffsets):
             self.require(self.posterior_stats.shape == (self.num_heads, self.context_dim), "the statistics do not fit")
 
     def details(self) -> list[str]:
-        items = super().details() + settings(
-            num_heads=self.num_heads,
-            time_stride=self.time_stride,
-            key_dim=self.key_dim,
-            value_dim=self.value_dim,
-            num_left_inputs=self.num_left_inputs,
-            num_right_inputs=self.num_right_inputs,
-            context_dim=self.context_dim,
-            num_left_inputs_required=self.num_left_inputs_required,
-            num_right_inputs_required=self.num_right_inputs_required,
-            output_context=self.output_context,
-            key_scale=self.key_scale,
-        )
+        items = super().details() + self._info_of("num_heads", "time_stride", "key_dim", "value_dim")
+        items += self._info_of("num_left_inputs", "num_right_inputs", "context_dim")
+        items += self._info_of("num_left_inputs_required", "num_right_inputs_required", "output_context", "key_scale")
         if self.stats_count:
             for entropies in self.entropy_stats.numpy():
                 items.append(f"entropy={self._listed_means(entropies)}")
             for head, posteriors in enumerate(self.posterior_stats.numpy()[:_HEADS_IN_INFO]):
                 items.append(f"posterior-stats[{head}]={self._listed_means(posteriors)}")
-            items += settings(stats_count=self.stats_count)
+            items += self._info_of("stats_count")
         return items
 
     def _listed_means(self, sums: np.ndarray) -> str:

@@ -13,16 +13,18 @@ from nnet.components.contract.base import Component
 from nnet.components.contract.call import Call
 from nnet.components.contract.flags import IN_PLACE, Property
 from nnet.components.families.activation import REPAIR_PROBABILITY
+from nnet.components.families.columns import row_norm
 from nnet.components.fields import BOOL, DOUBLE, FLOAT, INT, TALLY, VECTOR, Kind, field, legacy, statistic
 from nnet.components.options import Keywords
 from nnet.components.summary import settings
 from nnet.components.tally import Tally
-from nnet.devices import Expr, Matrix, added, assign, clip, column_sum, kernel, row_sum, sqrt, where
+from nnet.devices import Expr, Matrix, added, assign, clip, column_sum, kernel, where
 from nnet.devices.replay.recording import on_host
 from nnet.formats.io.stream import Reader, Writer
 from nnet.indexes import Indexes
 
 _NO_LIMIT = 1e10
+_REPAIR_SETTINGS = "self_repair_clipped_proportion_threshold", "self_repair_target", "self_repair_scale"
 
 
 def _write_whole(writer: Writer, count: Tally | float) -> None:
@@ -34,10 +36,6 @@ _WHOLE = Kind(Reader.read_int, _write_whole)
 _WHOLE_TALLY = Kind(Reader.read_int, _write_whole, place=TALLY.place)
 
 
-def _norm(x: Expr) -> Expr:
-    return sqrt(row_sum(x * x))
-
-
 @kernel
 def _clip_elements(dy: Expr, threshold: Expr) -> Expr:
     return clip(dy, -threshold, threshold)
@@ -46,7 +44,7 @@ def _clip_elements(dy: Expr, threshold: Expr) -> Expr:
 @kernel
 def _clip_rows(dy: Expr, threshold: Expr) -> tuple[Expr, Expr]:
     """dx, and the number of rows clipped."""
-    norm = _norm(dy)
+    norm = row_norm(dy)
     return dy * where(norm > threshold, threshold / norm, 1), column_sum(norm >= threshold)
 
 
@@ -54,7 +52,7 @@ def _clip_rows(dy: Expr, threshold: Expr) -> tuple[Expr, Expr]:
 def _truncate(dy: Expr, scale: Expr, boundary: Expr, clipping: Expr, zeroing: Expr) -> tuple[Expr, Expr, Expr]:
     """dx, and the numbers of rows clipped and zeroed. `boundary` is 1 in the rows that may be zeroed."""
     dx, clipped = _clip_rows(dy * scale, clipping)
-    zeroed = boundary * (_norm(dy * scale) > zeroing)
+    zeroed = boundary * (row_norm(dy * scale) > zeroing)
     return dx * (1 - zeroed), clipped, column_sum(zeroed)
 
 
@@ -65,7 +63,7 @@ def _excess(y: Expr, target: Expr) -> Expr:
 
 @kernel
 def _norm_sums(dx: Expr, y: Expr, target: Expr) -> tuple[Expr, Expr]:
-    return column_sum(_norm(dx)), column_sum(_norm(_excess(y, target)))
+    return column_sum(row_norm(dx)), column_sum(row_norm(_excess(y, target)))
 
 
 @kernel
@@ -82,7 +80,7 @@ def _repair_gain(
 def _pull_back(dx: Expr, y: Expr, target: Expr, gain: Expr) -> tuple[Expr, Expr]:
     """dx with the pull, and the sum of the norms of its rows."""
     repaired = dx - gain * _excess(y, target)
-    return repaired, column_sum(_norm(repaired))
+    return repaired, column_sum(row_norm(repaired))
 
 
 @kernel
@@ -159,28 +157,14 @@ class ClipGradientComponent(Component):
         flags = Property.SIMPLE | IN_PLACE
         return flags | Property.BACKPROP_NEEDS_OUTPUT if self._repairs else flags
 
-    def _repair_settings(self) -> dict[str, float]:
-        return {
-            "self_repair_clipped_proportion_threshold": self.self_repair_clipped_proportion_threshold,
-            "self_repair_target": self.self_repair_target,
-            "self_repair_scale": self.self_repair_scale,
-        }
-
     def check(self) -> None:
-        self.require(self.clipping_threshold >= 0, "clipping-threshold cannot be negative")
-        for name, value in self._repair_settings().items():
-            self.require(value >= 0, f"{name.replace('_', '-')} cannot be negative")
+        for name in ("clipping_threshold", *_REPAIR_SETTINGS):
+            self.require(getattr(self, name) >= 0, f"{name.replace('_', '-')} cannot be negative")
 
     def details(self) -> list[str]:
-        items = settings(
-            dim=self.dim,
-            norm_based_clipping=self.norm_based_clipping,
-            clipping_threshold=self.clipping_threshold,
-            clipped_proportion=self.num_clipped.share_of(self.count),
-        )
-        if self.self_repair_scale:
-            items += settings(**self._repair_settings())
-        return items
+        items = self._info_of("dim", "norm_based_clipping", "clipping_threshold")
+        items += settings(clipped_proportion=self.num_clipped.share_of(self.count))
+        return items + self._info_of(*_REPAIR_SETTINGS) if self.self_repair_scale else items
 
     def zero_stats(self) -> None:
         super().zero_stats()

@@ -18,7 +18,7 @@ from nnet.formats.io.stream import Reader
 
 
 @kernel
-def _row_norm(x: Expr) -> Expr:
+def row_norm(x: Expr) -> Expr:
     return sqrt(row_sum(x * x))
 
 
@@ -66,7 +66,7 @@ class PnormComponent(Reduction):
     )
 
     def propagate(self, x: Matrix, y: Matrix, call: Call) -> None:
-        _row_norm(x.blocks(self.group_size), out=y.blocks(1))
+        row_norm(x.blocks(self.group_size), out=y.blocks(1))
 
     def backprop(self, x: Matrix, y: Matrix, dy: Matrix, dx: Matrix | None, to_update: Self | None, call: Call) -> None:
         if dx:

@@ -12,7 +12,7 @@ from nnet.components.contract.flags import Property
 from nnet.components.contract.updatable import UpdatableComponent
 from nnet.components.fields import BOOL, INT, VECTOR, Role, field, parameter
 from nnet.components.options import Keywords, Options
-from nnet.components.summary import parameter_stats, settings
+from nnet.components.summary import parameter_stats
 from nnet.devices import Matrix, assign
 from nnet.indexes import Keys
 from nnet.optim.gradients import Fisher, RowSum
@@ -37,8 +37,7 @@ class ConstantOutput(UpdatableComponent, registered=False):
         self.output = self.device.matrix(options.normal((options.dim("output-dim"),), stddev, mean))
 
     def _output_details(self) -> list[str]:
-        items = settings(output_dim=self.output_dim, is_updatable=self.is_updatable)
-        items += settings(use_natural_gradient=self.use_natural_gradient)
+        items = self._info_of("output_dim", "is_updatable", "use_natural_gradient")
         return items + parameter_stats("output", self.output, mean=True)
 
     def parameters(self) -> dict[str, Matrix]:
@@ -85,7 +84,7 @@ class ConstantFunctionComponent(ConstantOutput):
 
     def details(self) -> list[str]:
         """Kaldi prints the type and the dims twice."""
-        return [*super().details(), self.type, *settings(input_dim=self.input_dim), *self._output_details()]
+        return [*super().details(), self.type, *self._info_of("input_dim"), *self._output_details()]
 
     @classmethod
     def random_config(cls, rng: np.random.Generator) -> Keywords:

@@ -109,9 +109,7 @@ class DropoutComponent(Masking):
         _check_proportion(self, self.dropout_proportion)
 
     def details(self) -> list[str]:
-        return settings(
-            dim=self.dim, dropout_proportion=self.dropout_proportion, dropout_per_frame=self.dropout_per_frame
-        )
+        return self._info_of("dim", "dropout_proportion", "dropout_per_frame")
 
     def _draw_mask(self, rows: int, call: Call) -> ApplyMask | None:
         if not self.dropout_proportion:
@@ -212,11 +210,8 @@ class GeneralDropoutComponent(Masking):
             self.require(0 < regions <= _MAX_REGIONS, f"specaugment-max-regions must be from 1 to {_MAX_REGIONS}")
 
     def details(self) -> list[str]:
-        items = settings(dim=self.dim, block_dim=self.block_dim, dropout_proportion=self.dropout_proportion)
-        if self.continuous:
-            items += settings(continuous=True)
+        items = self._info_of("dim", "block_dim", "dropout_proportion", "continuous", "specaugment_max_proportion")
         if self.specaugment_max_proportion:
-            items += settings(specaugment_max_proportion=self.specaugment_max_proportion)
             items += settings(specaugment_max_regions=self.specaugment_max_regions)
         if self.time_period > 0:
             items += settings(time_period=self.time_period)
@@ -274,9 +269,7 @@ class SpecAugmentTimeMaskComponent(Masking):
         self.require(1 < self.time_mask_max_frames <= longest, f"time-mask-max-frames must be from 2 to {longest}")
 
     def details(self) -> list[str]:
-        return settings(
-            dim=self.dim, zeroed_proportion=self.zeroed_proportion, time_mask_max_frames=self.time_mask_max_frames
-        )
+        return self._info_of("dim", "zeroed_proportion", "time_mask_max_frames")
 
     def layout(self, inputs: Indexes, outputs: Indexes) -> int:
         return outputs.sequences
@@ -327,10 +320,7 @@ class DropoutMaskComponent(Component):
         _check_proportion(self, self.dropout_proportion)
 
     def details(self) -> list[str]:
-        items = settings(output_dim=self.dim, dropout_proportion=self.dropout_proportion)
-        if self.continuous:
-            items += settings(continuous=True)
-        return items
+        return self._info_of("output_dim", "dropout_proportion", "continuous")
 
     def needs(self, outputs: Keys) -> Keys:
         return np.empty((len(outputs), 0), np.int64)

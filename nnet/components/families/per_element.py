@@ -124,10 +124,6 @@ class FixedBiasComponent(Component):
         if dx:
             assign(dx, dy)
 
-    @classmethod
-    def random_config(cls, rng: np.random.Generator) -> Keywords:
-        return {"dim": rng.integers(1, 70)}
-
 
 class PerElementScaleComponent(UpdatableComponent):
     """y = x * scales, with one trained scale per column."""
@@ -185,8 +181,7 @@ class NaturalGradientPerElementScaleComponent(PerElementScaleComponent):
         self.require(self.alpha >= 0, "alpha cannot be negative")
 
     def details(self) -> list[str]:
-        items = super().details() + settings(rank=self.rank, update_period=self.update_period)
-        return items + settings(num_samples_history=self.num_samples_history, alpha=self.alpha)
+        return super().details() + self._info_of("rank", "update_period", "num_samples_history", "alpha")
 
     def _fisher(self, name: str) -> Fisher:
         return Fisher(name, self.rank, self.update_period, self.alpha, self.num_samples_history)

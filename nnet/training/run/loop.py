@@ -35,7 +35,7 @@ from nnet.training.run.signals import Interruption, deferred_signals
 from nnet.training.run.state import RunState
 from nnet.training.step.evaluation import Evaluation, evaluate
 from nnet.training.step.statistics import KeptStatistics, estimate_priors, recompute_statistics
-from nnet.training.step.stepper import BACKSTITCH, Stepper, StepResult
+from nnet.training.step.stepper import BACKSTITCH, Scores, Stepper
 
 Callback = Callable[[Metrics], object]
 
@@ -167,7 +167,7 @@ class Trainer:
             batches = balanced(batches, data.cost, ranks.size, per_round)
         with self._own_share(data, batches) as mine:
             while count := min(per_round, self._steps_per_epoch - state.position):
-                results: list[StepResult] = []
+                results: list[Scores] = []
                 for step in range(self._steps + ranks.rank, self._steps + count, ranks.size):
                     self._schedule.apply(step)
                     self._unscored_steps.append(step)
@@ -175,10 +175,9 @@ class Trainer:
                 self._end_round(count, results)
                 progress.advance(count, f"epoch {self._epochs + 1}, objective {state.score.mean:.4g}")
 
-    def _checked(self, result: StepResult) -> Evaluation:
+    def _checked(self, scores: Scores) -> Evaluation:
         """The scores of the oldest step that had none yet. It is an error if they show that training has diverged."""
-        step, scores = self._unscored_steps.popleft(), result.scores
-        headline = next(iter(scores.values()))
+        step, headline = self._unscored_steps.popleft(), next(iter(scores.values()))
         if headline.weight:
             self._state.first_loss = self._state.first_loss or max(1.0, abs(headline.mean))
         if self._first_norms and abs(headline.mean) > _DIVERGED * self._state.first_loss:
@@ -196,7 +195,7 @@ class Trainer:
             f"most, {growth[name]:.3g} times; try a lower learning rate"
         )
 
-    def _end_round(self, steps: int, results: list[StepResult]) -> None:
+    def _end_round(self, steps: int, results: list[Scores]) -> None:
         """The first rank's clock decides on a checkpoint, and any rank's signal on stopping."""
         ranks, state, folder = self._ranks, self._state, self._setup.folder
         state.position += steps

@@ -10,7 +10,6 @@ import numpy as np
 from nnet.components import Component, UpdatableComponent
 from nnet.components.contract.protocols import Container
 from nnet.components.contract.updatable import trained_leaves
-from nnet.components.fields import STATISTICS as STATISTICS
 from nnet.components.fields import Field, Role
 from nnet.devices import Matrix
 from nnet.optim import Preconditioner

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nnet.components import Component
-from nnet.components.contract.protocols import Container, RunningStatistics
+from nnet.components.contract.protocols import batch_norms
 from nnet.components.fields import STATISTICS
 from nnet.network import Network
 from nnet.objectives.base import Objective
@@ -33,25 +33,22 @@ class KeptStatistics:
     """
 
     def __init__(self, components: Mapping[str, Component], frozen_layers: Collection[str], keep_all: bool) -> None:
-        self._keep_all, self._owners = keep_all, {name: name for name in components}
-        self._components = components = dict(components)
-        for owner, name, norm in list(_inner_norms(components)):
-            self._owners[name], components[name] = owner, norm
-        self._norms = {name: each for name, each in components.items() if isinstance(each, RunningStatistics)}
+        self._keep_all, self._norms = keep_all, batch_norms(components)
+        self._components = components = {**components, **self._norms}
         self._test_modes = {name: each.test_mode for name, each in self._norms.items()}
         counted = {name for name, each in components.items() if has_statistics(each)}
-        wanted = {name for name, owner in self._owners.items() if owner in frozen_layers}
+        wanted = {name for name in components if _owner(name) in frozen_layers}
         wanted |= {name for name, each in self._norms.items() if keep_all or each.test_mode}
         self._kept = {name: snapshots.numbers(components[name], STATISTICS) for name in wanted & counted}
         self._trained_norms = [name for name in self._norms if name in counted]
         self.can_infer = len(self._trained_norms) == len(self._norms)  # whether the starting model can be measured
         # The batch-norms that training leaves alone, and those that it gives new statistics.
         self.fixed = {name for name, each in self._norms.items() if name in self._kept or each.test_mode}
-        self.renewed = [name for name in self._norms if name not in self.fixed and self._owners[name] == name]
+        self.renewed = [name for name in self._norms if name not in self.fixed and _owner(name) == name]
 
     def report(self, computed: Collection[str]) -> None:
         """Say what becomes of the statistics of a trained model, in the components that are computed."""
-        norms = [name for name in self._trained_norms if self._owners[name] in computed]
+        norms = [name for name in self._trained_norms if _owner(name) in computed]
         kept = sum(name in self.fixed for name in norms)
         replaced = len(norms) - kept
         if replaced:
@@ -78,13 +75,9 @@ class KeptStatistics:
                 norm.test_mode = self._test_modes[name]
 
 
-def _inner_norms(components: Mapping[str, Component]) -> Iterator[tuple[str, str, RunningStatistics]]:
-    """Each batch-norm inside a container, as (the container's name, a name for the batch-norm, the batch-norm)."""
-    for owner, component in components.items():
-        if isinstance(component, Container):
-            for number, child in enumerate(component.children, 1):
-                if isinstance(child, RunningStatistics):
-                    yield owner, f"{owner} {number}", child
+def _owner(name: str) -> str:
+    """The network's component that is, or holds, the one that `batch_norms` gave this name."""
+    return name.partition(" ")[0]
 
 
 def recompute_statistics(

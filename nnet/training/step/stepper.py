@@ -14,7 +14,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -40,7 +40,7 @@ from nnet.training.step.orthonormal import Constraints
 from nnet.training.step.sections import REPORT, VALUES, Move, Report, Sections, for_backward
 from nnet.training.step.updates import Update
 
-__all__ = ["Minibatch", "StepOptions", "StepResult", "Stepper"]
+__all__ = ["Minibatch", "StepOptions", "Stepper"]
 
 _ORTHONORMAL_CHANCE = 0.25  # the weights drift slowly, so the constraint need not run at every step
 _RECORDINGS_KEPT = 64  # a shape has two or three variants, as the natural gradient is updated only at some steps
@@ -48,9 +48,8 @@ BACKSTITCH = "_backstitch"  # ends the name of a term that was measured after th
 WHOLE_MODEL = ""  # in `Stepper.limited`
 
 
-class StepResult(NamedTuple):
-    scores: dict[str, Score]  # the terms before the update; backstitch adds `NAME_backstitch`, after its step back
-    place: str  # where the minibatch came from
+# A step's result: the terms before its update. Backstitch adds `NAME_backstitch`, measured after the step back.
+Scores: TypeAlias = dict[str, Score]
 
 
 class _Unfinished(NamedTuple):
@@ -103,8 +102,8 @@ class Stepper:
         self._estimate_replays = Replays(network.device, patience=0)
         self._constraints = Constraints(network.device)
         self._unfinished: _Unfinished | None = None
-        self._scores_before_step_back: dict[str, Score] = {}
-        self._results: list[StepResult] = []  # finished steps that the caller has not been given yet
+        self._scores_before_step_back: Scores = {}
+        self._results: list[Scores] = []  # finished steps that the caller has not been given yet
 
     @property
     def computed(self) -> Collection[str]:
@@ -124,11 +123,11 @@ class Stepper:
         self._components, self._updates = needed, updates
         self._watch = TrainingWatch([*needed.values(), *(update.delta for update in updates.values())])
 
-    def step(self, minibatch: Minibatch) -> dict[str, Score]:
+    def step(self, minibatch: Minibatch) -> Scores:
         """Train on a minibatch, and wait for its scores. A loop should use `submit`, which keeps a GPU busy."""
-        return [*self.submit(minibatch), *self.drain()][-1].scores
+        return [*self.submit(minibatch), *self.drain()][-1]
 
-    def submit(self, minibatch: Minibatch) -> list[StepResult]:
+    def submit(self, minibatch: Minibatch) -> list[Scores]:
         """Give the device a step. Returns the results that have come in since the last call, in order.
 
         If the step before diverged, it raises, with the parameters as they were before that step's update.
@@ -159,12 +158,12 @@ class Stepper:
         self.steps += 1
         return self._take_results()
 
-    def drain(self) -> list[StepResult]:
+    def drain(self) -> list[Scores]:
         """Wait for the last step, and return the results that `submit` has not."""
         self._finish_update()
         return self._take_results()
 
-    def _take_results(self) -> list[StepResult]:
+    def _take_results(self) -> list[Scores]:
         results, self._results = self._results, []
         return results
 
@@ -279,20 +278,19 @@ class Stepper:
         if report.overall_cut < 1:
             self.limited[WHOLE_MODEL] += 1
         self.updates += 1
-        self._note_scores(scores, last)
+        self._note_scores(scores, last.is_step_back)
 
-    def _note_scores(self, scores: dict[str, Score], update: _Unfinished) -> None:
+    def _note_scores(self, scores: Scores, is_step_back: bool) -> None:
         """The two updates of a backstitch step make one result."""
         before, self._scores_before_step_back = self._scores_before_step_back, {}
-        if update.is_step_back:
+        if is_step_back:
             self._scores_before_step_back = scores
         elif before:
-            after = {name + BACKSTITCH: score for name, score in scores.items()}
-            self._results.append(StepResult(before | after, update.place))
+            self._results.append(before | {name + BACKSTITCH: score for name, score in scores.items()})
         else:
-            self._results.append(StepResult(scores, update.place))
+            self._results.append(scores)
 
-    def _diverged(self, step: int, scores: dict[str, Score], squared_norms: dict[str, float]) -> TrainingError:
+    def _diverged(self, step: int, scores: Scores, squared_norms: dict[str, float]) -> TrainingError:
         """Find where the divergence began, and clear whatever the step has spoilt."""
         components = self._components
         bad_weights = [name for name in self._updates if not snapshots.is_finite(components[name], PARAMETERS)]

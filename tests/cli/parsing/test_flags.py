@@ -7,8 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnet.cli.parsing.device_flags import add_device_options, open_device
-from nnet.cli.parsing.flags import COMPUTATION_FLAGS, Flags, Setting, at_least, to_path
+from nnet.cli.parsing.flags import Flags, to_path
+from nnet.cli.parsing.kaldi_flags import COMPUTATION_FLAGS
 from nnet.errors import ConfigError, DeviceError, NnetError
+from nnet.formats.text.settings import Setting
+from nnet.options import Options, option
+
+
+class ChunkOptions(Options):
+    chunk_size: int = option(50, "frames", at_least=1)
 
 
 def flags():
@@ -17,7 +24,7 @@ def flags():
     made.argument("out", "where it goes", "?")
     made.option("binary", True, "write binary")
     made.option("apply-exp", False, "exponentiate")
-    made.option("chunk-size", 50, "frames", at_least(1))
+    made.options(ChunkOptions)
     made.option("scale", 1.0, "a factor, not a %")
     made.option("edits", "", "directives")
     made.option("folder", None, "a folder", to_path)

@@ -21,7 +21,7 @@ from nnet.formats.io.jobs import locked
 from nnet.training.data.source import balanced
 from nnet.training.ranks import join_job
 from nnet.training.run import checkpoint
-from nnet.training.step import StepOptions
+from nnet.training.step.options import StepOptions
 from nnet.training.step.stepper import Stepper
 
 TRAIN = ROOT / "bin/nnet-train"
