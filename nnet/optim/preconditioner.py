@@ -261,8 +261,7 @@ def _project(x: Spliced, basis: Matrix) -> tuple[Matrix, Matrix]:
     if not x.parts:
         assign(energies, 0.0)
     x.project(projected, basis)
-    for number, (_, block) in enumerate(x.parts):
-        dot(energies.columns(number, 1), block, block)
+    x.squared_norms(energies)
     return projected, _sum_of(energies)
 
 
