@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Unpack
 from nnet import limits
 from nnet.components import RunningStatistics
 from nnet.errors import ConfigError, located
-from nnet.formats.io.files import input_name, output_name
+from nnet.formats.io.files import files_named_in, input_name, output_name
 from nnet.formats.io.jobs import allow_replacing, job
 from nnet.formats.text.config import read_config
 from nnet.graph.descriptor import Offset, Part, ReplaceIndex, Source
@@ -31,7 +31,7 @@ def init_model(
     """nnet-init: write the network of a file of config lines or xconfig layers, or add those to an `existing` one."""
     settings, lines = InitOptions.from_keywords(options), read_config(config)
     if existing:
-        allow_replacing(existing)
+        _allow_editing_in_place(existing)
         network = read(existing)
         network.add_config(lines, settings.srand % 2**64)
     elif lines:
@@ -48,7 +48,7 @@ def init_model(
 def copy_model(model_in: str | Path, raw_out: str | Path, **options: Unpack[CopyKeywords]) -> None:
     """nnet-copy: convert or edit a network. Of a .mdl, only the network is written, unless it is edited in place."""
     settings = CopyOptions.from_keywords(options)
-    allow_replacing(model_in)
+    _allow_editing_in_place(model_in)
     network = read(model_in)
     _add_config(network, settings)
     _apply_changes(network, settings, scale_first=True)
@@ -62,7 +62,7 @@ def copy_acoustic_model(mdl_in: str | Path, model_out: str | Path, **options: Un
     from nnet.graph.edits.collapse import convert_repeated_to_block
 
     settings = AmCopyOptions.from_keywords(options)
-    allow_replacing(mdl_in)
+    _allow_editing_in_place(mdl_in)
     network = read_acoustic_model(mdl_in)
     if settings.set_raw_nnet:
         other = read(settings.set_raw_nnet)
@@ -91,6 +91,11 @@ def average_models(
             average.add(share, read(path))
     average.write(raw_out, InitOptions(binary=binary).binary, raw=True)
     log.info("Averaged parameters of %d neural nets, and wrote to %s", len(models), output_name(raw_out))
+
+
+def _allow_editing_in_place(model: str | Path) -> None:
+    for path in files_named_in(model):  # Kaldi's scripts often give a model as a command
+        allow_replacing(path)
 
 
 def _is_same_file(model: str | Path | None, out: str | Path) -> bool:

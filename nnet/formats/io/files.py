@@ -33,6 +33,7 @@ FileOrName = str | os.PathLike[str] | IO[bytes] | io.IOBase
 
 _SYNC_SIZE = 1 << 24  # bytes
 _SPECIFIER = re.compile(r"([a-z]{1,3},)*(ark|scp)(,[a-z]{1,3})*:")
+_WORD = re.compile(r"""[^\s'"|<>;&()=:]+""")
 _DESCRIPTOR = re.compile(r"/dev/(std(out|err)|fd/\d+)|/proc/[^/]+/fd/\d+")
 
 
@@ -69,6 +70,11 @@ def is_input_command(name: str | Path) -> bool:
 
 def is_output_command(name: str | Path) -> bool:
     return isinstance(name, str) and name.lstrip().startswith("|")
+
+
+def files_named_in(rxfilename: str | Path) -> list[str | Path]:
+    """The file itself; or each word of a command that may be a file which it reads, such as `a.scp` in `scp:a.scp`."""
+    return [*_WORD.findall(str(rxfilename))] if is_input_command(rxfilename) else [rxfilename]
 
 
 def split_offset(rxfilename: str | Path) -> tuple[str | Path, int]:
@@ -114,6 +120,8 @@ def _input(source: FileOrName) -> AbstractContextManager[BinaryIO]:
     if is_input_command(name):
         from nnet.formats.io.pipes import output_of
 
+        for path in files_named_in(name):
+            note_input(path)
         return output_of(str(name).rstrip()[:-1].strip())
     return _file_at(*split_offset(name))
 

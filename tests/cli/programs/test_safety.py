@@ -163,3 +163,15 @@ def test_a_curve_that_cannot_be_written_is_refused_before_training():
     Path("run/learning-curve.png").mkdir(parents=True)
     with pytest.raises(nnet.FormatError, match=r"learning-curve\.png: cannot write"):
         nnet.train(nnet.read("a.raw"), *toy.data(6), out="run", plot=True, callback=pytest.fail)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it needs cat")
+def test_a_file_that_a_command_names_is_an_input(cli):
+    before = contents()
+    for command in ("cat feats.ark |", "cat <'./feats.ark'|", "true scp:feats.ark; cat *s.ark |"):
+        assert (
+            "this output is also an input" in cli("compute", "a.raw", f"ark:{command}", "ark:feats.ark", status=1).err
+        )
+    assert contents() == before
+    cli("copy", "--binary=false", "cat a.raw |", "a.raw")
+    assert Path("a.raw").read_bytes().startswith(b"<Nnet3>")
