@@ -9,6 +9,7 @@ from dataclasses import fields, replace
 
 import numpy as np
 
+from nnet.components.families.dropout import GeneralDropoutComponent
 from nnet.finetuning import upgrade
 from nnet.finetuning.examples import choose_held_back
 from nnet.finetuning.inputs import RunInputs
@@ -147,7 +148,7 @@ def _divided_general(
 
 def _train_options(options: FinetuneOptions, network: Network, steps_in_epoch: int) -> TrainOptions:
     """Dropout holds for half of the run, and then falls to 0. Other kinds than the general would change the outputs."""
-    layers = [name for name, each in network.components.items() if each.type == "GeneralDropoutComponent"]
+    layers = [name for name, each in network.components.items() if isinstance(each, GeneralDropoutComponent)]
     dropout = " ".join(f"{name}={options.dropout},{options.dropout},0" for name in layers if options.dropout)
     usual_epochs = int(np.clip(round(_WANTED_STEPS / steps_in_epoch), _FEWEST_EPOCHS, _MOST_EPOCHS))
     return TrainOptions(
