@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from numpy.random import Generator
 
 _PLANS_KEPT = 128
+_RECORDINGS_KEPT = 64  # utterances that are computed one by one come in 16 sizes for each doubling of their length
 _PATIENCE = 2  # plain runs of a computation, before it is likely to come often enough to repay its recording
 
 _HashableKeys: TypeAlias = tuple[tuple[str, bytes], ...]
@@ -113,7 +114,7 @@ class Runner:
         self.precisions = precisions
         self.profile: Profile | None = None
         self.watch = Watch(graph.components.values())
-        self.replays = Replays(graph.device, _PATIENCE)
+        self.replays = Replays(graph.device, _PATIENCE, _RECORDINGS_KEPT)
         self._plan = lru_cache(_PLANS_KEPT)(partial(_make_plan, graph.topology))
         self._stream_planners: dict[int, StreamPlanner] = {}
 

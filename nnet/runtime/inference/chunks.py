@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from nnet.components.contract.across_time import ReadsOffsets
 from nnet.graph import descriptor as d
@@ -33,10 +34,26 @@ class Chunk(NamedTuple):
         return self.first * step + (self.size - 1) * step // 2
 
 
+class _Structure:
+    """What every `Chunker` of one network needs to know. Finding it out takes as long as a short utterance does."""
+
+    def __init__(self, network: Graph) -> None:
+        topology = network.topology
+        self.modulus = network.modulus()
+        self.is_recurrent = any(stage.recurrent for stage in topology.stages(["output"]))
+        self.is_uniform = _ignores_chunks(topology)
+        self.widest = max(map(topology.dim, topology.nodes))
+        self.ignores_later_input: dict[tuple[Chunk, int, int], bool] = {}  # by chunk, step and full size
+
+
+_structures: WeakKeyDictionary[Topology, _Structure] = WeakKeyDictionary()
+
+
 class Chunker:
     """Cuts utterances into chunks. A chunk's size counts outputs, of which there is one every `step` frames.
 
     `is_free` means that no cut can change the outputs. The options are then ignored, and chunks are long, for speed.
+    `widest` is the largest dimension of a node.
     """
 
     def __init__(self, network: Graph, options: ComputeOptions) -> None:
@@ -44,11 +61,12 @@ class Chunker:
         self._options = options
         self._left, self._right = network.context()
         self.step = options.frame_subsampling_factor
-        self.is_recurrent = any(stage.recurrent for stage in network.topology.stages(["output"]))
-        self._is_uniform = _ignores_chunks(network.topology)
-        self.is_free = self._is_uniform and not options.online_ivector_period
+        self._structure = _structures.get(network.topology) or _Structure(network)
+        _structures[network.topology] = self._structure
+        self.is_recurrent, self.widest = self._structure.is_recurrent, self._structure.widest
+        self.is_free = self._structure.is_uniform and not options.online_ivector_period
 
-        period = math.lcm(self.step, network.modulus())
+        period = math.lcm(self.step, self._structure.modulus)
         length = (
             max(_FREE_FRAMES, _CONTEXTS_PER_CHUNK * (self._left + self._right))
             if self.is_free
@@ -56,7 +74,6 @@ class Chunker:
         )
         self.full_size = round_up(length, period) // self.step
         self._outputs_per_period = period // self.step
-        self._checked_chunks: dict[Chunk, bool] = {}  # the answers of `_ignores_later_input`
 
     def chunks(self, length: int) -> list[Chunk]:
         """The chunks of an utterance of this many frames."""
@@ -106,7 +123,7 @@ class Chunker:
         every size. So two sizes that end at the same point of the network's period stand for this one: the shortest,
         and one near the next multiple of _SIZES_PER_CHECK. With a period of 1, sizes 1 and 257 stand for 1 to 255.
         """
-        if self._is_uniform or chunk.size == self.full_size:
+        if self._structure.is_uniform or chunk.size == self.full_size:
             return True
         period = self._outputs_per_period
         shortest = (chunk.size - 1) % period + 1
@@ -116,13 +133,14 @@ class Chunker:
 
     def _ignores_later_input(self, chunk: Chunk) -> bool:
         """Offer the chunk's outputs more input than it has, and see whether they read any of that."""
-        if chunk not in self._checked_chunks:
+        answers, key = self._structure.ignores_later_input, (chunk, self.step, self.full_size)
+        if key not in answers:
             inputs, outputs = self.keys(chunk)
             longer = chunk._replace(size=chunk.size + min(self.full_size, 2 * _SIZES_PER_CHECK))
             more_inputs, _ = self.keys(longer)
             used = Plan(self._network.topology, more_inputs, outputs).used_keys("input")
-            self._checked_chunks[chunk] = not len(used) or used[-1] <= inputs["input"][-1]
-        return self._checked_chunks[chunk]
+            answers[key] = not len(used) or used[-1] <= inputs["input"][-1]
+        return answers[key]
 
 
 def _ignores_chunks(topology: Topology) -> bool:

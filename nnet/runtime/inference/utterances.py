@@ -70,7 +70,7 @@ class _Computer:
 
     def _choose_batchers(self) -> None:
         graph, chunker = self._runner.graph, self._chunker
-        most_rows = _MAX_NUMBERS // max(map(graph.dim, graph.nodes))
+        most_rows = _MAX_NUMBERS // chunker.widest
         usual_rows, many_rows = (min(rows, most_rows) * self._device.batch_factor for rows in (CACHED_ROWS, _MANY_ROWS))
         self._most_waiting_rows = 2 * many_rows
         # A recurrence gets larger batches, as each of its steps has only one row of each chunk.
