@@ -103,7 +103,8 @@ def test_memory_does_not_grow(folder):
 
 
 def test_the_benchmark_runs(stored_speech):
-    command = [sys.executable, ROOT / "egs/benchmark/audio.py", "online", "audio", "--runs=1", "--scale=0.01"]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    printed = subprocess.check_output(command, cwd=stored_speech, env=environment, text=True)
-    assert printed.count("wav to output") == 2 and "of a core" in printed and "batched streams" in printed
+    jobs = ["ivectors", "compute-audio", "stream-audio-together", "read-table"]
+    command = [sys.executable, ROOT / "egs/benchmark/everything/run.py", "online", "audio", "--runs=1", "--jobs", *jobs]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "KALDI_BIN": ""}
+    rows = subprocess.check_output(command, cwd=stored_speech, env=environment, text=True).splitlines()[2:]
+    assert [row.split()[1] for row in rows] == [job for job in jobs for _ in ("small", "large")]
