@@ -274,6 +274,21 @@ def test_the_host_goes_on_while_kernels_compile(machine, monkeypatch):
     assert (y.numpy() == 2 * 2 * 128 + 5).all()
 
 
+def test_the_host_may_run_ahead_of_both_streams(machine):
+    """Each round drops its upload and its result, whose memory must not serve the next round before the copies ran."""
+    device, results = get_device("cuda:1"), []
+    x = device.empty(30, 40)
+    for value in range(4):
+        x.set(np.full(x.shape, value))
+        results.append(device.start_download(x))
+        device.start_downloads([(device.matrix(np.ones(x.shape)), device.host_array(*x.shape))])
+    assert all(stream.queued for stream in machine.streams)
+    assert [np.unique(result()).tolist() for result in results] == [[0], [1], [2], [3]]
+    device.synchronize()
+    del results
+    assert not machine.pinned
+
+
 def test_running_out_of_memory_loses_nothing(machine):
     large = get_device("cuda:0").matrix(np.ones((1280, 1024)))
     with pytest.raises(OutOfMemoryError, match="cuda:0: out of memory: cannot allocate 5 MiB more"):

@@ -6,14 +6,20 @@ and streams follow cupy's source and CUDA 12, where selecting a GPU, or any call
 During a capture, kernels and products are kept for the graph, and do not run. A call that allocates, frees, waits,
 copies or loads code spoils the capture, in whichever thread. That is at least as strict as CUDA.
 
+A stream's work runs as late as it may: when the host waits for it. If one stream waits for another, that other first
+does all its work, even what came later. So a missing wait, or memory that is reused too soon, gives wrong numbers.
+
 As on a GPU, a freed address serves the next allocation of its size, and until then any use of it is an error.
 """
 
 import ctypes
+import gc
 import re
 import sys
 import threading
+import weakref
 from bisect import bisect_right
+from collections import deque
 from functools import partial
 from types import SimpleNamespace as Namespace
 
@@ -42,6 +48,7 @@ class Machine:
         self.driver_version = 12040
         self.blocks = {}  # by address: the GPU, and the bytes
         self.freed = []  # the blocks that wait to serve again
+        self.pinned = weakref.WeakValueDictionary()  # page-locked memory, by address
         self.generation = 8
         self.capturing = None  # the stream
         self.violations = []  # the calls that have spoilt a capture
@@ -143,7 +150,7 @@ class Graph:
 
     def launch(self, stream=None):
         not_during_capture("cudaGraphLaunch")
-        stream.submit(lambda: [run() for run in self.work])
+        stream.submit(*self.work)
 
     def __del__(self):
         if machine.capturing:
@@ -152,33 +159,55 @@ class Graph:
 
 
 class Event:
+    has_happened = False
+
     def __init__(self, disable_timing):
         self.gpu = current_gpu()
 
     @property
     def done(self):
         not_during_capture("cudaEventQuery")
-        return True
+        return self.has_happened
+
+    def happen(self):
+        self.has_happened = True
 
     def synchronize(self):
         current_gpu()
+        self.stream.run(until=self)
 
 
 class Stream:
+    running = threading.RLock()
+
     def __init__(self, non_blocking):
         self.gpu = current_gpu()
         self.ptr = len(machine.streams)
+        self.queued = deque()
         machine.streams.append(self)
 
-    def submit(self, run):
+    def submit(self, *work):
         assert self.gpu == current_gpu()
         if machine.capturing is not self:
             machine.launches += 1
-            run()
+            self.queued += work
         elif self.is_spoilt:
             raise RuntimeError("cudaErrorStreamCaptureInvalidated")
         else:
-            self.captured.append(run)
+            self.captured += work
+
+    def run(self, until=None):
+        """Work that fails stays in the queue, so each later wait fails too, as on a GPU."""
+        with self.running:
+            collects = gc.isenabled()
+            gc.disable()  # a finaliser could free memory, which waits for this stream
+            try:
+                while self.queued and not (until and until.has_happened):
+                    self.queued[0]()
+                    self.queued.popleft()
+            finally:
+                if collects:
+                    gc.enable()
 
     def begin_capture(self, mode=None):
         assert self.gpu == current_gpu() and not machine.capturing and mode == cuda.runtime.streamCaptureModeThreadLocal
@@ -200,15 +229,19 @@ class Stream:
 
     def record(self, event):
         assert self.gpu == event.gpu == current_gpu()
+        event.stream = self
+        self.queued.append(event.happen)
         return event
 
     def wait_event(self, event):
         assert self.gpu == event.gpu == current_gpu()
+        self.queued.append(event.stream.run)
 
     def synchronize(self):
         not_during_capture("cudaStreamSynchronize")
         machine.stream_waits += 1
         current_gpu()
+        self.run()
 
 
 def require_integers(*values):
@@ -244,7 +277,9 @@ def free(ptr):
         machine.violations.append("cudaFree of a freed address")  # as a finaliser cannot raise
         raise RuntimeError("cudaErrorInvalidValue: invalid argument")
     not_during_capture("cudaFree")
-    current_gpu()
+    for stream in machine.streams:
+        if stream.gpu == current_gpu():
+            stream.run()
     gpu, block = machine.blocks.pop(ptr)
     machine.free[gpu] += block.size
     block.fill(255)
@@ -266,9 +301,19 @@ def device_bytes(address, size):
 def copy(dst, src, size, kind, stream):
     require_integers(dst, src, size, kind, stream)
     not_during_capture("cudaMemcpyAsync")
-    assert machine.streams[stream].gpu == current_gpu()
-    device_bytes(dst if kind == cuda.runtime.memcpyHostToDevice else src, size)
-    ctypes.memmove(dst, src, size)
+    stream = machine.streams[stream]
+    assert stream.gpu == current_gpu()
+    on_gpu, on_host = (dst, src) if kind == cuda.runtime.memcpyHostToDevice else (src, dst)
+    pinned = [weakref.ref(each) for each in machine.pinned.values() if 0 <= on_host - each.ptr <= len(each) - size]
+
+    def move():
+        assert all(each() is not None for each in pinned), "page-locked memory was dropped before its copy ran"
+        device_bytes(on_gpu, size)
+        ctypes.memmove(dst, src, size)
+
+    stream.queued.append(move)
+    if not pinned:  # a copy with any other memory waits
+        stream.run()
 
 
 class Pinned(bytearray):
@@ -278,6 +323,7 @@ class Pinned(bytearray):
         not_during_capture("cudaHostAlloc")
         current_gpu()
         self.ptr = np.frombuffer(self, np.uint8).ctypes.data
+        machine.pinned[self.ptr] = self
 
 
 class UnownedMemory:
