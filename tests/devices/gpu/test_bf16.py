@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.devices.gpus import open_gpu
+from support.devices.gpus import REAL_GPUS, open_gpu
 
 import nnet
 import nnet.devices as d
@@ -22,7 +22,7 @@ output-layer name=output dim=4
 """
 
 
-@pytest.mark.parametrize("kind", ["reference", "opencl", "gpu-form"])
+@pytest.mark.parametrize("kind", ["reference", "opencl", "gpu-form", *REAL_GPUS])
 def test_a_store_rounds_to_the_nearest_and_a_tie_to_even(kind, monkeypatch):
     device = d.get_device(kind) if kind == "reference" else open_gpu(kind, monkeypatch)
     rng = np.random.default_rng(0)
@@ -78,12 +78,13 @@ def trained(device, precision, is_replayed=True):
     return np.concatenate([component.vectorize() for component in network.updatable().values()]) - before
 
 
-def test_training_in_it_is_near_float32_and_a_replay_has_the_plain_bits(monkeypatch):
+@pytest.mark.parametrize("kind", ["stand-in", *REAL_GPUS])
+def test_training_in_it_is_near_float32_and_a_replay_has_the_plain_bits(kind, monkeypatch):
     """Merged kernels must round what they no longer store. The taps and long sums take a GPU's forms."""
     monkeypatch.setattr("nnet.devices.taps._FEWEST_ROWS", 8)
     monkeypatch.setattr("nnet.devices.gpu.product_forms._SHORTEST_PART", 16)
     monkeypatch.setattr("nnet.devices.gpu.products._SMALL_PRODUCT", 10_000)
-    device = open_gpu("stand-in", monkeypatch)
+    device = open_gpu(kind, monkeypatch)
     exact, rounded = trained("cpu", "float32"), trained(device, "bf16")
     assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.05
     assert np.array_equal(rounded, trained(device, "bf16", is_replayed=False))

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.devices import shapes, stand_in_cupy
-from support.devices.gpus import assert_lost, open_gpu, raising
+from support.devices.gpus import REAL_GPUS, assert_lost, open_gpu, raising
 from support.devices.shapes import Commands
 from support.devices.stand_in_cupy import opencl_cpu
 
@@ -34,7 +34,7 @@ output-layer name=output dim=4
 """
 
 
-@pytest.fixture(params=["opencl", "gpu-form", "stand-in"])
+@pytest.fixture(params=["opencl", "gpu-form", "stand-in", *REAL_GPUS])
 def gpu(request, monkeypatch):
     return d.get_device(opencl_cpu()) if request.param == "opencl" else open_gpu(request.param, monkeypatch)
 

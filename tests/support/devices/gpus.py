@@ -10,10 +10,14 @@ import sys
 import pytest
 from support.devices import stand_in_cupy
 
+from nnet.devices import get_device
 from nnet.devices.gpu.cuda.device import CudaDevice
+from nnet.devices.gpu.cuda.drivers import cuda_hardware
 from nnet.devices.gpu.geometry import gpu_geometry
-from nnet.devices.gpu.opencl.device import OpenClDevice
+from nnet.devices.gpu.opencl.device import OpenClDevice, count_gpus
 from nnet.errors import DeviceError
+
+REAL_GPUS = ("real-cuda", "real-opencl")
 
 
 def raising(error):
@@ -23,8 +27,19 @@ def raising(error):
     return fail
 
 
+def real_gpu(name):
+    """The test is skipped if the machine has no such GPU. It fails if there is one that does not open."""
+    try:
+        hardware = cuda_hardware() if name == "cuda" else count_gpus()
+    except DeviceError as error:
+        pytest.skip(str(error))
+    return get_device(name) if hardware else pytest.skip("there is no OpenCL GPU")
+
+
 def open_gpu(kind, monkeypatch):
-    """A new device: `opencl` as it comes, OpenCL on a CPU in the `gpu-form`, or `cuda` on the `stand-in`."""
+    """One of REAL_GPUS, or a new device: `opencl` on a CPU, that in the `gpu-form`, or `cuda` on the `stand-in`."""
+    if kind in REAL_GPUS:
+        return real_gpu(kind.removeprefix("real-"))
     if kind == "stand-in":
         stand_in_cupy.install(monkeypatch)
         return CudaDevice("cuda:0")
