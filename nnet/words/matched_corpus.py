@@ -22,7 +22,8 @@ from nnet.integers import ceil_div
 from nnet.network import Network
 from nnet.speech.audio.reading import Recording
 from nnet.speech.folders.folder import ModelFolder, read_folder
-from nnet.words.lexicon.language import Language, find_graph
+from nnet.speech.folders.layouts import find_layout
+from nnet.words.lexicon.language import Language
 from nnet.words.lexicon.units import Units
 from nnet.words.lexicon.vocabulary import Vocabulary, Word
 
@@ -95,7 +96,6 @@ class MatchedCorpus:
             utterance.words[:] = [
                 replace(word, spelling=()) if word.spelling in mute else word for word in utterance.words
             ]
-        self.language.close_graph()
 
     def warn_of_untranscribed(self) -> None:
         if self.untranscribed:
@@ -121,10 +121,10 @@ def read_chain_model(
                 _require_chain_model(folder.network, folder.network.transitions)
     if model_dir.is_dir():
         with problems.noted():
-            graph = find_graph(model_dir)
+            graph = find_layout(model_dir).graph()
     if folder and folder.network.transitions and graph:
         with problems.noted():
-            return folder, Language(model_dir, graph, folder.network.transitions)
+            return folder, Language(folder.layout, folder.network.transitions)
     return None
 
 

@@ -15,9 +15,10 @@ import nnet
 from nnet.errors import ConfigError, FormatError
 from nnet.formats.fst import Fst, read_fst, write_fst
 from nnet.formats.fst.lookahead import read_lookahead_fst, write_lookahead_fst
+from nnet.speech.folders.layouts import find_layout
 from nnet.words.adapting.mixing import END, GAP, count_ngrams, mixed
 from nnet.words.adapting.new_words import as_one_word
-from nnet.words.lexicon.language import Language, find_graph
+from nnet.words.lexicon.language import Language
 
 # A trigram model of the words 1 to 3. Its states are the histories (), <s>, 1, 2, and (1, 2).
 TRIGRAM = [
@@ -86,7 +87,7 @@ def test_a_phrase_of_the_text_becomes_likelier():
     unigram = Fst.from_arcs(0, [cost], [0, 0, 0], labels, labels, [cost] * 3, [0, 0, 0])
     mixture = mixed(unigram, count_ngrams([[1, 2]] * 3, 2), 0.5)
     after_one = mixture.nextstate[mixture.first_arc[mixture.start] + 1]
-    alone = 0.5 * 3 / 509 + (1 - 0.5 * 9 / 509) / 4
+    alone = 0.5 * 3 / 109 + (1 - 0.5 * 9 / 109) / 4
     assert probabilities(mixture, after_one)[2] == pytest.approx(0.375 + 0.625 * alone)
 
 
@@ -103,7 +104,7 @@ def test_vosk_writes_a_new_word_with_and_without_a_grammar(model, tmp_path, cli)
     log = cli("adapt-lm", f"--lexicon={tmp_path}/lexicon", model, tmp_path / "text", out := tmp_path / "out").err
     assert "added 2 words: cadet, dogma" in log and "spells them: zebra" in log
 
-    language = Language(out, find_graph(out), nnet.read(out / "am/final.mdl").transitions)
+    language = Language(find_layout(out), nnet.read(out / "am/final.mdl").transitions)
     lexicon = {word: sorted(each) for word, each in language.look_up(language.words).items()}
     assert lexicon == LEXICON | {"dogma": [(2, 3, 4, 6)], "cadet": [(4, 6, 2, 2, 3, 4)]}
     assert heard(model, ["dog", "a"]) == "dog a"

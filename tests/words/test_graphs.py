@@ -18,9 +18,10 @@ from nnet.formats.fst import read_fst, write_fst
 from nnet.formats.io.files import read_object
 from nnet.formats.transitions import TransitionModel
 from nnet.formats.tree import read_tree, write_tree
+from nnet.speech.folders.layouts import find_layout
 from nnet.words.alignment.graphs import Phonetics
 from nnet.words.lexicon.contexts import NO_UNIT, ContextTable
-from nnet.words.lexicon.language import Language, find_graph
+from nnet.words.lexicon.language import Language
 from nnet.words.lexicon.recovered_files import recover
 from nnet.words.lexicon.units import Units
 from nnet.words.lexicon.vocabulary import Vocabulary
@@ -36,7 +37,7 @@ KINDS = [
 
 
 def language_of(folder, transitions=TRANSITIONS):
-    return Language(folder, find_graph(folder), transitions)
+    return Language(find_layout(folder), transitions)
 
 
 def built(folder, *args, **kind):

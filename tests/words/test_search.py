@@ -12,15 +12,16 @@ from support.toy_language import DATA, LEXICON
 import nnet
 from nnet.formats.io.files import read_object
 from nnet.formats.transitions import TransitionModel
+from nnet.speech.folders.layouts import find_layout
 from nnet.words.alignment.search import GAP, GappedSearch
-from nnet.words.lexicon.language import Language, find_graph
+from nnet.words.lexicon.language import Language
 
 MODEL = DATA / "model"
 
 
 @pytest.fixture(scope="module")
 def phonetics():
-    return Language(MODEL, find_graph(MODEL), nnet.read(MODEL / "am/final.mdl").transitions).phonetics
+    return Language(find_layout(MODEL), nnet.read(MODEL / "am/final.mdl").transitions).phonetics
 
 
 def best_of_all_paths(fst, gains):
@@ -58,7 +59,7 @@ def test_a_triphone_model_s_graph_is_searched_too(kaldi, tmp_path):
 
     build_graphs(tmp_path, triphones=True)
     with read_object(tmp_path / "0.mdl") as reader:
-        phonetics = Language(tmp_path, find_graph(tmp_path), TransitionModel.read(reader)).phonetics
+        phonetics = Language(find_layout(tmp_path), TransitionModel.read(reader)).phonetics
     sentence = [LEXICON[word] for word in ("dog", "café", "either", "it's")]
     fst, pdfs = phonetics.numerator([sentence[0], sentence[3]]).fst, []
     state = fst.start

@@ -16,7 +16,7 @@ from nnet.formats.fst.lookahead import read_lookahead_fst, write_lookahead_fst
 from nnet.formats.io.files import open_output
 from nnet.formats.io.stream import Writer
 from nnet.speech.folders.layouts import Layout
-from nnet.words.adapting.mixing import GAP, count_ngrams, mixed, unigram_state
+from nnet.words.adapting.mixing import GAP, count_ngrams, favour_whole_words, mixed, unigram_state
 from nnet.words.adapting.new_words import as_one_word, with_words
 from nnet.words.adapting.options import AdaptLmOptions
 from nnet.words.lexicon.language import Language
@@ -66,7 +66,10 @@ def adapt_graphs(
     spelt = [word for word, _ in uses.most_common() if word in sayable and _is_spelt(word)]
     labels = {**language.words, **_add_words(language, spelt, grammar, out)}
     readings = (reading for sentence in sentences for reading in _readings(sentence, sayable, labels))
-    grammar = mixed(grammar, count_ngrams(readings, options.text_order), options.text_weight)
+    counts = count_ngrams(readings, options.text_order)
+    spellings = {labels[word.text]: tuple(labels[part] for part in word.spelling) for word in spelt}
+    favour_whole_words(grammar, counts, options.text_weight, spellings)
+    grammar = mixed(grammar, counts, options.text_weight)
     symbols = {0: "<eps>", **{label: word for word, label in labels.items()}}
     with open_output(out / "Gr.fst") as file:
         write_const_layout(Writer(file, binary=True), replace(grammar, output_symbols=symbols), SORTED_BY_INPUT)
@@ -100,10 +103,14 @@ def _add_words(language: Language, words: list[Word], grammar: Fst, out: Path) -
 
 
 def _readings(sentence: Sequence[Word], sayable: set[Word], labels: Mapping[str, int]) -> Iterator[list[int]]:
-    """The sentence as labels."""
-    reading = []
-    for word in sentence:
-        parts = [word.text] if _is_spelt(word) else word.spelling
-        reading += [labels[part] for part in parts] if word in sayable else [GAP]
-    if reading:
+    """The sentence as labels, twice: with each new word whole, and as the words that spell it.
+
+    The pieces teach the decoder about the other words that are made of them, such as other forms of a Korean verb.
+    A word alone on its line is a name or a term, and stays whole.
+    """
+    for whole in (True, len(sentence) == 1) if sentence else ():
+        reading = []
+        for word in sentence:
+            parts = [word.text] if whole and _is_spelt(word) else word.spelling
+            reading += [labels[part] for part in parts] if word in sayable else [GAP]
         yield reading

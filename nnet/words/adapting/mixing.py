@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -29,7 +29,8 @@ START, END, GAP = -1, -2, -3  # in place of labels: the ends of a sentence, and 
 History = tuple[int, ...]
 Counts = dict[History, Counter[int]]
 
-_PRIOR_WORDS = 500
+_PRIOR_WORDS = 100
+_OVER_PIECES = 2  # a new word is at least so many times as likely as the words that spell it
 
 
 def count_ngrams(sentences: Iterable[Sequence[int]], order: int) -> Counts:
@@ -59,6 +60,15 @@ def unigram_state(grammar: Fst) -> int:
     if not grammar.num_arcs or 2 * np.isin(grammar.ilabel, words).sum() < np.count_nonzero(grammar.olabel):
         raise ConfigError("this is a grammar, not an n-gram model that backs off, so a text cannot be mixed into it")
     return state
+
+
+def favour_whole_words(grammar: Fst, counts: Counts, weight: float, spellings: Mapping[int, History]) -> None:
+    """Raise the count of each new word that would lose to its own pieces, which sound the same."""
+    mixture = _Mixture(grammar, counts, weight)
+    for label, pieces in spellings.items():
+        as_pieces = math.prod(mixture.probability(pieces[:place], piece) for place, piece in enumerate(pieces))
+        shortfall = _OVER_PIECES * as_pieces / mixture.probability((), label)
+        counts[()][label] = math.ceil(counts[()][label] * max(shortfall, 1))
 
 
 def mixed(grammar: Fst, counts: Counts, weight: float) -> Fst:
@@ -112,6 +122,8 @@ class _Mixture:
 
     def probability(self, history: History, label: int) -> float:
         """With the original's unigram in place of its longer histories, which the decoder reaches by backing off."""
+        if history not in self._counts:
+            return self.probability(history[1:], label)
         lower = self.probability(history[1:], label) if history else math.exp(-self._original_cost.get(label, math.inf))
         return self._scales[history] * self._counts[history][label] + self._rests[history] * lower
 

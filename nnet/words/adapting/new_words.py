@@ -85,7 +85,7 @@ class _Boundaries:
 
         may_pause = np.zeros(fst.num_states, bool)
         may_pause[arcs.source[(arcs.phone == phonetics.silence) & (arcs.word == 0)]] = True
-        ending = (may_pause & epsilons.select(epsilons.word == 0).reaching(is_final))[states]
+        ending = (may_pause & epsilons.reaching(is_final, epsilons.word == 0))[states]
         self.word_end_after = dict(zip(lefts[ending].tolist(), states[ending].tolist()))  # by the word's last phone
 
     def is_self_loop(self, labels: Array) -> Array:

@@ -29,7 +29,7 @@ class Aligner:
     def __init__(self, corpus: MatchedCorpus) -> None:
         self._corpus, self._language = corpus, corpus.language
         phonetics = self._language.phonetics
-        words = list(self._language.look_up(self._language.stock_words[:_BACKGROUND_WORDS]).values())
+        words = list(self._language.look_up(self._language.sample_words[:_BACKGROUND_WORDS]).values())
         if not words:
             raise ConfigError(f"{self._language.graph_path}: no pronunciation could be recovered from the graph")
         drawn = np.random.default_rng(0).integers(len(words), size=_BACKGROUND_SENTENCES)

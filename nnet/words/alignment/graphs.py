@@ -65,20 +65,16 @@ class TranscriptGraph:
     phone: Array  # the phone that ends at each of those states
     word: Array  # the place in the transcript of the word that it is in, or NO_WORD for optional silence
 
-    @property
-    def fewest_frames(self) -> float:
-        return float(self.frames_to_end[self.fst.start])
-
     @cached_property
-    def frames_to_end(self) -> Array:
-        """The fewest frames from each state to a final one; infinity if there is no way."""
+    def fewest_frames(self) -> float:
+        """The length of the shortest path; infinity if there is none."""
         fewest = np.where(np.isfinite(self.fst.final), 0, np.inf).tolist()
         source, target = self.fst.source, self.fst.nextstate
         ending = target < len(self.phone)  # a shortest path has only arcs that end a phone
         order = np.argsort(-target[ending], kind="stable")
         for before, after in zip(source[ending][order].tolist(), target[ending][order].tolist()):
             fewest[before] = min(fewest[before], fewest[after] + 1)
-        return np.array(fewest)
+        return fewest[self.fst.start]
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from nnet.formats.io.files import open_input, read_text
 from nnet.formats.io.stream import Array, Reader, decode, encode
 from nnet.formats.transitions import TransitionModel
 from nnet.formats.tree import read_tree
-from nnet.speech.folders.layouts import find_layout
+from nnet.speech.folders.layout import Layout
 from nnet.words.alignment.graphs import Phonetics, Sentence
 from nnet.words.lexicon.cache import cached
 from nnet.words.lexicon.contexts import ContextTable
@@ -33,13 +33,8 @@ from nnet.words.lexicon.vocabulary import Word
 log = logging.getLogger("nnet")
 
 _NOT_WORDS = ("<eps>", "#0", "<s>", "</s>")
-_GARBAGE_WORDS = ("<unk>", "[unk]", "<UNK>", "[UNK]", "<SPOKEN_NOISE>")
 _MOST_PRONUNCIATIONS = 16  # of a word that is spelt with several others
 _SAMPLE_WORDS, _SAMPLE_SENTENCE = 20_000, 8  # the words from which the lexicon's bigram is counted, and in a sentence
-
-
-def find_graph(folder: Path) -> Path:
-    return find_layout(folder).graph()
 
 
 def read_words(graph: Path) -> dict[str, int]:
@@ -94,10 +89,9 @@ def _pairs_in_words(positions: Mapping[int, str], size: int) -> Array:
 class Language:
     """Each part is worked out when it is first needed."""
 
-    def __init__(self, folder: Path, graph: Path, transitions: TransitionModel) -> None:
-        self.graph_path, self._transitions = graph, transitions
-        self.find = find_layout(folder).find
-        self.words = read_words(graph)
+    def __init__(self, layout: Layout, transitions: TransitionModel) -> None:
+        self.graph_path, self.find, self._transitions = layout.graph(), layout.find, transitions
+        self.words = read_words(self.graph_path)
 
     @cached_property
     def _units(self) -> Units:
@@ -113,10 +107,6 @@ class Language:
         model = hashlib.sha256(self._transitions.tuples.tobytes()).digest(), self._transitions.topology
         with located(str(self.graph_path)):
             return cached(name, [self.graph_path], lambda: recover(self._graph), (model, given))
-
-    def close_graph(self) -> None:
-        """Free its memory. It is read again if it is needed."""
-        vars(self).pop("_graph", None)
 
     @cached_property
     def phonetics(self) -> Phonetics:
@@ -174,7 +164,7 @@ class Language:
         labels = np.fromiter(self.words.values(), np.int32)
         digest = hashlib.sha256(labels.data).digest()
         lexicon = PackedLexicon(*self._recovered("lexicon", lambda graph: graph.lexicon(labels, *given), digest, given))
-        self.close_graph()
+        vars(self).pop("_graph", None)  # the lexicon is the last part to need it, and it is large
         return lexicon
 
     def look_up(self, words: Iterable[str]) -> dict[str, list[Pronunciation]]:
@@ -184,26 +174,24 @@ class Language:
         return {word: pronunciations for word, pronunciations in found if pronunciations}
 
     @cached_property
-    def stock_words(self) -> list[str]:
-        """Those that `sentence` and `lexicon_bigram` look up of their own accord."""
+    def sample_words(self) -> list[str]:
+        """A random sample of the model's words, the same in every run."""
         words = list(self.words)
         sample = np.random.default_rng(0).permutation(len(words))[:_SAMPLE_WORDS]
-        return [*(words[number] for number in sample), *_GARBAGE_WORDS]
+        return [words[number] for number in sample]
 
     def sentence(self, words: Sequence[Word]) -> Sentence:
-        """The pronunciations of each word. One that the model lacks sounds like its <unk>, or else like silence."""
+        """The pronunciations of each word, which must be spelt with words that `look_up` finds."""
         return [self._pronunciations(word) for word in words]
 
     def _pronunciations(self, word: Word) -> list[Pronunciation]:
-        if not word.spelling:
-            return next(iter(self.look_up(_GARBAGE_WORDS).values()), [(self.phonetics.silence,)])
         known = self.look_up(word.spelling)
         ways = product(*(known[part] for part in word.spelling))
         return list(dict.fromkeys(tuple(chain(*parts)) for parts in islice(ways, _MOST_PRONUNCIATIONS)))
 
     def lexicon_bigram(self) -> Array:
         """Of sentences of random words. It allows whatever phones the lexicon could put together."""
-        words = list(self.look_up(self.stock_words).values())
+        words = list(self.look_up(self.sample_words).values())
         if not words:
             raise ConfigError(f"{self.graph_path}: no pronunciation could be recovered from the graph")
         drawn = np.random.default_rng(0).integers(

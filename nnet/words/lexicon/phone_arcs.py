@@ -78,15 +78,15 @@ class PhoneArcs:
 
     @cached_property
     def _first(self) -> Array:
-        return np.concatenate([[0], np.bincount(self.source, minlength=self.num_states).cumsum()])
+        return self.source.searchsorted(np.arange(self.num_states + 1, dtype=self.source.dtype)).astype(np.int32)
 
     def leaving(self, states: Array) -> tuple[Array, Array]:
         """Every arc out of these states: the place of its source in `states`, and its own number."""
         return ranges(self._first[states], self._first[states + 1])
 
-    def reaching(self, goals: Array) -> Array:
-        """For each state, whether a path of these arcs leads from it to a state that `goals` marks."""
-        reaches, source, target = goals.copy(), self.source, self.target
+    def reaching(self, goals: Array, usable: Array) -> Array:
+        """For each state, whether a path of the `usable` arcs leads from it to a state that `goals` marks."""
+        reaches, source, target = goals.copy(), self.source[usable], self.target[usable]
         while (useful := reaches[target]).any():
             reaches[source[useful]] = True
             undecided = ~reaches[source]
@@ -129,8 +129,10 @@ def phone_arcs(fst: Fst, units: Units) -> PhoneArcs:
         raise ConfigError("the graph is another model's: its self-loops do not have this one's transition ids")
     kept = ~(repeats & is_loop)
     labels = np.where(repeats, 0, labels)[kept]
-    pdfs = ids.pdf[labels], units.loop_pdf_of_transition[labels]
-    arcs = PhoneArcs(fst.num_states, source[kept], fst.nextstate[kept], ids.phone[labels], fst.olabel[kept], *pdfs)
+    # Small integers, because the arcs are most of the memory that recovery takes.
+    columns = ids.phone, ids.pdf, units.loop_pdf_of_transition
+    phone, *pdfs = (column.astype(np.min_scalar_type(-1 - column.max()))[labels] for column in columns)
+    arcs = PhoneArcs(fst.num_states, source[kept], fst.nextstate[kept], phone, fst.olabel[kept], *pdfs)
     return _joining_states(arcs, ids.hmm_state[labels], ids.is_final[labels]) if units.has_two_states else arcs
 
 

@@ -14,11 +14,9 @@ from nnet.errors import ConfigError
 from nnet.formats.fst import Fst
 from nnet.formats.io.stream import Array
 from nnet.words.lexicon.contexts import NO_UNIT, ContextTable
-from nnet.words.lexicon.phone_arcs import PhoneArcs, distinct_rows, phone_arcs, ranges
-from nnet.words.lexicon.spelling import PackedLexicon, Pronunciation, recover_lexicon
+from nnet.words.lexicon.phone_arcs import SEVERAL_WORDS, PhoneArcs, distinct_rows, phone_arcs
+from nnet.words.lexicon.spelling import PackedLexicon, recover_lexicon
 from nnet.words.lexicon.units import Units
-
-__all__ = ["DecodingGraph", "Pronunciation", "ranges"]
 
 _STATES_AT_ONCE = 1 << 16
 
@@ -83,7 +81,7 @@ class DecodingGraph:
             epsilons = arcs.select(allowed & (arcs.phone == 0))
             _, first = arcs.leaving(epsilons.closure(np.array([self._start]), np.array([0]))[0])
             first = first[allowed[first] & (arcs.phone[first] > 0)]
-            is_last = epsilons.reaching(self._is_final)[arcs.target]
+            is_last = arcs.reaching(self._is_final, allowed & (arcs.phone == 0))[arcs.target]
             if len(alone := arcs.phone[first[is_last[first] & (arcs.word[first] == 0)]]):
                 return int(alone.min())
         if len(both := np.intersect1d(arcs.phone[first], arcs.phone[is_last])):
@@ -91,6 +89,6 @@ class DecodingGraph:
         raise ConfigError("the graph has no optional silence, without which its words cannot be told apart")
 
     def lexicon(self, labels: Array, silence: int, triphones: bool) -> PackedLexicon:
-        """Of the words with these labels. The graph has others, such as that of a language model's back-off."""
-        arcs = self._arcs.select((self._arcs.word == 0) | np.isin(self._arcs.word, labels))
-        return recover_lexicon(arcs, self._start, self._is_final, silence, triphones)
+        """Of the words with these labels. The graph has others, such as back-off's, which no word's path has."""
+        self._arcs.word[(self._arcs.word != 0) & ~np.isin(self._arcs.word, labels)] = SEVERAL_WORDS
+        return recover_lexicon(self._arcs, self._start, self._is_final, silence, triphones)

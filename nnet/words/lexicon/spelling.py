@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.formats.io.stream import Array
-from nnet.words.lexicon.phone_arcs import Paths, PhoneArcs, distinct_rows, joined, ranges
+from nnet.formats.ragged import offsets, ranges
+from nnet.words.lexicon.phone_arcs import Paths, PhoneArcs, distinct_rows, joined
 
 Pronunciation = tuple[int, ...]
 
@@ -48,10 +49,9 @@ def recover_lexicon(arcs: PhoneArcs, start: int, is_final: Array, silence: int, 
     # In a lexicon, or a language model that backs off, any word can come first. A grammar needs the wider search.
     walk = _Walk(arcs, is_final, silence, triphones)
     found = list(walk.spell(Paths(np.array([start]), np.zeros(1, int), np.zeros(1, int))))
-    is_missing = (arcs.word != 0) & ~np.isin(
-        arcs.word, np.concatenate([walk.endless, *(each.labels for each in found)])
-    )
+    is_missing = (arcs.word > 0) & ~np.isin(arcs.word, np.concatenate([walk.endless, *(each.labels for each in found)]))
     endless = walk.endless
+    del walk  # to free its copy of the arcs
     if is_missing.any():
         pauses = arcs.select(arcs.phone == silence)
         after_pauses = Paths(pauses.target, np.zeros_like(pauses.target), pauses.word * triphones)
@@ -75,11 +75,11 @@ class _Walk:
             self._pauses.word[:] = 0  # those labels are the next word's
 
         # Without pruning, each word's end would go on into the beginnings of all the words that can follow it.
-        unlabelled = arcs.select((arcs.word == 0) & (arcs.phone != silence))
+        unlabelled = (arcs.word == 0) & (arcs.phone != silence)
         ends_word, has_label = is_final.copy(), np.zeros(arcs.num_states, bool)
         ends_word[self._pauses.source[self._pauses.word == 0]] = True
         has_label[arcs.source[arcs.word > 0]] = True
-        self._can_end, self._can_get_label = unlabelled.reaching(ends_word), unlabelled.reaching(has_label)
+        self._can_end, self._can_get_label = arcs.reaching(ends_word, unlabelled), arcs.reaching(has_label, unlabelled)
 
     def spell(self, origins: Paths) -> Iterator[_Spellings]:
         pending = [(origins, np.zeros((1, 0), np.int32))]
@@ -124,6 +124,5 @@ def _packed(found: list[_Spellings], without: Array) -> PackedLexicon:
     lengths = np.concatenate([np.full(*each.phones.shape) for each in found])
     order = np.lexsort((lengths, labels))
     order = order[~np.isin(labels[order], without)]
-    ends = lengths.cumsum()[order]
-    phones = np.concatenate([each.phones.ravel() for each in found])[ranges(ends - lengths[order], ends)[1]]
-    return PackedLexicon(labels[order].astype(np.int32), np.append(0, lengths[order].cumsum()), phones)
+    phones = np.concatenate([each.phones.ravel() for each in found])[ranges(offsets(lengths)[order], lengths[order])]
+    return PackedLexicon(labels[order].astype(np.int32), offsets(lengths[order]), phones)

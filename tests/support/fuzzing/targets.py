@@ -40,7 +40,7 @@ from nnet.speech.folders.layouts import find_layout
 from nnet.speech.folders.options import FileOptions
 from nnet.speech.ivectors.files import DiagonalGmm, Projections
 from nnet.training.run import checkpoint
-from nnet.words.lexicon.language import Language, find_graph
+from nnet.words.lexicon.language import Language
 from nnet.words.lexicon.text_file import read_lexicon
 from nnet.words.lexicon.vocabulary import Vocabulary
 from nnet.words.recognition.scoring import read_grammar
@@ -246,7 +246,7 @@ def _folders():
         return lambda _: find_layout(Path(folder), FileOptions()).missing(needs_ivectors=True)
 
     def recover(path):
-        language = Language(path.parent, find_graph(path.parent), transitions)
+        language = Language(find_layout(path.parent), transitions)
         return language.phone_names, language.phonetics, language.look_up(WORDS)
 
     def beside_graph(name, file, samples):
