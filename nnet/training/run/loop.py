@@ -137,7 +137,7 @@ class Trainer:
         """N ranks take N times the learning rate, and so 1 / N of the L2 factor."""
         options = replace(self._options, l2_regularize_factor=self._options.l2_regularize_factor / self._ranks.size)
         rng = np.random.default_rng([options.srand % 2**64, self._ranks.rank, self._steps])
-        stepper = Stepper(self._network, options, rng, self._setup.objective, self._schedule.frozen)
+        stepper = Stepper(self._network, options, rng, self._setup.objective, self._schedule.frozen, self._check_step)
         stepper.begin(self._setup.outputs)
         return stepper
 
@@ -175,14 +175,13 @@ class Trainer:
                 self._end_round(count, results)
                 progress.advance(count, f"epoch {self._epochs + 1}, objective {state.score.mean:.4g}")
 
-    def _checked(self, scores: Scores) -> Evaluation:
-        """The scores of the oldest step that had none yet. It is an error if they show that training has diverged."""
+    def _check_step(self, scores: Scores) -> None:
+        """Raise if these scores, of the oldest step that had none yet, show that training has diverged."""
         step, headline = self._unscored_steps.popleft(), next(iter(scores.values()))
         if headline.weight:
             self._state.first_loss = self._state.first_loss or max(1.0, abs(headline.mean))
         if self._first_norms and abs(headline.mean) > _DIVERGED * self._state.first_loss:
             raise self._diverged(step, headline)
-        return Evaluation(headline, {name: score for name, score in scores.items() if not name.endswith(BACKSTITCH)})
 
     def _parameter_norms(self) -> dict[str, float]:
         return {name: max(1.0, math.sqrt(each.dot(each))) for name, each in self._schedule.learning.items()}
@@ -203,13 +202,13 @@ class Trainer:
         signal = self._signals[0] if self._signals else 0
         if ranks.size > 1 or is_due or signal or state.position == self._steps_per_epoch:  # the model will be read
             results = results + self._stepper.drain()
-        own = [self._checked(result) for result in results]
         ranks.average_parameters(list(self._schedule.learning.values()))
         ranks.average_statistics([each for name, each in self._components.items() if name not in self._kept.fixed])
-        by_rank, dues, signals = zip(*ranks.share((own, is_due, signal)))
-        for evaluation in itertools.chain(*by_rank):
-            state.score += evaluation.headline
-            state.terms = add_scores(state.terms, evaluation.scores)
+        by_rank, dues, signals = zip(*ranks.share((results, is_due, signal)))
+        for scores in itertools.chain(*by_rank):
+            state.score += next(iter(scores.values()))
+            terms = {name: score for name, score in scores.items() if not name.endswith(BACKSTITCH)}
+            state.terms = add_scores(state.terms, terms)
         if folder and (dues[0] or any(signals)):
             self._save(folder)
         if any(signals):

@@ -70,6 +70,7 @@ class Stepper:
 
     The objective is that of each output node, unless one is given. A component is left exactly as it was until a
     minibatch needs it. The orthonormal constraint skips the components that are named `frozen`.
+    `check` sees each step's scores before the next step moves any parameter, and may raise to stop there.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Stepper:
         rng: np.random.Generator | int | None = None,
         objective: Objective[Any] | None = None,
         frozen: Collection[str] = (),
+        check: Callable[[Scores], None] = lambda scores: None,
     ) -> None:
         self.network = network
         self.options = options or StepOptions()
@@ -88,7 +90,7 @@ class Stepper:
         self.updates = 0  # a backstitch step makes two
         self.limited: Counter[str] = Counter()  # the updates that max-change cut, by component or WHOLE_MODEL
         self.replays = Replays(network.device, patience=0, kept=_RECORDINGS_KEPT)
-        self._frozen = frozen
+        self._frozen, self._check = frozen, check
         self._topology = network.topology
         self._input_dims, self._output_dims = network.input_dims, network.output_dims
         self._backstitch_phase = int(self.rng.integers(self.options.backstitch_training_interval))
@@ -130,7 +132,7 @@ class Stepper:
     def submit(self, minibatch: Minibatch) -> list[Scores]:
         """Give the device a step. Returns the results that have come in since the last call, in order.
 
-        If the step before diverged, it raises, with the parameters as they were before that step's update.
+        It raises if the step before was not finite. That step's change was not applied, though its constraint may be.
         Call `drain` before reading the model, `state`, `updates` or `limited`.
         """
         options = self.options
@@ -285,10 +287,11 @@ class Stepper:
         before, self._scores_before_step_back = self._scores_before_step_back, {}
         if is_step_back:
             self._scores_before_step_back = scores
-        elif before:
-            self._results.append(before | {name + BACKSTITCH: score for name, score in scores.items()})
-        else:
-            self._results.append(scores)
+            return
+        if before:
+            scores = before | {name + BACKSTITCH: score for name, score in scores.items()}
+        self._check(scores)
+        self._results.append(scores)
 
     def _diverged(self, step: int, scores: Scores, squared_norms: dict[str, float]) -> TrainingError:
         """Find where the divergence began, and clear whatever the step has spoilt."""

@@ -102,3 +102,19 @@ def test_the_curve_shows_accuracy(tmp_path, monkeypatch):
     panel = figures[0].axes[-1]
     assert "accuracy" in panel.get_ylabel()
     assert list(panel.lines[0].get_ydata()) == [each.valid_accuracy for each in history]
+
+
+def test_a_run_that_diverges_takes_no_further_step():
+    """The host learns of a step's objective only during the next step, which must then move nothing."""
+    network = nnet.Network.from_config(
+        "input name=input dim=1\noutput-layer name=output dim=1 include-log-softmax=false"
+    )
+    values = iter([-1.0, -1e6, -1.0])
+
+    def objective(y, target):
+        return next(values), np.ones_like(y)
+
+    rows = np.zeros((3, 1, 1))
+    with pytest.raises(nnet.TrainingError, match="step 1: the objective has diverged"):
+        nnet.train(network, rows, rows, objective=objective, optimizer="sgd", learning_rate=1, minibatch_size=1)
+    assert network.compute([[0]]).item() == 2  # each step adds 1 to the bias
