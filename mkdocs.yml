@@ -40,7 +40,8 @@ validation:
 
 nav:
   - Begin: [index.md, tutorial.md, platforms.md, kaldi.md]
-  - Run, fine-tune, export: [audio.md, streams.md, finetuning.md, onnx.md]
+  - Run: [words.md, audio.md, streams.md]
+  - Adapt and export: [finetuning.md, corpora.md, language-model.md, onnx.md]
   - Train: [training.md, chain.md, training-step.md, mpi.md]
   - Design a network: [xconfig.md, components.md]
   - Make it fast: [devices.md, precision.md, speed.md]
@@ -60,4 +61,5 @@ nav:
       - egs/recurrent/README.md
       - egs/custom_component/README.md
       - egs/benchmark/README.md
-  - Change nnet: [CONTRIBUTING.md, architecture.md, testing.md]
+      - egs/benchmark/gpu_cost/README.md
+  - Change nnet: [CHANGELOG.md, CONTRIBUTING.md, architecture.md, testing.md]

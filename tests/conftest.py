@@ -81,13 +81,17 @@ def cli(capfd):
 @pytest.fixture(scope="session", params=["cpu", "opencl", "cuda"])
 def device(request):
     """Each kind of device. The `dev` extra's OpenCL driver does not know every processor."""
+    from support.devices.gpus import real_gpu
+
     from nnet.devices import get_device
     from nnet.errors import DeviceError
 
+    if request.param == "cuda":
+        return real_gpu("cuda")
     try:
         return get_device(request.param)
     except DeviceError as error:
-        if request.param == "cuda" or (request.param == "opencl" and not HAS_EVERYTHING):
+        if request.param == "opencl" and not HAS_EVERYTHING:
             pytest.skip(str(error))
         raise
 

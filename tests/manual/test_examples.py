@@ -16,7 +16,7 @@ KALDI = os.environ.get("KALDI_BIN", "").split(":")[0]
 
 # A command that matches is left out. The others on its line still run.
 NOT_RUN = [
-    r"^(python3 -m venv|\. \.venv/|pip install|micromamba)",  # .ci/installs runs the README's
+    r"^(python3 -m venv|\. \.venv/|pip install|micromamba)",  # .ci/run runs the README's
     r"^\.ci/|^mkdocs |\bpytest |tests/",  # the checks themselves
     r"^git clone",  # a stand-in has the data set's name
     r"\btaskset |egs/benchmark/",  # timings
