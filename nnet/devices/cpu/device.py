@@ -13,14 +13,15 @@ import numpy as np
 from nnet import system
 from nnet.devices.cpu import products
 from nnet.devices.cpu.codegen import arc_code, gather_code
-from nnet.devices.cpu.codegen.arguments import ArcArguments, ArcTableAddresses, GatherArguments, pack
+from nnet.devices.cpu.codegen.arguments import ArcArguments, ArcTableAddresses, GatherArguments, Strided, pack
+from nnet.devices.cpu.codegen.copy_code import CopyArguments, copy_source
 from nnet.devices.cpu.codegen.kernel_code import kernel_source
 from nnet.devices.cpu.host import Host
 from nnet.devices.cpu.memory import HostPool
 from nnet.devices.cpu.scheduling.fusion import Access
 from nnet.devices.cpu.scheduling.job_list import JobList
 from nnet.devices.cpu.scheduling.tasks import SHARED_WORK, Scratch, TaskQueue, address, strided
-from nnet.devices.cpu.scheduling.team import Team, default_threads, task
+from nnet.devices.cpu.scheduling.team import Team, default_threads, job, task
 from nnet.devices.device import ArcSums, Command, Device, Matrix, Product
 from nnet.devices.kernels.trace import SCALAR, Trace
 from nnet.devices.reference import host_view, shared_view
@@ -114,6 +115,22 @@ class CpuDevice(Device):
         with self.guard:
             self._queue.wait_for(matrix)
             array[...] = _view(matrix)
+
+    def start_downloads(self, copies: Sequence[tuple[Matrix, np.ndarray]]) -> Callable[[], None]:
+        """Threads share out the rows, which also shares out the clearing of an array's new pages."""
+        with self.guard:
+            jobs = []
+            for matrix, array in copies:
+                fits = array.shape == matrix.shape and array.dtype == self.dtype and array.flags.carray
+                if not fits or matrix.size < SHARED_WORK or self.threads == 1:
+                    matrix.numpy(array)
+                    continue
+                self._queue.wait_for(matrix)
+                arguments = CopyArguments(matrix.cols, Strided(array.ctypes.data, matrix.cols), strided(matrix))
+                call = task(self.function(copy_source), matrix.rows, pack(arguments))
+                jobs.append(job([call], matrix.rows, ceil_div(matrix.rows, self.threads), self.threads))
+            self.run_jobs(b"".join(jobs))
+        return lambda: None
 
     def share(self, matrix: Matrix) -> np.ndarray:
         with self.guard:

@@ -191,14 +191,12 @@ class _Computer:
         return {name: inputs[name] for name in self._input_dims}
 
     def _download(self, y: Matrix, batch: Batch) -> None:
-        if not self._is_gpu:
-            for piece in batch.pieces:
-                y[piece.sequence :: batch.sequences].row_range(piece.row, piece.size).numpy(out=_output_rows(piece))
-            return
-        y, length = _copy_by_sequence(y, batch.sequences), batch.shape.size  # the next batch will overwrite y
-        copies = [
-            (y.row_range(each.sequence * length + each.row, each.size), _output_rows(each)) for each in batch.pieces
-        ]
+        if self._is_gpu:
+            y, length = _copy_by_sequence(y, batch.sequences), batch.shape.size  # the next batch will overwrite y
+            sources = [y.row_range(each.sequence * length + each.row, each.size) for each in batch.pieces]
+        else:  # a CPU copies at once
+            sources = [y[each.sequence :: batch.sequences].row_range(each.row, each.size) for each in batch.pieces]
+        copies = [(source, _output_rows(piece)) for source, piece in zip(sources, batch.pieces)]
         wait = self._device.start_downloads(copies)
         for piece in batch.pieces:
             piece.utterance.downloads.append(wait)

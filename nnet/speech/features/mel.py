@@ -24,7 +24,7 @@ class MelTransform:
         self._uses_log = not isinstance(options, FbankOptions) or options.use_log_fbank
         self._transform = filters.cepstral_transform(options) if isinstance(options, MfccOptions) else None
         self._plp = PlpTransform(options) if isinstance(options, PlpOptions) else None
-        self._filters = filters.mel_filters(options)
+        self._filters = filters.mel_filters(options) * options.fft_size ** (1 + self._uses_power)  # undoes the norm
         if self._uses_power:  # a row for the real part and one for the imaginary, so that the product adds them
             self._filters = np.repeat(self._filters, 2, axis=0)
 
@@ -35,7 +35,7 @@ class MelTransform:
         if options.remove_dc_offset:
             frames -= frames.sum(axis=1, keepdims=True) / options.window_size
         padded = self._windowed(frames)
-        spectrum = np.fft.rfft(padded)
+        spectrum = np.fft.rfft(padded, norm="forward")  # without a norm, numpy would go through float64
         if self._uses_power:
             parts = spectrum.view(np.float32)
             rows = np.square(parts, out=parts) @ self._filters

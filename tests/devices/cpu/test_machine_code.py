@@ -4,8 +4,10 @@ import re
 from collections import Counter
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
 
+from nnet import get_device
 from nnet.devices.cpu import filters
 from nnet.devices.cpu.codegen import filter_code, product_code, tiles, transposed_code
 from nnet.devices.cpu.codegen.compiler import Host
@@ -68,3 +70,13 @@ def test_neons_inner_loops_are_fused_multiply_adds_with_no_spills(host, product)
 @pytest.mark.parametrize("host", [RASPBERRY_PI, APPLE], ids=["linux", "macos"])
 def test_arm_sets_and_restores_the_flushing_of_denormals(host):
     assert assembly(team._run_blocks_source(host), host).lower().count("msr\tfpcr") == 2
+
+
+@pytest.mark.parametrize("cols", [1000, 1013])
+def test_threads_download_only_the_rows_asked_for(cols, monkeypatch):
+    device, values = get_device("cpu"), np.random.default_rng(0).random((200, cols + 3), np.float32)
+    monkeypatch.setattr(device, "threads", 3)
+    source, got, wide = device.matrix(values)[1::2, 2:-1], np.zeros((102, cols), np.float32), np.zeros((100, cols))
+    device.start_downloads([(source, got[1:-1]), (source, wide)])()
+    np.testing.assert_array_equal(got, np.pad(values[1::2, 2:-1], [(1, 1), (0, 0)]))
+    np.testing.assert_array_equal(wide, values[1::2, 2:-1])
