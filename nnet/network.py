@@ -26,19 +26,19 @@ from nnet.graph.graph import AnyGraph, Graph
 from nnet.graph.nodes import Node, OutputNode
 from nnet.indexes import Keys
 from nnet.progress import write_line
-from nnet.runtime.execution.profile import Profile
 from nnet.runtime.inference.scaling import OutputScaling
-from nnet.runtime.inference.utterances import KeyedInput, compute_outputs
 from nnet.runtime.inputs import ivectors_of_batch
 from nnet.runtime.options import ComputeOptions, EmbedOptions, StreamOptions
-from nnet.runtime.planning.plan import DerivTimes, check_recurrences
 from nnet.runtime.precision.precisions import FLOAT32, Precisions
-from nnet.runtime.runner import Computation, Runner
-from nnet.runtime.runners import Runners
 
 if TYPE_CHECKING:
     from nnet.keywords import ComputeKeywords
     from nnet.runtime.execution.gradients import BackwardFunction
+    from nnet.runtime.execution.profile import Profile
+    from nnet.runtime.inference.utterances import KeyedInput
+    from nnet.runtime.planning.plan import DerivTimes
+    from nnet.runtime.runner import Computation, Runner
+    from nnet.runtime.runners import Runners
     from nnet.runtime.streaming.streams import Stream
 
 
@@ -95,6 +95,8 @@ class Network(Graph):
         device: Device,
         rng: Seed,
     ) -> Self:
+        from nnet.runtime.planning.plan import check_recurrences
+
         new_nodes, new_components = parse_graph(lines, device, rng)
         kept_nodes = [node for node in nodes if node.name not in new_nodes]
         file_name = lines[0].place.rpartition(":")[0] if lines else ""
@@ -152,6 +154,8 @@ class Network(Graph):
     @contextmanager
     def profiled(self, enabled: bool = True) -> Iterator[None]:
         """Time each component in the block, and then print the table to standard error."""
+        from nnet.runtime.execution.profile import Profile
+
         before, self.profile = self.profile, Profile(self) if enabled else None
         try:
             yield
@@ -162,6 +166,8 @@ class Network(Graph):
 
     @cached_property
     def _runners(self) -> Runners:
+        from nnet.runtime.runners import Runners
+
         # Given the network itself, they would see its edits, and the cycle would delay freeing device memory.
         return Runners(_shallow_copy(self, Graph))
 
@@ -304,6 +310,8 @@ def compute_all(
     With `page_locked`, a CUDA GPU writes straight into the outputs, which saves a copy. A forked process cannot read
     such arrays.
     """
+    from nnet.runtime.inference.utterances import compute_outputs
+
     chosen = ComputeOptions.from_keywords(options)
     runner = network.runner(chosen.node, precision)
     return compute_outputs(runner, utterances, chosen, OutputScaling(network, chosen), page_locked)

@@ -28,10 +28,11 @@ from nnet.runtime.execution.profile import Profile
 from nnet.runtime.execution.watch import Watch
 from nnet.runtime.planning.plan import DerivTimes, Plan
 from nnet.runtime.precision.precisions import FLOAT32, Precisions, available, fixed_precisions
-from nnet.runtime.streaming.stream_plan import StreamPlanner
 
 if TYPE_CHECKING:
     from numpy.random import Generator
+
+    from nnet.runtime.streaming.stream_plan import StreamPlanner
 
 _PLANS_KEPT = 128
 _RECORDINGS_KEPT = 64  # utterances that are computed one by one come in 16 sizes for each doubling of their length
@@ -139,6 +140,8 @@ class Runner:
 
     def stream_planner(self, subsampling: int) -> StreamPlanner:
         """All streams with this subsampling share one planner, and so their plans."""
+        from nnet.runtime.streaming.stream_plan import StreamPlanner
+
         if subsampling not in self._stream_planners:
             self._stream_planners[subsampling] = StreamPlanner(self.graph, subsampling)
         return self._stream_planners[subsampling]

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from nnet import system
-from nnet.devices.cpu import products
-from nnet.devices.cpu.codegen import arc_code, gather_code
+from nnet.devices.cpu.codegen import gather_code
 from nnet.devices.cpu.codegen.arguments import ArcArguments, ArcTableAddresses, GatherArguments, Strided, pack
 from nnet.devices.cpu.codegen.copy_code import CopyArguments, copy_source
 from nnet.devices.cpu.codegen.kernel_code import kernel_source
@@ -79,6 +78,12 @@ class CpuDevice(Device):
         from nnet.devices.cpu.codegen.compiler import Compiler  # LLVM loads only when something is computed
 
         return Compiler()
+
+    @cached_property
+    def _multiply(self) -> Callable[[TaskQueue, Product], None]:
+        from nnet.devices.cpu import products  # and its writers of code, which a program that only reads never needs
+
+        return products.multiply
 
     @cached_property
     def _team(self) -> Team:
@@ -203,6 +208,8 @@ class CpuDevice(Device):
 
     def sum_arcs(self, sums: ArcSums) -> None:
         """Threads take whole frames; in a recursion, bands of sequences, so that none waits for another."""
+        from nnet.devices.cpu.codegen import arc_code
+
         out, left, right, arcs, totals = sums
         sequences, recursion = sums.sequences, totals is not None
         threads = self.threads if out.rows * len(arcs.tables.weights) * sequences >= SHARED_WORK else 1
@@ -221,7 +228,7 @@ class CpuDevice(Device):
 
     def multiply(self, product: Product) -> None:
         with self.guard:
-            products.multiply(self._queue, product)
+            self._multiply(self._queue, product)
 
     def compile(self, commands: Sequence[Command]) -> Callable[[], None]:
         """A replay is one call of machine code, during which other Python threads run."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,13 +29,15 @@ from nnet.speech.folders.layout import Layout
 from nnet.speech.folders.layouts import find_layout
 from nnet.speech.folders.options import FRONT_END_OPTIONS, XVECTOR_OPTIONS, FileOptions, XvectorOptions
 from nnet.speech.folders.pieces import PieceComputer, joined
-from nnet.speech.folders.recurrent import RecurrentComputer
 from nnet.speech.folders.speakers import with_speakers
-from nnet.speech.folders.streams import AudioStream, LiveFrontEnd
 from nnet.speech.folders.xvectors import Whitener, speech_frames, with_extract_config
 from nnet.speech.ivectors.extractor import require_sizes
 from nnet.speech.ivectors.online import Speaker
 from nnet.speech.resample import resample
+
+if TYPE_CHECKING:
+    from nnet.speech.folders.recurrent import RecurrentComputer
+    from nnet.speech.folders.streams import AudioStream
 
 log = logging.getLogger("nnet")
 
@@ -193,6 +195,8 @@ class ModelFolder:
 
         The first samples show their scale, unless `full_scale` states it: 1, or 32768.
         """
+        from nnet.speech.folders.streams import AudioStream, LiveFrontEnd
+
         self._require_acoustic_model()
         if self.front_end.needs_whole_utterances:
             cause = "the network takes features that are normalised by whole utterances, so it cannot stream"
@@ -215,6 +219,8 @@ class ModelFolder:
             asks_for_chunks = among(options, StreamOptions) != options
             if asks_for_chunks or not Chunker(network.runner(settings.node).graph, settings).is_recurrent:
                 return PieceComputer(self.front_end, network, settings)
+            from nnet.speech.folders.recurrent import RecurrentComputer
+
             try:
                 return RecurrentComputer(self.front_end, partial(network.stream, **options), network.device)
             except ConfigError:  # a recurrence that runs backwards in time cannot stream
