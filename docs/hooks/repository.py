@@ -1,4 +1,4 @@
-"""A mkdocs hook that brings the README, CONTRIBUTING.md, the confs and the recipes into the site.
+"""A mkdocs hook that brings the README, CONTRIBUTING.md, the changelog, the confs and the recipes into the site.
 
 Links are written to work in the repository. The site has docs/ at its root, so they are rewritten for it.
 """
@@ -12,7 +12,7 @@ from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).resolve().parents[2]
-_OUTSIDE_DOCS = ("README.md", "CONTRIBUTING.md", "conf/*.conf", "egs/*/*.*")
+_OUTSIDE_DOCS = ("README.md", "CONTRIBUTING.md", "CHANGELOG.md", "conf/*.conf", "egs/*/*.*", "egs/*/*/*.*")
 _CODE_SPAN = re.compile(r"`[^`\n]+`")
 _RELATIVE_LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+")
 
@@ -27,7 +27,8 @@ def _place_in_site(path: Path) -> str:
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     for pattern in _OUTSIDE_DOCS:
         for path in sorted(ROOT.glob(pattern)):
-            files.append(File.generated(config, _place_in_site(path), abs_src_path=str(path)))
+            if "__pycache__" not in path.parts:
+                files.append(File.generated(config, _place_in_site(path), abs_src_path=str(path)))
     return files
 
 
