@@ -5,9 +5,4 @@
 
 from nnet.components import catalog
 
-__all__ = catalog.PUBLIC_NAMES
-__getattr__ = catalog.load
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__, __all__ = catalog.load, catalog.list_names, catalog.PUBLIC_NAMES

@@ -4,7 +4,7 @@ import os
 
 import lazy_loader
 
-load, _, PUBLIC_NAMES = lazy_loader.attach_stub(
+load, list_names, PUBLIC_NAMES = lazy_loader.attach_stub(
     "nnet.components", os.path.join(os.path.dirname(__file__), "__init__.py")
 )
 
