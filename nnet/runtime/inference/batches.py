@@ -130,6 +130,8 @@ class SortingBatcher:
         if self._chunker.is_free:  # with no recurrence whose steps they could share, they are not worth much padding
             return max(1, sum(chunk.size > _LEAST_FILL * shape.size for _, chunk in chunks[start : start + most]))
         remaining = len(chunks) - start
+        if not self._chunker.is_recurrent:  # all but the last have one shape, which is replayed
+            return min(most, remaining)
         return ceil_div(remaining, ceil_div(remaining, most))  # even sizes: 50 and 50, not 90 and 10
 
 

@@ -13,12 +13,14 @@ import numpy as np
 from nnet.devices.cpu.codegen.arguments import Address, Integer, Real, read_arguments
 from nnet.devices.cpu.codegen.emitter import Emitter, Variable
 from nnet.devices.cpu.host import Host
+from nnet.integers import round_up
 from nnet.speech import native
 from nnet.speech.ivectors.extractor import IvectorExtractor
 from nnet.speech.native import Vectors
 
 _GRADIENT_STEPS = 15
 _NEGLIGIBLE_ERROR = "1.0e-10"  # the squared residual; the i-vector is then within 1e-5, as no eigenvalue is under 1
+_LINE = 8  # doubles in a cache line
 _STRIP_VECTORS = 8  # registers that hold a strip of the quadratic sums
 
 
@@ -55,7 +57,7 @@ class _Arguments(NamedTuple):
     ivectors: Address
     moments: Address  # sum p_tg [x_t, 1] over a span, for each Gaussian g; zeros between spans
     active: Address  # the Gaussians that the span has touched
-    matrix: Address  # the left side of the equation, and a spare row
+    matrix: Address  # room for the left side of the equation and a spare row, each row on a cache line
 
 
 def add_spans(
@@ -77,7 +79,7 @@ def add_spans(
         ivectors=ivectors,
         moments=np.zeros((projections.num_gaussians, projections.feature_dim + 1), np.float32),
         active=np.empty(projections.num_gaussians, np.int64),
-        matrix=np.empty((dim + 1, dim)),
+        matrix=np.empty((dim + 2, round_up(dim, _LINE))),
     )
     native.run(_source, (projections.feature_dim, dim), arguments, len(stops))
     return ivectors
@@ -92,6 +94,8 @@ class _Writer:
         e = self.e = Emitter(host)
         self.feature_dim, self.dim = feature_dim, dim
         self.args = read_arguments(e, _Arguments)
+        unaligned = e.at(self.args.matrix, _LINE - 1, "double")
+        self.matrix = e.call("ptr", "ptrmask.p0.i64", ("ptr", unaligned), ("i64", -8 * _LINE))
         self.moments = Vectors(e, feature_dim + 1)
         self.floats, self.doubles = Vectors(e, dim), Vectors(e, dim, "double")
 
@@ -115,6 +119,9 @@ class _Writer:
 
     def double(self, value: str) -> str:
         return self.e.let(f"fpext float {value} to double")
+
+    def matrix_row(self, row: str | int) -> str:
+        return self.e.at(self.matrix, self.e.times(row, round_up(self.dim, _LINE)), "double")
 
     def moments_of(self, gaussian: str) -> str:
         return self.e.row(self.args.moments, gaussian, self.feature_dim + 1)
@@ -179,24 +186,24 @@ class _Writer:
         e, args, dim = self.e, self.args, self.dim
         with e.loop(0, dim) as row, e.loop(0, e.add(row, 1)) as column:
             value = self.number(args.quadratic, e.add(e.quotient(e.times(row, e.add(row, 1)), 2), column))
-            self.put(args.matrix, e.add(e.times(row, dim), column), value)
-            self.put(args.matrix, e.add(e.times(column, dim), row), value)
+            self.put(self.matrix_row(row), column, value)
+            self.put(self.matrix_row(column), row, value)
         offset = e.let(f"fneg double {self.double(args.prior_offset)}")
-        right_side = self.doubles.plus_multiple(self.doubles.load(args.linear), offset, self.doubles.load(args.matrix))
+        right_side = self.doubles.plus_multiple(self.doubles.load(args.linear), offset, self.doubles.load(self.matrix))
         excess = e.let(f"fdiv double {self.number(args.total)}, {self.double(args.max_count)}")
         prior_weight = e.select(e.let(f"fcmp ogt double {excess}, 1.0"), excess, "1.0", "double")
-        with e.loop(0, dim * dim, dim + 1) as diagonal:
-            self.put(args.matrix, diagonal, e.let(f"fadd double {self.number(args.matrix, diagonal)}, {prior_weight}"))
+        with e.loop(0, dim) as row:
+            start = self.matrix_row(row)
+            self.put(start, row, e.let(f"fadd double {self.number(start, row)}, {prior_weight}"))
         return right_side
 
     def matrix_times(self, vector: str) -> str:
         """The matrix is symmetric, so this is a combination of its rows."""
-        e, doubles, matrix = self.e, self.doubles, self.args.matrix
-        spare, sums = e.at(matrix, self.dim * self.dim, "double"), doubles.variable()
+        e, doubles = self.e, self.doubles
+        spare, sums = self.matrix_row(self.dim), doubles.variable()
         doubles.store(spare, vector)
         with e.loop(0, self.dim) as row:
-            values = doubles.load(e.at(matrix, e.times(row, self.dim), "double"))
-            doubles.accumulate(sums, self.number(spare, row), values)
+            doubles.accumulate(sums, self.number(spare, row), doubles.load(self.matrix_row(row)))
         return e.get(sums)
 
     def conjugate_gradients(self, right_side: str, start: str) -> str:
