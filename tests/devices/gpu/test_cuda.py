@@ -8,6 +8,7 @@ import threading
 import time
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -272,6 +273,21 @@ def test_the_host_goes_on_while_kernels_compile(machine, monkeypatch):
     assert machine.launches == launches
     may_finish.set()
     assert (y.numpy() == 2 * 2 * 128 + 5).all()
+
+
+def test_the_first_kernel_compiles_alone(machine, monkeypatch):
+    begun, second, compile_kernel = count(), threading.Event(), stand_in_cupy.RawKernel.compile
+
+    def compile_as_cupy_does(kernel):
+        if next(begun):
+            second.set()
+        elif second.wait(0.5):
+            raise RuntimeError("Failed to auto-detect CUDA root directory")
+        compile_kernel(kernel)
+
+    monkeypatch.setattr(stand_in_cupy.RawKernel, "compile", compile_as_cupy_does)
+    monkeypatch.setattr("nnet.system.usable_cores", lambda: 4)
+    assert get_device("cuda:1").zeros(1, 1).item() == 0 and second.is_set()
 
 
 def test_the_host_may_run_ahead_of_both_streams(machine):

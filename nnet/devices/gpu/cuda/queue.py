@@ -42,6 +42,7 @@ class Queue:
         self._kernel_class = cupy().RawKernel
         self._compilers = ThreadPoolExecutor(min(system.usable_cores(), _MAX_COMPILERS), "nnet-nvrtc")
         self._builds: list[Future[Any]] = []  # since the last capture
+        self._has_built = False
         self._backlog: deque[tuple[Callable[[], None], Future[Any] | None]] = deque()
 
     def submit(self, work: Callable[[], None], kernel: Future[Any] | None = None) -> None:
@@ -73,6 +74,9 @@ class Queue:
         """If the program does not compile, its first launch or a later command raises."""
         kernel = self._compilers.submit(self._compile, program)
         self._builds.append(kernel)
+        if not self._has_built:  # cupy 14.0 looks for CUDA's headers now, and tells any other thread there are none
+            self.finish_building()
+            self._has_built = True
         conversions = [_CONVERSIONS[kind] for kind, _ in program.parameters]
         shared_bytes = FLOAT_BYTES * int(program.shared_floats)
 
