@@ -229,3 +229,18 @@ def test_too_few_online_ivectors_cost_only_their_own_utterance():
     assert next(outputs)[0] == "good"
     with pytest.raises(ConfigError, match="do not cover 300 frames"):
         next(outputs)
+
+
+def test_chunks_wait_to_fill_a_batch(monkeypatch):
+    monkeypatch.setattr(inference, "CACHED_ROWS", 5 * 12)
+    monkeypatch.setattr(inference, "_MANY_ROWS", 200)
+    network, rng = Network.from_config(ACOUSTIC, rng=0), np.random.default_rng(0)
+    utterances = [(str(n), rng.random((n, 3)), rng.random((6, 2))) for n in rng.permutation(range(20, 55))]
+    options, runner = {"frames_per_chunk": 10, "online_ivector_period": 10}, network.runner()
+    with mock.patch.object(runner, "computation", wraps=runner.computation) as batches:
+        outputs = list(nnet.compute_all(network, utterances, **options))
+    sequences = [call.args[2] for call in batches.call_args_list]
+    assert np.mean(np.array(sequences) >= 5) > 0.9 and sum(sequences) == sum(-(-n // 10) for n in range(20, 55))
+    for (key, got), (wanted_key, feats, ivectors) in zip(outputs, utterances, strict=True):
+        assert key == wanted_key
+        assert_allclose(got, network.compute(feats, ivectors, **options), atol=1e-5)

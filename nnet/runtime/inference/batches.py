@@ -95,21 +95,35 @@ class SortingBatcher:
 
     def __init__(self, chunker: Chunker, batch_rows: int, enough_rows: int) -> None:
         self._chunker, self._batch_rows, self._enough_rows = chunker, batch_rows, enough_rows
-        self._utterances: list[Utterance] = []
+        self._chunks: _Chunks = []
         self._rows = 0
 
     def add(self, utterance: Utterance) -> list[Batch]:
-        self._utterances.append(utterance)
+        self._chunks += [(utterance, chunk) for chunk in utterance.chunks]
         self._rows += len(utterance.feats)
-        return self.flush() if self._rows >= self._enough_rows else []
+        if self._rows < self._enough_rows:
+            return []
+        return self._take(len(self._chunks) - self._num_left_over(utterance))
 
     def flush(self) -> list[Batch]:
+        return self._take(len(self._chunks))
+
+    def _num_left_over(self, latest: Utterance) -> int:
+        """Chunks that wait for the next round, as a batch that is not full has a shape too rare to be replayed.
+
+        Those of a long utterance do not wait, since they would keep its large output in memory.
+        """
+        if self._chunker.is_free or self._chunker.is_recurrent or len(latest.feats) > self._batch_rows:
+            return 0
+        longest = max((chunk for _, chunk in self._chunks), key=self._chunker.frames)
+        return len(self._chunks) % _most_sequences(longest, self._chunker.step, self._batch_rows)
+
+    def _take(self, count: int) -> list[Batch]:
         by_kind: dict[tuple[int | None, int, int], _Chunks] = defaultdict(list)
-        for utterance in self._utterances:
-            for chunk in utterance.chunks:
-                exact_size = None if self._chunker.can_be_padded(chunk) else chunk.size
-                by_kind[exact_size, chunk.left, chunk.right].append((utterance, chunk))
-        self._utterances, self._rows = [], 0
+        for utterance, chunk in self._chunks[:count]:
+            exact_size = None if self._chunker.can_be_padded(chunk) else chunk.size
+            by_kind[exact_size, chunk.left, chunk.right].append((utterance, chunk))
+        self._chunks, self._rows = self._chunks[count:], 0
         return [batch for (exact_size, _, _), chunks in by_kind.items() for batch in self._cut(chunks, exact_size)]
 
     def _cut(self, chunks: _Chunks, exact_size: int | None) -> list[Batch]:
