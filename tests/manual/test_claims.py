@@ -65,7 +65,7 @@ def test_every_flag_of_the_main_programs_is_explained(program):
 
 def test_every_flag_that_is_named_exists():
     known = set(re.findall(r"--[\w.-]*\w", "".join(map(help_of, PROGRAMS))))
-    of_scripts = re.findall(r'"(--[\w-]+)"', "".join(path.read_text("utf-8") for path in ROOT.glob("egs/*/*.py")))
+    of_scripts = re.findall(r'"(--[\w-]+)"', "".join(path.read_text("utf-8") for path in ROOT.glob("egs/**/*.py")))
     examples = ["--name", "--optimization.optimize", "--targets.*", "--objective.*"]
     named = re.findall(r"`(--[\w.-]*\w)", "".join(page for name, page in PAGES.items() if name != "docs/testing.md"))
     assert unmatched(set(named) - known, [*of_scripts, *examples]) == []
@@ -95,7 +95,9 @@ def test_the_limits_are_listed():
 
 
 def test_the_api_programs_and_extras_are_listed():
-    assert [name for name in nnet.__all__ if name not in PAGES["docs/python.md"]] == []
+    assert [
+        name for name in nnet.__all__ if not re.search(rf"`(nnet\.)?{name}\b|import .*{name}", "".join(PAGES.values()))
+    ] == []
     assert [name for name in PROGRAMS if not re.search(rf"`nnet[ -]{name}[ `]", PAGES["docs/programs.md"])] == []
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert extras.keys() <= quoted(PAGES["docs/platforms.md"])

@@ -87,7 +87,7 @@ def test_a_phrase_of_the_text_becomes_likelier():
     unigram = Fst.from_arcs(0, [cost], [0, 0, 0], labels, labels, [cost] * 3, [0, 0, 0])
     mixture = mixed(unigram, count_ngrams([[1, 2]] * 3, 2), 0.5)
     after_one = mixture.nextstate[mixture.first_arc[mixture.start] + 1]
-    alone = 0.5 * 3 / 109 + (1 - 0.5 * 9 / 109) / 4
+    alone = 0.5 * 3 / 509 + (1 - 0.5 * 9 / 509) / 4
     assert probabilities(mixture, after_one)[2] == pytest.approx(0.375 + 0.625 * alone)
 
 

@@ -25,6 +25,7 @@ from nnet.words.lexicon.vocabulary import Word, is_tag
 
 log = logging.getLogger("nnet")
 
+_TERM_COUNT = 8  # more uses for a word alone on its line, since a list of terms does not show how often they are said
 _RESCORING = ("rescore/G.carpa", "rnnlm/final.raw")  # Vosk's; each replaces the scores of Gr.fst with its own
 
 
@@ -67,6 +68,8 @@ def adapt_graphs(
     labels = {**language.words, **_add_words(language, spelt, grammar, out)}
     readings = (reading for sentence in sentences for reading in _readings(sentence, sayable, labels))
     counts = count_ngrams(readings, options.text_order)
+    for (term,) in (sentence for sentence in sentences if len(sentence) == 1 and sentence[0] in sayable):
+        counts[()].update({labels[part]: _TERM_COUNT for part in _parts(term, whole=True)})
     spellings = {labels[word.text]: tuple(labels[part] for part in word.spelling) for word in spelt}
     favour_whole_words(grammar, counts, options.text_weight, spellings)
     grammar = mixed(grammar, counts, options.text_weight)
@@ -82,6 +85,10 @@ def adapt_graphs(
 def _is_spelt(word: Word) -> bool:
     """Whether it is one word that is said as others. `well-known` is two words, and stays so."""
     return word.spelling != (word.text,) and " " not in word.text
+
+
+def _parts(word: Word, whole: bool) -> Sequence[str]:
+    return [word.text] if whole and _is_spelt(word) else word.spelling
 
 
 def _add_words(language: Language, words: list[Word], grammar: Fst, out: Path) -> dict[str, int]:
@@ -111,6 +118,5 @@ def _readings(sentence: Sequence[Word], sayable: set[Word], labels: Mapping[str,
     for whole in (True, len(sentence) == 1) if sentence else ():
         reading = []
         for word in sentence:
-            parts = [word.text] if whole and _is_spelt(word) else word.spelling
-            reading += [labels[part] for part in parts] if word in sayable else [GAP]
+            reading += [labels[part] for part in _parts(word, whole)] if word in sayable else [GAP]
         yield reading

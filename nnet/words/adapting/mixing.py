@@ -29,7 +29,7 @@ START, END, GAP = -1, -2, -3  # in place of labels: the ends of a sentence, and 
 History = tuple[int, ...]
 Counts = dict[History, Counter[int]]
 
-_PRIOR_WORDS = 100
+_PRIOR_WORDS = 500
 _OVER_PIECES = 2  # a new word is at least so many times as likely as the words that spell it
 
 
