@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import logging
+from bisect import bisect
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import NamedTuple
@@ -90,7 +91,8 @@ class Probe:
         """Of the layers that have `gains`, those with most gain for their cost, up to a total cost of 1.
 
         The *cost* of some layers is the mean square of the error that they cause, as a share of what the precision's
-        budget allows. The errors of layers are independent, so their costs add.
+        budget allows. The errors of layers are independent, so their costs add. But a GPU also stores as bf16 what
+        only rounded layers read, such as a bypass. No single layer shows that cost, so there the total is measured.
         """
         allowed = self._allowed_errors(exact, BUDGETS[precision])
 
@@ -106,6 +108,8 @@ class Probe:
             chosen.sort(key=lambda name: costs[name] / gains[name])
             totals = np.cumsum([costs[name] for name in chosen])
             chosen = chosen[: np.count_nonzero(totals <= 1)]
+            if precision == "bf16" and self._graph.device.bf16_activations:
+                chosen = chosen[: bisect(range(1, len(chosen) + 1), 1, key=lambda count: cost(chosen[:count]))]
         return chosen
 
     def fingerprint(self, precisions: Precisions) -> bytes:
