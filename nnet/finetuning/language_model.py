@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from nnet.corpora.problems import Problems, listed
-from nnet.errors import ConfigError
+from nnet.errors import ConfigError, located
 from nnet.finetuning.tuned_folder import files_to_copy
 from nnet.formats.io.files import numbered_lines, read_text, reporting
 from nnet.formats.io.jobs import job
@@ -52,7 +52,10 @@ def adapt_lm(
     folder, language = model
     require_adaptable(folder.layout)
     vocabulary = Vocabulary(language.words).with_lexicon(Path(lexicon)) if lexicon else Vocabulary(language.words)
-    sentences = [vocabulary.match(line) for line in lines]
+    sentences = []
+    for place, line in lines.items():
+        with located(place):
+            sentences.append(vocabulary.match(line))
 
     with reporting(str(out_dir), "write"):
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -70,11 +73,16 @@ def adapt_lm(
     return report
 
 
-def _lines_of(text: str | Path | Iterable[str]) -> list[str]:
-    is_file = isinstance(text, str | os.PathLike)
-    lines = (line for _, line in numbered_lines(read_text(Path(text)))) if isinstance(text, str | Path) else text
-    if not (kept := [line for line in lines if line.strip()]):
-        raise ConfigError(f"{text if is_file else 'the text'}: there are no words in it")
+def _lines_of(text: str | Path | Iterable[str]) -> dict[str, str]:
+    """The lines that have something on them, by their places."""
+    if isinstance(text, str | Path):
+        name, lines = str(text), list(numbered_lines(read_text(Path(text))))
+    else:
+        name, lines = "the text", list(enumerate(text, 1))
+    if not all(isinstance(line, str) for _, line in lines):
+        raise ConfigError("expected the name of one text file, or a list of lines")
+    if not (kept := {f"{name}: line {number}": line for number, line in lines if line.strip()}):
+        raise ConfigError(f"{name}: there are no words in it")
     return kept
 
 
@@ -83,5 +91,4 @@ def log_report(report: LmReport) -> None:
     if report.new_words:
         log.info("added %d words: %s", len(report.new_words), listed(report.new_words))
     if report.left_out:
-        names = listed(report.left_out)
-        log.warning("%d words are left out until --lexicon spells them: %s", len(report.left_out), names)
+        log.warning("words that are left out until --lexicon spells them: %s", listed(report.left_out))

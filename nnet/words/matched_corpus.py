@@ -62,10 +62,11 @@ class MatchedCorpus:
 
     def __post_init__(self) -> None:
         self.untranscribed = self.corpus.untranscribed  # the keys of recordings without a transcript
-        self.utterances = [
-            Transcribed(entry.recording, entry.seconds, self.vocabulary.match(entry.text), entry.speaker)
-            for entry in self.corpus.entries
-        ]
+        self.utterances = []
+        for entry in self.corpus.entries:
+            with located(f"{entry.recording.name}: its transcript"):
+                words = self.vocabulary.match(entry.text)
+            self.utterances.append(Transcribed(entry.recording, entry.seconds, words, entry.speaker))
 
     @contextmanager
     def with_data(self, data: Path, problems: Problems) -> Iterator[MatchedCorpus]:

@@ -1,4 +1,4 @@
-"""Copy a raw network, to convert or edit it. Of a .mdl, only the network is written.
+"""Copy a raw network, to convert or edit it. Of a .mdl, only the network is written, unless it is edited in place.
 
 nnet-copy --binary=false final.raw final.txt
 nnet-copy --edits='set-learning-rate-factor name=tdnn* learning-rate-factor=0' in.raw out.raw

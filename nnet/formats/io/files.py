@@ -20,7 +20,7 @@ from typing import IO, TYPE_CHECKING, BinaryIO, cast
 from nnet import system
 from nnet.errors import FormatError
 from nnet.formats.io.jobs import allow_replacing, note_input, refuse_if_input, writing
-from nnet.formats.io.kinds import describe
+from nnet.formats.io.kinds import SOUND_SUFFIXES, describe
 from nnet.formats.io.stream import Array, Reader, Writer, decode
 from nnet.formats.text.quoting import name_lookalikes
 from nnet.limits import MAX_TEXT
@@ -193,6 +193,8 @@ def _replaceable(name: str | Path) -> str | None:
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         if not stat.S_ISREG(mode):
             return None
+        if os.fspath(name).lower().endswith(SOUND_SUFFIXES):  # as when a wildcard's last match is taken for the output
+            raise FormatError(f"{name}: this output would replace a recording; choose another name")
     path = os.fspath(name)  # follow links one by one, as /dev/stdout may be a link to a regular file
     while not _DESCRIPTOR.fullmatch(os.path.abspath(path)):
         if not os.path.islink(path):

@@ -8,11 +8,22 @@ from nnet.errors import FormatError
 
 HEAD_SIZE = 4096  # bytes that are enough to tell any table's kind
 
+# Of sound files. Those of phones, browsers and videos come last: people often keep a conversion beside one.
+CONTAINER_SUFFIXES = (
+    *(".m4a", ".m4b", ".aac", ".wma", ".amr", ".3gp", ".webm", ".weba", ".mka", ".wv", ".ape", ".wv1", ".wv2"),
+    *(".mp4", ".mov", ".mkv", ".avi"),
+)
+SOUND_SUFFIXES = (
+    *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3"),
+    *(".aif", ".aiff", ".aifc", ".au", ".sph", ".w64", ".rf64", ".caf"),
+    *CONTAINER_SUFFIXES,
+)
+
 _HEADER = rb"(?:\0B|\xef\xbb\xbf)?\s*"
 _MODEL = _HEADER + rb"(?:<TransitionModel>.*</TransitionModel>\s*)?"
 _KEY = rb"(?:\xef\xbb\xbf)?\s*[^\x00-\x20]+[ \t]+"
 
-_AUDIO_SUFFIX = r"\.(?i:wav|wave|flac|sph|wv[12]|mp3|ogg|opus|m4a|aac|aiff?|au)"
+_AUDIO_SUFFIX = rf"\.(?i:{'|'.join(suffix[1:] for suffix in SOUND_SUFFIXES)})"
 _AUDIO_PROGRAM = r"(?:sox|ffmpeg|flac|sph2pipe|mpg123|lame|oggdec|opusdec|wav-reverberate|wav-copy)"
 _AUDIO_ARCHIVE = "an archive of wav files"
 _AUDIO_SCRIPT = "an scp file of audio"

@@ -11,8 +11,10 @@ from itertools import groupby
 from pathlib import Path
 
 from nnet.corpora.problems import listed
-from nnet.errors import ConfigError
+from nnet.errors import ConfigError, located
 from nnet.formats.io.files import numbered_lines, read_text
+from nnet.formats.io.stream import encode
+from nnet.formats.text.quoting import shown
 from nnet.words.lexicon.pieces import UNSPACED_SCRIPT, join_pieces, split_into_pieces
 
 _SPOKEN_SIGNS = "%&@#"  # Unicode calls them punctuation, but a speaker says something for them
@@ -29,11 +31,12 @@ _PLAIN_FORMS = str.maketrans(
 _DIRECTIONS = "laughter|laughs|applause|music|noise|coughs?|sighs?|silence|inaudible|웃음|박수|음악|笑声?|掌声|拍手"
 _TAG = re.compile(
     rf"\[[^\[\]\n]{{1,60}}\]|<[^<>\s][^<>\n]{{0,60}}>|\{{[^{{}}\n]{{1,60}}\}}|\+\+\w+\+\+"
-    rf"|[(\N{{FULLWIDTH LEFT PARENTHESIS}}](?:{_DIRECTIONS})[)\N{{FULLWIDTH RIGHT PARENTHESIS}}]",
+    rf"|[(\N{{FULLWIDTH LEFT PARENTHESIS}}](?:\w+ )?(?:{_DIRECTIONS})[)\N{{FULLWIDTH RIGHT PARENTHESIS}}]",
     re.IGNORECASE,
 )
 _TOKEN = re.compile(rf"{_TAG.pattern}|(?:(?!{_TAG.pattern})\S)+", re.IGNORECASE)
 _OPENING = re.compile(r"(?<=\n)[^\n]*\Z|(?<=\s)[«“„¿¡(][^\n]*\Z|\Z")  # the end of a gap that goes with the next word
+_UNDECODED = re.compile("[\\udc80-\\udcff]")  # bytes that are not UTF-8, which only an old model's own words may have
 _LONGEST_SHOWN = 40  # characters of a word in a message
 
 
@@ -74,7 +77,8 @@ class Vocabulary:
             if not line.strip():
                 continue
             new, *rest = line.split()
-            words = self.match(" ".join(rest))
+            with located(f"{path}: line {number}"):
+                words = self.match(" ".join(rest))
             if not words:
                 problems.append(f"line {number}: '{new[:_LONGEST_SHOWN]}' needs words of the model after it")
             if lacking := [word.text for word in words if not word.spelling]:
@@ -97,6 +101,8 @@ class Vocabulary:
             token, start = found.group(), found.start()
             if token not in self._matches:
                 self._matches[token] = self._match_token(token)
+                if _UNDECODED.search(token) and not all(word.spelling for word in self._matches[token]):
+                    raise ConfigError(f"{shown(encode(token))} is not UTF-8; save the text as UTF-8")
             for word in self._matches[token]:
                 words.append(word)
                 gaps.append(transcript[end:start])

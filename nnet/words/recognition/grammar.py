@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from nnet.corpora.problems import listed
-from nnet.errors import ConfigError
+from nnet.errors import ConfigError, located
 from nnet.formats.io.files import numbered_lines, read_text
 from nnet.words.lexicon.language import Language
 from nnet.words.lexicon.vocabulary import Vocabulary
@@ -18,7 +18,8 @@ def grammar_of(path: Path, language: Language, vocabulary: Vocabulary) -> Gramma
         raise ConfigError(f"{path}: Vosk takes a grammar only for a model with HCLr.fst, and this one has HCLG.fst")
     phrases, unknown = [], []
     for number, line in numbered_lines(read_text(path)):
-        words = vocabulary.match(line)
+        with located(f"{path}: line {number}"):
+            words = vocabulary.match(line)
         unknown += [f"{word.text[:30]} (line {number})" for word in words if not word.spelling]
         if words:
             phrases.append([part for word in words for part in word.spelling])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -42,7 +43,10 @@ def transcribe(
     """
     settings = TranscribeOptions.from_keywords(options)
     import_extra("vosk", "vosk")
-    recordings = _recordings([audio] if isinstance(audio, str | Path) else list(audio), settings)
+    sources = [audio] if isinstance(audio, str | os.PathLike) else list(audio)
+    if not all(isinstance(source, str | os.PathLike) for source in sources):
+        raise ConfigError("expected the names of audio files or folders; write samples to a file first")
+    recordings = _recordings(sources, settings)
     output = TimedOutput(out, recordings, ".txt") if out else None
     recordings, seconds = _measured(recordings)
     texts = list(_decoder(Path(model_dir), settings).decode_all(recordings, seconds))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from nnet.errors import ConfigError
 from nnet.formats.io.files import check_writable, open_output
+from nnet.formats.io.kinds import SOUND_SUFFIXES
 from nnet.formats.io.stream import encode
 from nnet.speech.audio.reading import Recording
 from nnet.words.timed.subtitles import as_srt, as_vtt, cues
@@ -117,12 +119,24 @@ class TimedOutput:
                 raise ConfigError(f"{name}: the keys of two recordings would give their files the same name")
         for file in self._files:
             check_writable(file)
+            _refuse_transcript(Path(file))
 
     def write(self, texts: Sequence[TimedText]) -> None:
         """One for each of the recordings, in their order."""
         for name, numbers in self._files.items():
             with open_output(name) as file:
                 file.write(encode(self._format([texts[number] for number in numbers])))
+
+
+def _refuse_transcript(path: Path) -> None:
+    """A text with a recording's name is its transcript, which somebody may have typed or corrected."""
+    if path.suffix.lower() not in (".txt", ".lab", ".srt", ".vtt", ".textgrid") or not path.is_file():
+        return
+    for sound in path.parent.glob(f"{glob.escape(path.stem)}.*"):
+        if sound.stem == path.stem and sound.suffix.lower() in SOUND_SUFFIXES:
+            raise ConfigError(
+                f"{path}: this would replace the transcript of {sound.name}; delete it, or choose another name"
+            )
 
 
 def _beside(path: Path, key: str) -> Path:
