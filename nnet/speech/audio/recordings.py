@@ -12,22 +12,14 @@ from pathlib import Path
 
 from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.io.files import input_name, numbered_lines, open_input, read_text, reporting
+from nnet.formats.io.kinds import CONTAINER_SUFFIXES, SOUND_SUFFIXES
 from nnet.formats.tables.scripts import place_of, read_script
 from nnet.formats.tables.specifiers import TABLE_PREFIX, parse_rspecifier
 from nnet.scalars import to_float, to_int
 from nnet.speech.audio.reading import Recording
 from nnet.speech.audio.spool import Spool, read_riff
 
-# A recording with one of these suffixes is left out of a folder that also has a conversion of it, such as its WAV.
-_ORIGINALS = (
-    *(".m4a", ".m4b", ".aac", ".wma", ".amr", ".3gp", ".webm", ".weba", ".mka", ".wv", ".ape", ".wv1", ".wv2"),
-    *(".mp4", ".mov", ".mkv", ".avi"),
-)
-SUFFIXES = (
-    *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3"),
-    *(".aif", ".aiff", ".aifc", ".au", ".sph", ".w64", ".rf64", ".caf"),
-    *_ORIGINALS,
-)
+SUFFIXES = SOUND_SUFFIXES
 _MAX_KEY = 4096  # bytes
 
 
@@ -89,10 +81,16 @@ def _key(path: Path) -> str:
 
 
 def _folder(folder: Path, channel: int) -> list[Recording]:
-    paths = [path for path in visible_files(folder) if path.suffix.lower() in SUFFIXES]
-    converted = {path.with_suffix("") for path in paths if path.suffix.lower() not in _ORIGINALS}
-    paths = [path for path in paths if path.suffix.lower() not in _ORIGINALS or path.with_suffix("") not in converted]
-    recordings = [Recording(_key(path.relative_to(folder)), path, channel) for path in paths]
+    paths = [path for path in visible_files(folder) if path.suffix.lower() in SOUND_SUFFIXES]
+    converted = {path.with_suffix("") for path in paths if path.suffix.lower() not in CONTAINER_SUFFIXES}
+    originals = {
+        path for path in paths if path.suffix.lower() in CONTAINER_SUFFIXES and path.with_suffix("") in converted
+    }
+    if originals:
+        logging.getLogger("nnet").info(
+            "leaving out %d files such as %s, whose conversions are beside them", len(originals), min(originals)
+        )
+    recordings = [Recording(_key(path.relative_to(folder)), path, channel) for path in paths if path not in originals]
     return sorted(recordings, key=lambda recording: (recording.key, recording.source))
 
 
