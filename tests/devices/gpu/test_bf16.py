@@ -11,6 +11,7 @@ from nnet.devices.kernels.storage import BF16
 from nnet.devices.precision import rounded_to_bf16
 from nnet.errors import DeviceError
 from nnet.runtime.execution import forward
+from nnet.runtime.precision.calibration import BUDGETS, Probe
 from nnet.training.step.stepper import Minibatch, StepOptions, Stepper
 
 NETWORK = """
@@ -62,6 +63,17 @@ def test_only_what_a_product_would_round_anyway_is_stored_so(monkeypatch):
     stepper = Stepper(nnet.Network.from_config(config, device, rng=0), StepOptions(precision="bf16"))
     stepper.step(Minibatch.from_arrays(np.zeros((2, 10, 8)), np.zeros((2, 6), int), 0))
     assert {name for name, is_bf16 in stored.items() if is_bf16} == {"first.relu", "last.affine", "last.relu"}
+
+
+def test_the_budget_counts_the_error_that_no_single_layer_shows():
+    """Here each layer after the first adds 0.3 of the error that is allowed, as a bypass between them would."""
+    network = nnet.Network.from_config(NETWORK, CountingDevice(), rng=0)
+    exact = np.tile([-1.0, 1.0], (1, 4, 1))
+
+    def outputs_if_rounded(names):
+        return exact + 0.3 * BUDGETS["bf16"].scores * (len(names) - 1)
+
+    assert Probe(network).choose(dict.fromkeys("abcdefgh", 1.0), "bf16", exact, outputs_if_rounded) == [*"abcd"]
 
 
 def trained(device, precision, is_replayed=True):
