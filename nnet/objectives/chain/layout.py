@@ -15,7 +15,7 @@ def _places(columns: np.ndarray, width: int) -> np.ndarray:
     return np.where(columns < 0, -1, columns + width * np.arange(len(columns))[:, None])
 
 
-def in_turn(columns: np.ndarray, width: int) -> Selection:
+def one_after_another(columns: np.ndarray, width: int) -> Selection:
     """All of the first sequence's numbers, then all of the second's."""
     return Selection.of(_places(columns, width).ravel(), len(columns) * width)
 

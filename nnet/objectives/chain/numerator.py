@@ -3,11 +3,15 @@
 It is the same forward-backward as the denominator's, without a leak and in logarithms. On a long utterance and a
 poor model, the paths that reach a final state may be e^-10000 times as likely as the best ones half way through.
 
-Each graph gets an extra state, the end, which its final states reach by an extra pdf, "silence after the end". That
-pdf is the only one possible from a sequence's last frame on, and impossible before. So sequences of any lengths run
-together, for one frame more than the longest, and the sum of the frames' log-totals is the log-probability.
+Each graph gets an extra state, the end, which its final states reach by a padding pdf that the network does not have.
+That pdf has probability 1 in the frames after a sequence has ended, where no other is possible, and 0 before. So
+sequences of any lengths run together, for one frame more than the longest, and the sum of the frames' log-totals is the
+log-probability.
 
 A graph uses few of the pdfs, so each sequence numbers its own from 1. Those numbers are its *slots*.
+
+The layout of a frame depends on the device. A CPU interleaves the sequences, and `Selection`s move the numbers there.
+A GPU keeps each sequence's together, and a `Pick` command reads them by a table that may change between replays.
 """
 
 from __future__ import annotations
@@ -45,10 +49,10 @@ from nnet.errors import ConfigError
 from nnet.formats.fst import Fst
 from nnet.formats.fst.lists import FstList
 from nnet.formats.ragged import offsets
-from nnet.objectives.chain.layout import in_turn, side_by_side
+from nnet.objectives.chain.layout import one_after_another, side_by_side
 
-_AFTER_THE_END = -1  # the extra pdf; it sorts first, so it has slot 0
-_FEWEST_ITEMS = 128  # states or slots on a GPU
+_AFTER_THE_END = -1  # the padding pdf; it sorts first, so it has slot 0
+_LEAST_GPU_SIZE = 128  # a GPU pads the states and the slots of each graph to at least this many
 
 
 class _AllArcs(NamedTuple):
@@ -84,11 +88,14 @@ class NumeratorTables(NamedTuple):
     backward: Arcs
     by_slot: Arcs
     arrays: dict[str, np.ndarray]
-    # For sequences side by side: from a frame of the output to its slots, and from those to the device's layout.
+    # Only for a CPU: the gathers from a frame of the output to its slots, and from those to interleaved sequences.
     selections: tuple[Selection, Selection] | None
 
     def put_in(self, rooms: Sequence[ArcRoom]) -> tuple[NumeratorTables, Hashable]:
-        """The same graphs, uploaded to three rooms, and all that the commands which read them depend on."""
+        """Upload the three sets of arcs to GPU buffers that outlast the minibatch, so that a replay can read them.
+
+        Returns tables that point there, and a key. Minibatches with equal keys can share a recording.
+        """
         forward, backward, by_slot = map(ArcRoom.put, rooms, (self.forward, self.backward, self.by_slot))
         key = self.sequences, forward.targets, self.slots, *(room.key for room in rooms)
         return self._replace(forward=forward, backward=backward, by_slot=by_slot), key
@@ -135,14 +142,15 @@ class NumeratorGraphs:
             return NumeratorTables(sequences, slots, forward, backward, by_slot, arrays, None)
         for each in (forward, backward, by_slot):
             each.tables  # noqa: B018 (they are made when first asked for)
-        selections = in_turn(pdf_in_slot, self._pdfs), side_by_side(np.tile(np.arange(slots), (sequences, 1)), slots)
+        every_slot = np.tile(np.arange(slots), (sequences, 1))
+        selections = one_after_another(pdf_in_slot, self._pdfs), side_by_side(every_slot, slots)
         arrays = {"start": at_start.T.reshape(1, -1)}
         return NumeratorTables(sequences, slots, forward, backward, by_slot, arrays, selections)
 
 
-def _rounded_up(items: int) -> int:
-    """To a power of two, so that on a GPU one recording serves most minibatches."""
-    return max(_FEWEST_ITEMS, 1 << (items - 1).bit_length())
+def _rounded_up(count: int) -> int:
+    """A number of states or slots, rounded to a power of two so that on a GPU one recording serves most minibatches."""
+    return max(_LEAST_GPU_SIZE, 1 << (count - 1).bit_length())
 
 
 class NumeratorForward(NamedTuple):
@@ -191,7 +199,7 @@ class Numerator:
         output.device.commands.run(Pick(picked, output, self._matrices["pdfs"], scale, put_back=True))
 
     def _frames(self, matrix: Matrix) -> Matrix:
-        """A view with a row for each frame, and the sequences in turn."""
+        """A view with a row for each frame, which holds the sequences one after another."""
         return matrix.blocks(self._tables.sequences * matrix.cols)
 
     def _to_device_layout(self, by_row: Matrix) -> Matrix:

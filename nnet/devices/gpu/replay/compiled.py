@@ -19,7 +19,9 @@ from nnet.devices.gpu.replay.schedule import Batch, batched
 from nnet.devices.resources.guard import Guard
 
 MAX_UNROLLED = 2048  # calls of a loop that are listed; a longer loop works its calls out as it runs
-_MOVABLE = (Launch, Gather, Product, Loop)  # no command is moved past any other kind, such as a handover
+# The commands that may be reordered. Any other keeps its place: a sum over arcs, say, or a point where the host reads
+# results and writes new inputs.
+_MOVABLE = (Launch, Gather, Product, Loop)
 
 
 class ReplayTarget(Target, Protocol):
@@ -34,7 +36,7 @@ class ReplayTarget(Target, Protocol):
 
 
 def arrange(commands: list[Command], has_blas: bool) -> list[Command]:
-    """The same work in batches."""
+    """Reorder the commands so that independent ones of one program form a `Batch`, which takes a single launch."""
     barriers = [number for number, command in enumerate(commands) if not isinstance(command, _MOVABLE)]
     return batched(commands, [_kind(command, has_blas) for command in commands], barriers)
 
