@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import re
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from nnet.formats.io.files import read_text, reporting
 from nnet.formats.io.jobs import note_input
 
 SUBTITLES = (".srt", ".vtt", ".ass", ".ssa")
+
+# `>>` marks a new speaker, whose name may follow. Without that mark, only a name in capitals is taken for one.
+_SPEAKER = re.compile(r">>+ ?([\w.' -]{1,30}:(?!\d))? ?|^(- ?)?[A-Z][A-Z\d.' -]{1,30}:(?!\d) ?")
 
 
 class Interval(NamedTuple):
@@ -27,8 +31,20 @@ def subtitle_text(path: Path) -> str:
     cues = _webvtt_cues(text, path) if path.suffix.lower() == ".vtt" else _other_cues(text, path)
     if text.strip() and not cues:
         raise FormatError(f"{path}: expected subtitles, but found no cue with its times")
-    lines = (" ".join(html.unescape(cue).replace(">>", " ").split()) for cue in cues)  # >> marks a new speaker
-    return "\n".join(filter(None, lines))
+    lines = [[" ".join(line.split()) for line in html.unescape(cue).split("\n") if line.strip()] for cue in cues]
+    spoken = (" ".join(_SPEAKER.sub("", line) for line in cue).strip() for cue in _unrolled(list(filter(None, lines))))
+    return "\n".join(filter(None, spoken))
+
+
+def _unrolled(cues: list[list[str]]) -> list[list[str]]:
+    """Captions may roll up, as YouTube's and television's do: each cue then begins with the last lines before it."""
+    repeats = [0] + [
+        max(count for count in range(len(before) + 1) if cue[:count] == before[len(before) - count :])
+        for before, cue in pairwise(cues)
+    ]
+    of_long_cues = [count > 0 for count, cue in zip(repeats[1:], cues[1:]) if len(cue) > 1]
+    is_rolling = 2 * sum(of_long_cues) > len(of_long_cues)
+    return [cue[count:] for count, cue in zip(repeats, cues)] if is_rolling else cues
 
 
 def _webvtt_cues(text: str, path: Path) -> list[str]:
@@ -38,11 +54,7 @@ def _webvtt_cues(text: str, path: Path) -> list[str]:
         captions = sorted(webvtt.from_string(text.lstrip()).captions, key=lambda caption: caption.start_in_seconds)
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as cause:
         raise FormatError(f"{path}: this is not WebVTT: {cause}") from None
-    if not re.search(r"<[\d:.]+><c>", text):
-        return [caption.text for caption in captions]
-    # YouTube's automatic captions roll up: each cue begins with the line that ended the cue before it.
-    lines = [line.strip() for caption in captions for line in caption.text.split("\n") if line.strip()]
-    return [line for before, line in zip(["", *lines], lines) if line != before]
+    return [caption.text for caption in captions]
 
 
 def _other_cues(text: str, path: Path) -> list[str]:

@@ -93,7 +93,7 @@ def _read_layouts(source: Source) -> list[GivenUtterance]:
             with source.problems.noted("listing"):
                 found.extend(layout.read(listing, source))
         entries += source.take(found)
-        if listings and not source.has_audio_left():
+        if listings and not (source.is_folder and source.has_audio_left()):
             break
     return entries
 

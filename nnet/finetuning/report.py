@@ -66,6 +66,11 @@ def measure_errors(
         except NnetError as error:  # the model is written, and may be for a decoder other than Vosk
             log.warning("the word error rate is not measured: %s", error)
     report.tests = {name: compared(name, test, test.utterances) for name, test in inputs.tests.items()}
+    trained_on = {inputs.corpus.corpus.entries[piece.utterance].digest for piece in record.training}
+    for name, test in inputs.tests.items():
+        if shared := sum(entry.digest in trained_on for entry in test.corpus.entries):
+            share = f"{shared} of its {len(test.utterances)} utterances"
+            log.warning("the score on %s is too good: %s were trained on", name, share)
     records.write_table("word-errors.tsv", _COLUMNS, rows)
 
 

@@ -73,6 +73,10 @@ one two
 one two
 three<00:00:01.500><c> four</c>
 """
+ROLLING_SRT = "".join(
+    f"{number}\n00:00:0{number},000 --> 00:00:0{number},900\n{text}\n\n"
+    for number, text in enumerate([">> Ann: one", ">> Ann: one\ntwo", "two\ntwo", "two\n- DR. BO: at 3:30"])
+)
 SUBTITLED = [("a.wav", 0, 2, "One, two\n42")]
 
 # The files; what is given as the data; and each utterance's file, start, end and text.
@@ -188,6 +192,21 @@ CASES = {
     "SRT": ({"a.srt": SRT, "a.wav": AUDIO}, [".", "a.wav", "a.srt"], SUBTITLED),
     "VTT": ({"a.en-GB.vtt": VTT, "a.wav": AUDIO}, [".", "a.wav", "a.en-GB.vtt"], SUBTITLED),
     "YouTube's VTT": ({"a.vtt": ROLLING_VTT, "a.wav": AUDIO}, ["."], [("a.wav", 0, 2, "one two\nthree four")]),
+    "rolling, with speakers": (
+        {"a.srt": ROLLING_SRT, "a.wav": AUDIO},
+        ["."],
+        [("a.wav", 0, 2, "one\ntwo\ntwo\nat 3:30")],
+    ),
+    "a speaker's name at the end": (
+        {"l.txt": "a|one two three|Bo Li\n", "a.wav": AUDIO},
+        ["l.txt"],
+        [("a.wav", 0, 2, "one two three")],
+    ),
+    "inner times": (
+        {"m.jsonl": lines({"audio": "a.wav", "text": "one", "segment": {"start": 0.25, "end": 1}}), "a.wav": AUDIO},
+        ["m.jsonl"],
+        [("a.wav", 0.25, 1, "one")],
+    ),
     "text before subtitles": ({"a.srt": SRT, "a.txt": "one", "a.wav": AUDIO}, ["."], [("a.wav", 0, 2, "one")]),
     "a TextGrid of speakers": (
         {
@@ -225,7 +244,9 @@ def test_a_layout_is_read(tmp_path, name):
     [
         ({"train.tsv": "", "dev.tsv": ""}, ".", "several manifests.*dev.tsv, train.tsv"),
         ({}, ".", "found no transcripts"),
-        ({}, "a.wav", "expected its transcript beside it"),
+        ({}, "a.wav", r"^\S+: expected its transcript beside it[^\n]*$"),
+        ({"m.csv": "a.wav,one,0.25,1\n"}, "m.csv", "further columns need a header"),
+        ({"m.json": lines({"wav": "a.wav", "text": "x", "times": [0, 1]})}, "m.json", "'times.0' and 'times.1' may"),
         ({"a.en.srt": SRT, "a.fr.srt": SRT}, ".", "a.fr.srt is for the same recording"),
         ({"a.srt": "just text"}, ".", "a.srt: expected subtitles"),
         ({"a.vtt": "just text"}, ".", "a.vtt: this is not WebVTT"),

@@ -134,7 +134,10 @@ def test_general_audio_keeps_the_old_voice_and_tests_show_it(cli, tmp_path):
 
 
 def test_the_log_ends_by_saying_how_to_stay_general(cli, few, tmp_path):
-    last = cli("finetune", "--num-epochs=1", "--score=false", MODEL, few, tmp_path / "out").err.splitlines()[-1]
+    pytest.importorskip("vosk")
+    printed = cli("finetune", "--num-epochs=1", "--score=false", f"--test={few}", MODEL, few, tmp_path / "out")
+    *_, overlap, last = printed.err.splitlines()
+    assert "11 of its 12 utterances were trained on" in overlap
     assert "specialist" in last and "--general=" in last
 
 

@@ -19,6 +19,7 @@ from nnet.errors import FormatError
 from nnet.formats.io.files import numbered_lines, open_input, read_text
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".manifest", ".json.gz", ".jsonl.gz")
+_MOST_DEPTH = 10
 
 
 def listings(source: Source) -> list[Path]:
@@ -37,10 +38,17 @@ def read(listing: Path, source: Source) -> Iterator[GivenUtterance]:
     )
 
 
-def _cells(values: dict[str, Any]) -> dict[str, str]:
-    """The strings and numbers. Hugging Face's exports have {"audio": {"path": ...}}."""
-    flat = {key: value.get("path") if isinstance(value, dict) else value for key, value in values.items()}
-    return {key: str(value).strip() for key, value in flat.items() if isinstance(value, str | int | float)}
+def _cells(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    """The strings and numbers. An inner one has a title such as `segment.start`, `audio.path` or `times.0`."""
+    cells = {}
+    for key, value in values.items():
+        if isinstance(value, list) and len(value) == 2 and all(isinstance(each, int | float) for each in value):
+            value = dict(enumerate(value))
+        if isinstance(value, dict) and prefix.count(".") < _MOST_DEPTH:
+            cells |= _cells(value, f"{prefix}{key}.")
+        elif isinstance(value, str | int | float):
+            cells[f"{prefix}{key}"] = str(value).strip()
+    return cells
 
 
 def objects_in(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

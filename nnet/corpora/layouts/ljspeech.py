@@ -14,6 +14,8 @@ from nnet.corpora.source import GivenUtterance, Source, is_audio
 from nnet.errors import FormatError
 from nnet.formats.io.files import numbered_lines, read_text
 
+_LEAST_LIKENESS = 50  # percent
+
 
 def listings(source: Source) -> list[Path]:
     return [path for path in source.files if (not source.is_folder or path.name == "metadata.csv") and _is_ours(path)]
@@ -47,6 +49,13 @@ def read(listing: Path, source: Source) -> Iterator[GivenUtterance]:
 
 
 def _is_third_the_speaker(rows: list[list[str]]) -> bool:
-    """Speakers are single words: numbers, or names that repeat more than the second fields do."""
-    seconds, thirds = {row[1] for row in rows}, {row[2] for row in rows}
-    return not any(" " in each for each in thirds) and (all(map(str.isdigit, thirds)) or len(thirds) < len(seconds))
+    """A normalised text resembles the text. A speaker is told by being numbers, or fewer values or words."""
+    from rapidfuzz.fuzz import ratio
+
+    if sum(ratio(second.lower(), third.lower()) for _, second, third in rows) >= _LEAST_LIKENESS * len(rows):
+        return False
+
+    def variety(values: set[str]) -> tuple[bool, int, int]:
+        return not all(map(str.isdigit, values)), len(values), sum(len(value.split()) for value in values)
+
+    return variety({row[2] for row in rows}) < variety({row[1] for row in rows})

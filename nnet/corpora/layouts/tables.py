@@ -37,11 +37,7 @@ def read(listing: Path, source: Source) -> Iterator[GivenUtterance]:
         for cells in map(_stripped, reader):
             place = f"{listing}: line {skipped + reader.line_num}"
             if any(cells[len(titles) :]):
-                advice = (
-                    "a cell cannot hold a tab"
-                    if delimiter == "\t"
-                    else f"put text that holds {delimiter!r} in double quotes"
-                )
+                advice = _advice(delimiter, bool(header))
                 source.problems.add(f"{place}: expected {len(titles)} cells, found {len(cells)}; {advice}", "cells")
             elif any(cells):
                 rows.append((place, cells + [""] * (len(titles) - len(cells))))
@@ -49,6 +45,12 @@ def read(listing: Path, source: Source) -> Iterator[GivenUtterance]:
         raise FormatError(f"{listing}: line {skipped + reader.line_num}: {cause}; check the quotation marks") from None
     # A spreadsheet divides cells by semicolons where the comma is the decimal mark.
     return utterances_in(titles, rows, listing, source, decimal_comma=delimiter == ";")
+
+
+def _advice(delimiter: str, has_header: bool) -> str:
+    """For a row with too many cells."""
+    advice = "a cell cannot hold a tab" if delimiter == "\t" else f"put text that holds {delimiter!r} in double quotes"
+    return advice if has_header else f"further columns need a header, such as audio,text,start,end; and {advice}"
 
 
 def _table_start(lines: list[str], listing: Path) -> tuple[int, str, list[str]]:
