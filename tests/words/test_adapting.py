@@ -88,7 +88,7 @@ def test_a_phrase_of_the_text_becomes_likelier():
     mixture = mixed(unigram, count_ngrams([[1, 2]] * 3, 2), 0.5)
     after_one = mixture.nextstate[mixture.first_arc[mixture.start] + 1]
     alone = 0.5 * 3 / 509 + (1 - 0.5 * 9 / 509) / 4
-    assert probabilities(mixture, after_one)[2] == pytest.approx(0.375 + 0.625 * alone)
+    assert probabilities(mixture, after_one)[2] == pytest.approx(0.1875 + 0.8125 * alone)
 
 
 def test_the_phones_of_several_words_become_those_of_one():

@@ -173,7 +173,8 @@ class Trainer:
                     self._unscored_steps.append(step)
                     results += self._stepper.submit(next(mine))
                 self._end_round(count, results)
-                progress.advance(count, f"epoch {self._epochs + 1}, objective {state.score.mean:.4g}")
+                objective = f", objective {state.score.mean:.4g}" if state.score.weight else ""  # results come late
+                progress.advance(count, f"epoch {self._epochs + 1}{objective}")
 
     def _check_step(self, scores: Scores) -> None:
         """Raise if these scores, of the oldest step that had none yet, show that training has diverged."""

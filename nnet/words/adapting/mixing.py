@@ -4,9 +4,10 @@ After a history h that the text has, a word w gets
 
     P(w | h) = own(h, w) + (1 - sum of own(h, v) over all v) * P(w | h without its oldest word)
 
-where own(h, w) = weight * count(h, w) / (count(h) + the number of distinct words after h), as in Witten-Bell smoothing.
-The original model is what is left at the end of that chain. For the empty history, `_PRIOR_WORDS` stands in place of
-the distinct words, so that a short list of names does not crowd out the rest of the language.
+where own(h, w) = weight / 2 * count(h, w) / (count(h) + the number of distinct words after h), as in Witten-Bell
+smoothing. It is halved because a speaker repeats words far more than phrases. For the empty history, own(w) = weight *
+count(w) / (all words + `_PRIOR_WORDS`), so that a short list of names does not crowd out the rest of the language. The
+original model is what is left at the end of that chain.
 
 Each history of the text becomes a new state. That of one word backs off to the original's state for the word, and takes
 the arcs that led there. So every path of the original remains, at a slightly higher cost.
@@ -109,9 +110,9 @@ class _Mixture:
         self.states = {history: grammar.num_states + n for n, history in enumerate(filter(None, counts))}
         self.states[()] = self.unigram
         self._scales = {  # own(h, w) = scale * count(h, w)
-            history: weight / (following.total() + (len(following) if history else _PRIOR_WORDS))
-            for history, following in counts.items()
+            history: weight / 2 / (following.total() + len(following)) for history, following in counts.items()
         }
+        self._scales[()] = weight / (counts[()].total() + _PRIOR_WORDS)
         self._rests = {history: 1 - self._scales[history] * following.total() for history, following in counts.items()}
 
         arcs = np.arange(grammar.first_arc[self.unigram], grammar.first_arc[self.unigram + 1])
