@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 ROOT = Path(__file__).parents[1]
 
@@ -14,6 +15,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of whichever modules have been imported, so a test's examples would change with the
+# tests that ran before it. It has no setting for that.
+providers._get_local_constants = lambda: providers._local_constants  # which then stays empty
 
 
 # CI sets this once it has installed PyTorch, Kaldi, Oclgrind and an OpenCL driver, so that no test can skip for them.

@@ -54,7 +54,14 @@ def assert_rounded(got, exact, precision):
     threads=st.integers(1, 2),
 )
 def test_sum_over_taps_writes_only_its_result(name, precision, rows, depth, cols, taps, addend, transpose, threads):
+    """The size of a rounding error is a statistic, so small products are drawn until they give a thousand numbers."""
     device, rng = open_device(name, precision), np.random.default_rng(depth)
+    case = precision, rows, depth, cols, taps, addend, transpose, threads
+    got, exact = np.stack([sum_over_taps(device, rng, *case) for _ in range(1 + 1000 // (rows * cols))], axis=1)
+    assert_rounded(got, exact, precision)
+
+
+def sum_over_taps(device, rng, precision, rows, depth, cols, taps, addend, transpose, threads):
     x, before = rng.normal(size=(rows + 2 * taps, depth + 3)), rng.normal(size=(rows + 1, cols + 2))
     weights, bias = rng.normal(size=(taps, depth, cols)), rng.normal(size=cols)
     x[:, depth:] = np.nan
@@ -74,10 +81,10 @@ def test_sum_over_taps_writes_only_its_result(name, precision, rows, depth, cols
     if precision == "bf16":  # its rounding is defined to the bit
         rounded = np.matmul(*rounded_factors(left.astype(np.float32), right.astype(np.float32), "bf16"), dtype=float)
         np.testing.assert_allclose(after[:rows, 1:-1], added - 0.5 * rounded, atol=1e-4)
-    else:
-        assert_rounded(after[:rows, 1:-1] - added, exact, precision)
+    got = after[:rows, 1:-1] - added
     after[:rows, 1:-1] = before[:rows, 1:-1]
     np.testing.assert_array_equal(after, before.astype(np.float32))
+    return got, exact
 
 
 @forms
