@@ -11,8 +11,9 @@ from pathlib import Path
 
 from nnet.corpora.problems import Problems
 from nnet.errors import FormatError
+from nnet.formats.io.kinds import SOUND_SUFFIXES
 from nnet.speech.audio.reading import Recording
-from nnet.speech.audio.recordings import SUFFIXES, find_recordings, visible_files
+from nnet.speech.audio.recordings import find_recordings, visible_files
 
 _AUDIO_FOLDERS = ("wav", "wavs", "sph", "flac", "audio")  # beside the folder of a listing, as TED-LIUM's sph/ is
 
@@ -40,7 +41,7 @@ class GivenUtterance:
 
 
 def is_audio(name: str | Path) -> bool:
-    return os.path.splitext(name)[1].lower() in SUFFIXES
+    return os.path.splitext(name)[1].lower() in SOUND_SUFFIXES
 
 
 class Source:
@@ -86,7 +87,7 @@ class Source:
             if files := self._by_stem[place].get(stem):
                 if len({file.parent for file in files}) > 1:
                     raise FormatError(f"'{stem}' could be {files[0]} or {files[-1]}; list it with its path")
-                return min(files, key=lambda file: SUFFIXES.index(file.suffix.lower()))
+                return min(files, key=lambda file: SOUND_SUFFIXES.index(file.suffix.lower()))
         return None
 
     def recording(

@@ -40,7 +40,7 @@ def read(listing: Path, source: Source) -> Iterator[GivenUtterance]:
 
 def _cells(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
     """The strings and numbers. An inner one has a title such as `segment.start`, `audio.path` or `times.0`."""
-    cells = {}
+    cells: dict[str, str] = {}
     for key, value in values.items():
         if isinstance(value, list) and len(value) == 2 and all(isinstance(each, int | float) for each in value):
             value = dict(enumerate(value))

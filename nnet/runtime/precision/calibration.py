@@ -109,7 +109,7 @@ class Probe:
             totals = np.cumsum([costs[name] for name in chosen])
             chosen = chosen[: np.count_nonzero(totals <= 1)]
             if precision == "bf16" and self._graph.device.bf16_activations:
-                chosen = chosen[: bisect(range(1, len(chosen) + 1), 1, key=lambda count: cost(chosen[:count]))]
+                chosen = chosen[: bisect(range(1, len(chosen) + 1), 1.0, key=lambda count: cost(chosen[:count]))]
         return chosen
 
     def fingerprint(self, precisions: Precisions) -> bytes:

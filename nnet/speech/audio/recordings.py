@@ -19,7 +19,6 @@ from nnet.scalars import to_float, to_int
 from nnet.speech.audio.reading import Recording
 from nnet.speech.audio.spool import Spool, read_riff
 
-SUFFIXES = SOUND_SUFFIXES
 _MAX_KEY = 4096  # bytes
 
 
