@@ -17,13 +17,14 @@ from nnet.errors import ConfigError, FormatError, located
 from nnet.formats.io.files import input_name, is_input_command, reporting, split_offset
 from nnet.formats.io.jobs import note_input
 from nnet.speech.audio.decoder import BLOCK, Decoder, PcmWav
-from nnet.speech.audio.samples import FULL_SCALE, checked_rate, checked_samples, full_scale_of, peak_of, rescaled
+from nnet.speech.audio.samples import FULL_SCALE, checked_rate, checked_samples, full_scale_of, rescaled
 from nnet.speech.audio.spool import Spool
 
 log = logging.getLogger("nnet")
 
 _MAX_OVERSHOOT = 0.5  # seconds by which a segment may end after its recording, as in extract-segments
 _FAINT = FULL_SCALE / 100  # a channel whose peak is under this may be unused
+_UNHEARD_WINDOWS = 4  # quarters of a second in which only another channel has sound; fewer may be a click
 _LOUDER = 10  # a faint channel is unused if another is not faint, and peaks this many times as high
 
 
@@ -143,22 +144,29 @@ class Recording:
         stop = None if self.end is None else int(self.end * decoder.rate + 0.5)
         self._require_within(decoder)
         is_doubtful = self.channel < 0 and decoder.channels > 1
-        peak = 0.0
+        peaks = []
         for block in filter(len, decoder.blocks(channel, int(self.start * decoder.rate + 0.5), stop)):
-            peak = max(peak, peak_of(block)) if is_doubtful else peak
+            if is_doubtful:
+                peaks.append(_peaks(block, decoder.rate))
             yield block
         self._require_within(decoder)  # most files show their length only by ending
-        if is_doubtful and peak < _FAINT:
-            self._refuse_louder_channel(peak, decoder.channels)
+        if peaks:
+            self._refuse_unheard_channel(np.concatenate(peaks), decoder.channels)
 
-    def _refuse_louder_channel(self, peak: float, channels: int) -> None:
-        """A single microphone is often recorded on the right channel alone."""
+    def _refuse_unheard_channel(self, peaks: np.ndarray, channels: int) -> None:
+        """A single microphone is often recorded on the right channel alone, and a call has a speaker on each."""
         for channel in range(1, channels):
             with replace(self, channel=channel).open() as sound:
-                is_louder = any(peak_of(block) > max(_LOUDER * peak, _FAINT) for block in sound.blocks)
-            if is_louder:
+                others = np.concatenate([_peaks(block, sound.rate) for block in sound.blocks])
+            is_louder = others > np.maximum(_LOUDER * peaks, _FAINT)
+            if peaks.max() < _FAINT and is_louder.any():
                 raise ConfigError(
                     f"its first channel is silent, but channel {channel} is not: give --channel={channel}"
+                )
+            if np.count_nonzero(is_louder) >= _UNHEARD_WINDOWS:
+                raise ConfigError(
+                    f"channel {channel} has sound that the first lacks, as in a call with a speaker on each: "
+                    f"give --channel=0 or --channel={channel}, or mix the channels"
                 )
 
     def _require_within(self, decoder: Decoder) -> None:
@@ -166,6 +174,11 @@ class Recording:
             seconds = decoder.length / decoder.rate
             if self.start > seconds or (self.end or 0) > seconds + _MAX_OVERSHOOT:
                 raise ConfigError(f"the segment is not within the recording, which lasts {seconds:.2f} s")
+
+
+def _peaks(block: np.ndarray, rate: int) -> np.ndarray:
+    """The peak of each quarter of a second."""
+    return np.maximum.reduceat(np.abs(block), np.arange(0, len(block), max(rate // 4, 1)))
 
 
 def _is_fifo(path: str | Path) -> bool:

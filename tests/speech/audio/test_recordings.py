@@ -113,6 +113,16 @@ def test_a_silent_first_channel_is_not_taken_by_default():
     assert np.array_equal(read_audio("a.wav").samples, SIGNAL // 500)
 
 
+def test_a_call_with_a_speaker_on_each_channel_needs_a_choice():
+    speech, pause = np.resize(SIGNAL, 16000), np.zeros(16000, SIGNAL.dtype)
+    caller, answerer = np.append(speech, pause), np.append(pause, speech)
+    soundfile.write("a.wav", np.column_stack([caller, answerer]), 8000)
+    with pytest.raises(nnet.ConfigError, match=r"^a\.wav: channel 1 has sound that the first lacks"):
+        read_audio("a.wav")
+    soundfile.write("a.wav", np.column_stack([caller // 2 + answerer // 4, caller // 4 + answerer // 2]), 8000)
+    assert len(read_audio("a.wav").samples) == 32000  # two microphones in one room
+
+
 def test_a_folder_of_files():
     Path("in/sub").mkdir(parents=True)
     for name in ("b.WAV", "my take.1.flac", "sub/b.wav"):
