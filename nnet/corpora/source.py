@@ -26,6 +26,7 @@ class GivenUtterance:
     text: str
     speaker: str = ""
     stated_seconds: float | None = None  # a duration that was given without a start
+    text_file: Path | None = None  # where the text is, unless it is listed with the recording
     seconds: float = 0.0  # known once the audio has been checked
     digest: str = ""  # of its rate and samples; likewise
 

@@ -15,6 +15,7 @@ import numpy as np
 from nnet.corpora.corpus import Corpus, read_corpus
 from nnet.corpora.options import CorpusOptions
 from nnet.corpora.problems import Problems, listed
+from nnet.corpora.source import GivenUtterance
 from nnet.devices import Device
 from nnet.errors import ConfigError, located
 from nnet.formats.transitions import TransitionModel
@@ -39,6 +40,11 @@ class Transcribed:
     words: list[Word]
     speaker: str = ""
 
+    @classmethod
+    def of(cls, given: GivenUtterance, vocabulary: Vocabulary) -> Transcribed:
+        with located(f"{given.text_file or given.recording.place}: the transcript of '{given.key}'"):
+            return cls(given.recording, given.seconds, vocabulary.match(given.text), given.speaker)
+
     @property
     def key(self) -> str:
         return self.recording.key
@@ -62,11 +68,7 @@ class MatchedCorpus:
 
     def __post_init__(self) -> None:
         self.untranscribed = self.corpus.untranscribed  # the keys of recordings without a transcript
-        self.utterances = []
-        for entry in self.corpus.entries:
-            with located(f"{entry.recording.name}: its transcript"):
-                words = self.vocabulary.match(entry.text)
-            self.utterances.append(Transcribed(entry.recording, entry.seconds, words, entry.speaker))
+        self.utterances = [Transcribed.of(entry, self.vocabulary) for entry in self.corpus.entries]
 
     @contextmanager
     def with_data(self, data: Path, problems: Problems) -> Iterator[MatchedCorpus]:

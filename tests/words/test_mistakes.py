@@ -37,7 +37,7 @@ def test_an_output_of_an_unknown_kind_is_not_taken_for_audio(files, cli):
 def test_a_transcript_in_another_encoding_is_refused(tmp_path):
     write_corpus(tmp_path, 1, seed=0)
     (tmp_path / "s0u000.txt").write_text("dog café", "cp1252")
-    with pytest.raises(ConfigError, match=r"s0u000.*'caf.' is not UTF-8"):
+    with pytest.raises(ConfigError, match=r"s0u000\.txt.*'caf.' is not UTF-8"):
         nnet.align(MODEL, tmp_path)
 
 

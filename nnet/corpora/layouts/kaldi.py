@@ -38,4 +38,4 @@ def read(listing: Path, source: Source) -> Iterator[GivenUtterance]:
     source.finish(untranscribed=[key for key in recordings if key not in texts])
     for key, recording in recordings.items():
         if key in texts:
-            yield GivenUtterance(recording, texts[key], speakers.get(key, ""))
+            yield GivenUtterance(recording, texts[key], speakers.get(key, ""), text_file=listing)

@@ -92,7 +92,8 @@ def _utterances(recording: Recording, path: Path) -> Iterator[GivenUtterance]:
         for start, end, text, tier in textgrid_intervals(path):
             yield GivenUtterance(replace(recording, start=start, end=end, place=f"{path}: tier '{tier}'"), text, tier)
     else:
-        yield GivenUtterance(recording, subtitle_text(path) if suffix in SUBTITLES else _text(path), str(path.parent))
+        text = subtitle_text(path) if suffix in SUBTITLES else _text(path)
+        yield GivenUtterance(recording, text, str(path.parent), text_file=path)
 
 
 def _text(path: Path) -> str:

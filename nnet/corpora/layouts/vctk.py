@@ -22,4 +22,5 @@ def read(listing: Path, source: Source) -> Iterator[GivenUtterance]:
     audio = source.audio_with_id(listing.stem, source.path) or source.audio_with_id(f"{listing.stem}_mic1", source.path)
     if not audio:
         raise FormatError(f"{listing}: there is no audio file of this name")
-    yield GivenUtterance(source.recording(audio, "", listing.stem), read_text(listing).strip(), listing.parent.name)
+    recording = source.recording(audio, "", listing.stem)
+    yield GivenUtterance(recording, read_text(listing).strip(), listing.parent.name, text_file=listing)

@@ -43,6 +43,7 @@ from nnet.training.run import checkpoint
 from nnet.words.lexicon.language import Language
 from nnet.words.lexicon.text_file import read_lexicon
 from nnet.words.lexicon.vocabulary import Vocabulary
+from nnet.words.matched_corpus import Transcribed
 from nnet.words.recognition.scoring import read_grammar
 
 CASE = Path("case")
@@ -230,7 +231,7 @@ def _read_corpus(data):
     corpus.find_audio(problems)
     problems.raise_if_any()
     for entry in corpus.entries:
-        Vocabulary(WORDS).match(entry.text)
+        Transcribed.of(entry, Vocabulary(WORDS))
 
 
 def _folders():
