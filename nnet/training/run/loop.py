@@ -263,7 +263,8 @@ class Trainer:
             if self._best_epoch == 0:
                 log.warning("no epoch did better in validation than the starting model, which is kept")
                 return
-            log.info("keeping epoch %d, which did best in validation", self._best_epoch)
+            how = "best" if self._best_epoch == self._state.best_epoch() else "nearly as well as the best"
+            log.info("keeping epoch %d, which did %s in validation", self._best_epoch, how)
         batches = setup.data.epoch(options.num_epochs)
         if self._kept.renewed and options.stats_minibatches:
             with self._own_share(setup.data, batches[: options.stats_minibatches]) as mine:
