@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nnet.cli import run
 
-WORDS = ["제로", "원", "투", "쓰리", "포", "파이브", "식스", "세븐", "에이트", "나인"]  # the model lacks the last
+WORDS = ["제로", "원", "투", "쓰리", "포", "파이브", "식스", "세븐", "에이트", "나인"]  # the model spells the last
 TEST, TRAIN = range(5), range(5, 20)  # the indices of the recordings
 
 
