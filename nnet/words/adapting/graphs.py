@@ -97,6 +97,8 @@ def _add_words(language: Language, words: list[Word], grammar: Fst, out: Path) -
         return {}
     graph = read_lookahead_fst(language.graph_path)
     highest = max(graph.intervals.max(), grammar.ilabel.max(), *language.words.values())
+    if int(highest) + len(words) >= (1 << 31) - 1:
+        raise ConfigError(f"{language.graph_path.parent}: the graphs are damaged: they have the label {highest}")
     free_labels, labels, pronunciations = count(int(highest) + 1), {}, {}
     with located(str(language.graph_path)):
         ways = [[as_one_word(phones, language.phone_positions) for phones in each] for each in language.sentence(words)]

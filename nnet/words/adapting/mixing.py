@@ -125,7 +125,8 @@ class _Mixture:
         """With the original's unigram in place of its longer histories, which the decoder reaches by backing off."""
         if history not in self._counts:
             return self.probability(history[1:], label)
-        lower = self.probability(history[1:], label) if history else math.exp(-self._original_cost.get(label, math.inf))
+        original_cost = max(self._original_cost.get(label, math.inf), 0)
+        lower = self.probability(history[1:], label) if history else math.exp(-original_cost)
         return self._scales[history] * self._counts[history][label] + self._rests[history] * lower
 
     def backoff_cost(self, history: History) -> float:
@@ -143,9 +144,12 @@ class _Mixture:
         """The original's arcs lead to the text's state for a word, where they led to their own, or to the unigram."""
         grammar = self._grammar
         replacement = np.arange(grammar.num_states, dtype=np.int32)
-        after_word = np.full(max(grammar.ilabel.max(), *self._counts[()]) + 1, self.unigram, np.int32)
-        for word in (history[0] for history in self.states if len(history) == 1 and history != (START,)):
-            after_word[word] = self.states[word,]
+        words = sorted(history[0] for history in self.states if len(history) == 1 and history != (START,))
+        after_word = np.array([self.states[word,] for word in words], np.int32)
+        for word, state in zip(words, after_word):
             if self.backoff_state((word,)) != self.unigram:
-                replacement[self.backoff_state((word,))] = self.states[word,]
-        return np.where(grammar.nextstate == self.unigram, after_word[grammar.ilabel], replacement[grammar.nextstate])
+                replacement[self.backoff_state((word,))] = state
+        targets = replacement[grammar.nextstate]
+        forgetful = (grammar.nextstate == self.unigram) & np.isin(grammar.ilabel, words)
+        targets[forgetful] = after_word[np.searchsorted(words, grammar.ilabel[forgetful])]
+        return targets

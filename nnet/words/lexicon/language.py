@@ -61,7 +61,11 @@ def _read_words(graph: Path) -> dict[str, int]:
         symbols = read_symbol_file(path)
     if labels is not None:
         symbols = {labels[label]: word for label, word in symbols.items() if label in labels}
-    return {word: label for label, word in symbols.items() if label > 0 and word not in _NOT_WORDS and "\0" not in word}
+    return {
+        word: label
+        for label, word in symbols.items()
+        if 0 < label < 1 << 31 and word not in _NOT_WORDS and "\0" not in word
+    }
 
 
 def _read_grammar(path: Path) -> tuple[Symbols | None, dict[int, int] | None]:

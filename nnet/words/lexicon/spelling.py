@@ -102,8 +102,9 @@ class _Walk:
 
     def _note_endless_words(self, paths: Paths) -> None:
         labelled = paths.select(paths.word > 0)
-        beginnings = np.bincount(labelled.word[distinct_rows(labelled.tag, labelled.word)])
-        self.endless = np.union1d(self.endless, np.flatnonzero(beginnings > _MOST_BEGINNINGS))
+        words = labelled.word[distinct_rows(labelled.tag, labelled.word)]  # sorted, with one for each beginning
+        later = words[_MOST_BEGINNINGS:]
+        self.endless = np.union1d(self.endless, later[later == words[: len(later)]])
 
     def _one_phone_longer(self, paths: Paths, prefixes: Array) -> Iterator[tuple[Paths, Array]]:
         """In parts that bound the memory. Paths with the same phones stay in one part, so none is found twice."""
