@@ -204,9 +204,11 @@ def test_a_failed_launch_in_a_replay_is_noticed(monkeypatch):
 
 def test_cuda_launches_one_graph_from_the_second_replay_on(cuda, caplog):
     machine, run, counts = stand_in_cupy.machine, compiled(cuda, layers(cuda)[0]), []
+    cuda.synchronize()  # a launch waits in the backlog until its kernel is compiled
     for _ in range(3):
         machine.launches = 0
         run()
+        cuda.synchronize()
         counts.append(machine.launches)
     assert counts == [6, 1, 1] and not machine.violations and not caplog.text
 
