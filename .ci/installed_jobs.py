@@ -13,8 +13,8 @@ import nnet
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "tests"))
 
-from finetuning.toy import DATA, write_corpus  # noqa: E402
-from speech.speech_cases import assert_tables_agree, unpack_stored  # noqa: E402
+from support.speech_cases import assert_tables_agree, unpack_stored  # noqa: E402
+from support.toy_language import DATA, write_corpus  # noqa: E402
 
 
 def run(program: str, *arguments: str) -> str:
@@ -47,8 +47,7 @@ def a_model_folder_gives_kaldis_output() -> None:
 
 def fine_tuning_improves_a_model() -> None:
     shutil.copytree(DATA / "model", "model")
-    said = write_corpus(Path("recordings"), 20, seed=1, pitch=1.25)
-    shutil.copy(f"recordings/{min(said)}.wav", "speech.wav")
+    write_corpus(Path("recordings"), 20, seed=1, pitch=1.25)
     run("nnet-finetune", "--num-epochs=3", "model", "recordings", "tuned")
 
     fits = []
@@ -56,7 +55,6 @@ def fine_tuning_improves_a_model() -> None:
         run("nnet-align", "--scores=scores.txt", folder, "recordings")
         fits.append(np.loadtxt("scores.txt", usecols=1).mean())
     assert fits[1] > fits[0], f"the transcripts fit no better: {fits}"
-    run("nnet-compute", "model", "speech.wav", "ark:out.ark")  # for `.ci/installs` to compare with
 
 
 for job in (every_program_starts, xor_is_learnt, a_model_folder_gives_kaldis_output, fine_tuning_improves_a_model):
