@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,13 +11,12 @@ from typing import TYPE_CHECKING, Unpack
 
 from nnet.corpora.problems import Problems, listed
 from nnet.errors import ConfigError, located
-from nnet.finetuning.tuned_folder import files_to_copy
+from nnet.finetuning.tuned_folder import copy_files, files_to_copy
 from nnet.formats.io.files import numbered_lines, read_text, reporting
 from nnet.formats.io.jobs import job
 from nnet.words.adapting.graphs import LmReport, adapt_graphs, require_adaptable
 from nnet.words.adapting.options import AdaptLmOptions
-from nnet.words.lexicon.vocabulary import Vocabulary
-from nnet.words.matched_corpus import read_chain_model
+from nnet.words.matched_corpus import read_chain_model, vocabulary_of
 
 if TYPE_CHECKING:
     from nnet.keywords import AdaptLmKeywords
@@ -40,18 +38,15 @@ def adapt_lm(
     `text` is a file with a sentence, a phrase or a word on each line; or a list of such lines. `lexicon` is a file that
     spells new words with words of the model. `out_dir` must be new or empty.
     """
-    settings, problems, out = AdaptLmOptions.from_keywords(options), Problems(), Path(os.path.realpath(out_dir))
+    settings, out = AdaptLmOptions.from_keywords(options), Path(os.path.realpath(out_dir))
     if out.is_relative_to(os.path.realpath(model_dir)):
         raise ConfigError(f"{out_dir}: this is in the model's folder, which is never changed; choose another")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"{out_dir}: it is there already, and would be lost; choose a new folder")
     lines = _lines_of(text)
-    model = read_chain_model(Path(model_dir), problems)
-    problems.raise_if_any()
-    assert model
-    folder, language = model
+    folder, language = read_chain_model(Path(model_dir), Problems())
     require_adaptable(folder.layout)
-    vocabulary = Vocabulary(language.words).with_lexicon(Path(lexicon)) if lexicon else Vocabulary(language.words)
+    vocabulary = vocabulary_of(language, lexicon)
     sentences = []
     for place, line in lines.items():
         with located(place):
@@ -61,11 +56,10 @@ def adapt_lm(
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".nnet-", dir=out.parent) as scratch:
             draft = Path(scratch, "model")
-            for name in files_to_copy(folder.layout):
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(folder.layout.folder / name, draft / name)
+            copy_files(folder.layout, files_to_copy(folder.layout), draft)
             graphs = draft / language.graph_path.parent.relative_to(folder.layout.folder)
-            report = adapt_graphs(language, sentences, graphs, settings)
+            terms = [sentence[0] for sentence in sentences if len(sentence) == 1]
+            report = adapt_graphs(language, sentences, terms, graphs, settings)
             if out.exists():
                 out.rmdir()
             draft.rename(out)

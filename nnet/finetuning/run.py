@@ -100,7 +100,7 @@ def _write_model(inputs: RunInputs, record: RunRecord, original: Network, traine
         if inputs.options.adapt_lm:
             sentences = sentences_outside(record.held_back, inputs.corpus.utterances)
             graphs = draft / layout.graph().parent.relative_to(layout.folder)
-            log_report(adapt_graphs(inputs.corpus.language, sentences, graphs, AdaptLmOptions()))
+            log_report(adapt_graphs(inputs.corpus.language, sentences, [], graphs, AdaptLmOptions()))
     log.info("wrote the model folder %s", tuned.path)
 
 

@@ -55,6 +55,13 @@ def files_to_copy(layout: Layout) -> list[Path]:
     return [path.relative_to(folder) for path in files]
 
 
+def copy_files(layout: Layout, names: list[Path], draft: Path) -> None:
+    for name in names:
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        with open_input(layout.folder / name) as file, open_output(draft / name) as copy:
+            shutil.copyfileobj(file, copy)
+
+
 def _parsed_files(layout: Layout) -> list[Path]:
     graph = layout.graph()
     files = [layout.network, layout.feature_conf, graph, graph.with_name("Gr.fst"), *layout.other_files]
@@ -95,16 +102,12 @@ class TunedFolder:
 
     @contextmanager
     def building(self, layout: Layout, files: list[Path]) -> Iterator[Path]:
-        """A draft with copies of the original's `files`, but for the network. After the block, it takes this place."""
+        """A draft with copies of the original's `files`. After the block, it takes this place."""
         draft, network = self._records.path / "draft", layout.network.relative_to(layout.folder)
         shutil.rmtree(draft, ignore_errors=True)
         try:
             with reporting(str(self.path), "write"):
-                for name in files:
-                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                    if name != network:
-                        with open_input(layout.folder / name) as file, open_output(draft / name) as copy:
-                            shutil.copyfileobj(file, copy)
+                copy_files(layout, files, draft)
                 yield draft
                 self._replace_with(draft, network)
         finally:

@@ -92,13 +92,9 @@ class MatchedCorpus:
 
     def pronounce(self) -> None:
         """Look up the pronunciations. A word that the graph names, but cannot say, becomes unknown."""
-        spellings = {word.spelling for utterance in self.utterances for word in utterance.words}
-        known = self.language.look_up(part for spelling in spellings for part in spelling)
-        mute = {spelling for spelling in spellings if not all(part in known for part in spelling)}
+        sayable = self.language.sayable(word for utterance in self.utterances for word in utterance.words)
         for utterance in self.utterances:
-            utterance.words[:] = [
-                replace(word, spelling=()) if word.spelling in mute else word for word in utterance.words
-            ]
+            utterance.words[:] = [word if word in sayable else replace(word, spelling=()) for word in utterance.words]
 
     def warn_of_untranscribed(self) -> None:
         if self.untranscribed:
@@ -110,10 +106,18 @@ class MatchedCorpus:
             log.warning("words that the model lacks: %s; --lexicon can spell them with words that it has", counts)
 
 
-def read_chain_model(
-    model_dir: Path, problems: Problems, device: str | Device = "cpu", any_model: bool = False
+def read_chain_model(model_dir: Path, problems: Problems, any_model: bool = False) -> tuple[ModelFolder, Language]:
+    """An error lists what `problems` holds already, too. With `any_model`, it may be a hybrid model."""
+    model = _try_chain_model(model_dir, problems, "cpu", any_model)
+    problems.raise_if_any()
+    assert model
+    return model
+
+
+def _try_chain_model(
+    model_dir: Path, problems: Problems, device: str | Device, any_model: bool
 ) -> tuple[ModelFolder, Language] | None:
-    """None if there are problems. With `any_model`, it may be a hybrid model too."""
+    """None if it adds to the problems."""
     folder = graph = None
     with problems.noted():
         folder = read_folder(model_dir, device)
@@ -140,9 +144,9 @@ def _require_chain_model(network: Network, transitions: TransitionModel) -> None
         raise ConfigError("this is not a chain model: it has priors, so it was trained with cross-entropy")
 
 
-def vocabulary_of(language: Language, options: CorpusOptions) -> Vocabulary:
+def vocabulary_of(language: Language, lexicon: str | Path | None) -> Vocabulary:
     vocabulary = Vocabulary(language.words)
-    return vocabulary.with_lexicon(options.lexicon) if options.lexicon else vocabulary
+    return vocabulary.with_lexicon(Path(lexicon)) if lexicon else vocabulary
 
 
 @contextmanager
@@ -155,10 +159,10 @@ def open_corpus(
     any_model: bool = False,
 ) -> Iterator[MatchedCorpus]:
     """Raises one error with all that is wrong, including what `problems` holds already."""
-    model = read_chain_model(model_dir, problems, device, any_model)
+    model = _try_chain_model(model_dir, problems, device, any_model)
     if model:
         with problems.noted():
-            vocabulary = vocabulary_of(model[1], options)
+            vocabulary = vocabulary_of(model[1], options.lexicon)
     with _checked_corpus(data, problems, options) as corpus:
         assert model
         yield MatchedCorpus(*model, vocabulary, corpus, options)

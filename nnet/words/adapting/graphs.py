@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,16 +15,15 @@ from nnet.formats.fst.lookahead import read_lookahead_fst, write_lookahead_fst
 from nnet.formats.io.files import open_output
 from nnet.formats.io.stream import Writer
 from nnet.speech.folders.layouts import Layout
-from nnet.words.adapting.mixing import GAP, count_ngrams, favour_whole_words, mixed, unigram_state
+from nnet.words.adapting.mixing import GAP, count_ngrams, favour_whole_words, lower_costs, mixed, unigram_state
 from nnet.words.adapting.new_words import as_one_word, with_words
 from nnet.words.adapting.options import AdaptLmOptions
 from nnet.words.lexicon.language import Language
 from nnet.words.lexicon.text_file import write_symbol_file
 from nnet.words.lexicon.vocabulary import Word, is_tag
 
-log = logging.getLogger("nnet")
-
-_TERM_COUNT = 8  # more uses for a word alone on its line, since a list of terms does not show how often they are said
+_TERM_COUNT = 8  # more uses for a term, since a list does not show how often its words are said
+_TERM_BONUS, _SHORT_TERM = 0.8, 5  # nats for each phone past so many, as a long word is seldom heard by mistake
 _RESCORING = ("rescore/G.carpa", "rnnlm/final.raw")  # Vosk's; each replaces the scores of Gr.fst with its own
 
 
@@ -50,29 +48,32 @@ def require_adaptable(layout: Layout) -> None:
 
 
 def adapt_graphs(
-    language: Language, sentences: Sequence[Sequence[Word]], out: Path, options: AdaptLmOptions
+    language: Language, sentences: Sequence[Sequence[Word]], terms: Sequence[Word], out: Path, options: AdaptLmOptions
 ) -> LmReport:
-    """Write Gr.fst in `out`, which has copies of the model's graph files. New words change HCLr.fst there too."""
+    """Write Gr.fst in `out`, which has copies of the model's graph files. New words change HCLr.fst there too.
+
+    `terms` are words of the sentences that the decoder is to listen out for.
+    """
     grammar_path = language.graph_path.with_name("Gr.fst")
     grammar = read_fst(grammar_path)
     with located(str(grammar_path)):
         unigram_state(grammar)
     sentences = [[word for word in sentence if not is_tag(word.text)] for sentence in sentences]
     uses = Counter(word for sentence in sentences for word in sentence)
-    known = language.look_up(part for word in uses for part in word.spelling)
-    sayable = {word for word in uses if word.spelling and all(part in known for part in word.spelling)}
-    if not sayable:
+    if not (sayable := language.sayable(uses)):
         raise ConfigError("the model can say none of the text's words; --lexicon can spell them with words that it has")
 
     spelt = [word for word, _ in uses.most_common() if word in sayable and _is_spelt(word)]
     labels = {**language.words, **_add_words(language, spelt, grammar, out)}
     readings = (reading for sentence in sentences for reading in _readings(sentence, sayable, labels))
     counts = count_ngrams(readings, options.text_order)
-    for (term,) in (sentence for sentence in sentences if len(sentence) == 1 and sentence[0] in sayable):
+    terms = [term for term in terms if term in sayable]
+    for term in terms:
         counts[()].update({labels[part]: _TERM_COUNT for part in _parts(term, whole=True)})
     spellings = {labels[word.text]: tuple(labels[part] for part in word.spelling) for word in spelt}
     favour_whole_words(grammar, counts, options.text_weight, spellings)
     grammar = mixed(grammar, counts, options.text_weight)
+    lower_costs(grammar, _bonuses(terms, language, labels))
     symbols = {0: "<eps>", **{label: word for word, label in labels.items()}}
     with open_output(out / "Gr.fst") as file:
         write_const_layout(Writer(file, binary=True), replace(grammar, output_symbols=symbols), SORTED_BY_INPUT)
@@ -89,6 +90,15 @@ def _is_spelt(word: Word) -> bool:
 
 def _parts(word: Word, whole: bool) -> Sequence[str]:
     return [word.text] if whole and _is_spelt(word) else word.spelling
+
+
+def _bonuses(terms: Sequence[Word], language: Language, labels: Mapping[str, int]) -> dict[int, float]:
+    """By label. The words of a term such as `well-known` share its bonus."""
+    bonuses = {}
+    for term, pronunciations in zip(terms, language.sentence(terms)):
+        parts, phones = _parts(term, whole=True), min(map(len, pronunciations))
+        bonuses |= {labels[part]: _TERM_BONUS * max(phones - _SHORT_TERM, 0) / len(parts) for part in parts}
+    return bonuses
 
 
 def _add_words(language: Language, words: list[Word], grammar: Fst, out: Path) -> dict[str, int]:

@@ -31,6 +31,7 @@ History = tuple[int, ...]
 Counts = dict[History, Counter[int]]
 
 _PRIOR_WORDS = 500
+_LEAST_COST = 0.0
 _OVER_PIECES = 2  # a new word is at least so many times as likely as the words that spell it
 
 
@@ -99,6 +100,13 @@ def mixed(grammar: Fst, counts: Counts, weight: float) -> Fst:
     columns = [np.append(before[kept], np.array(added, before.dtype)) for before, added in zip(old, new)]
     order = np.argsort(columns[0].astype(np.int64) << 32 | columns[1], kind="stable")
     return Fst.from_arcs(mixture.states.get((START,), grammar.start), final, *(column[order] for column in columns))
+
+
+def lower_costs(grammar: Fst, bonuses: Mapping[int, float]) -> None:
+    """In place, take each label's bonus off the costs of its arcs. The grammar is then no longer normalised."""
+    arcs = np.flatnonzero(np.isin(grammar.ilabel, list(bonuses)))
+    lowered = grammar.weight[arcs] - [bonuses[label] for label in grammar.ilabel[arcs].tolist()]
+    grammar.weight[arcs] = np.maximum(lowered, np.minimum(grammar.weight[arcs], _LEAST_COST))
 
 
 class _Mixture:

@@ -177,6 +177,12 @@ class Language:
         found = ((word, self._lexicon.get(word) or self._graph_lexicon.of(self.words[word])) for word in wanted)
         return {word: pronunciations for word, pronunciations in found if pronunciations}
 
+    def sayable(self, words: Iterable[Word]) -> set[Word]:
+        """Those that are spelt, and with words that have pronunciations."""
+        spelt = {word for word in words if word.spelling}
+        known = self.look_up(part for word in spelt for part in word.spelling)
+        return {word for word in spelt if all(part in known for part in word.spelling)}
+
     @cached_property
     def sample_words(self) -> list[str]:
         """A random sample of the model's words, the same in every run."""

@@ -28,14 +28,11 @@ def recover(model_dir: str | Path, out_dir: str | Path) -> None:
     `out_dir` gets lexicon.txt, phones.txt, optional_silence.int, tree and den.fst. It must have none of them already.
     """
     problems, out = Problems(), Path(out_dir)
-    model = read_chain_model(Path(model_dir), problems)
     if out.resolve().is_relative_to(Path(model_dir).resolve()):
         problems.add(f"{out}: this is in the model's folder, which is never changed; choose another")
     if present := [name for name in FILES if os.path.lexists(out / name)]:
         problems.add(f"{out}: it already has {', '.join(present)}, which would be lost; choose another folder")
-    problems.raise_if_any()
-    assert model
-    _, language = model
+    _, language = read_chain_model(Path(model_dir), problems)
     with reporting(str(out), "write"):
         out.mkdir(parents=True, exist_ok=True)
 

@@ -86,10 +86,6 @@ def _decoder(model_dir: Path, options: TranscribeOptions) -> Decoder:
         if options.lexicon:
             raise ConfigError("--lexicon spells the words of --grammar; to teach a model new words, use nnet-adapt-lm")
         return Decoder(read_folder(model_dir), threads=options.num_threads)
-    problems = Problems()
-    model = read_chain_model(model_dir, problems, any_model=True)
-    problems.raise_if_any()
-    assert model
-    folder, language = model
-    grammar = grammar_of(options.grammar, language, vocabulary_of(language, options))
+    folder, language = read_chain_model(model_dir, Problems(), any_model=True)
+    grammar = grammar_of(options.grammar, language, vocabulary_of(language, options.lexicon))
     return Decoder(folder, grammar, options.num_threads)
