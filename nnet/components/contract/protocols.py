@@ -60,6 +60,19 @@ class RunningStatistics(Component, registered=False):
     test_mode: bool
 
 
+class RecomputesOutput(Component, registered=False):
+    """Its backprop needs y, but works that out again from x and the memo if it is given x and no y.
+
+    So where x is kept anyway, as a ReLU's output is, the executor can free y or overwrite it.
+    """
+
+    can_recompute: ClassVar[bool] = True  # False in a subclass that redefines propagate or backprop
+
+    def __init_subclass__(cls, registered: bool = True) -> None:
+        super().__init_subclass__(registered)
+        cls.can_recompute = cls.can_recompute and still_describes(cls, "can_recompute", "propagate", "backprop")
+
+
 class LinearMap(Component, registered=False):
     """It multiplies by `linear_params`, and adds `bias_params` unless that is empty.
 

@@ -11,7 +11,7 @@ from nnet.components.config_keys import config_key
 from nnet.components.contract.base import Component
 from nnet.components.contract.call import Call
 from nnet.components.contract.flags import IN_PLACE, Property
-from nnet.components.contract.protocols import RunningStatistics
+from nnet.components.contract.protocols import RecomputesOutput, RunningStatistics
 from nnet.components.fields import BOOL, DOUBLE, FLOAT, INT, VECTOR, average, field, legacy, statistic
 from nnet.components.options import Keywords, Options
 from nnet.components.standalone import require_alike
@@ -153,9 +153,22 @@ def _standardize(x: Expr, mean: Expr, gain: Expr) -> Expr:
     return (x - mean) * gain
 
 
+def _standardized(kept: Expr, mean: Expr | None, gain: Expr) -> Expr:
+    """y, from whichever the forward pass kept: x if there is a `mean`, and otherwise y itself."""
+    return kept if mean is None else _standardize(kept, mean, gain)
+
+
 @kernel
-def _standardize_backward(y: Expr, dy: Expr, mean_dy: Expr, mean_y_dy: Expr, gain: Expr, target: Expr) -> Expr:
+def _means_for_backward(kept: Expr, mean: Expr | None, gain: Expr, dy: Expr, weight: Expr) -> tuple[Expr, Expr]:
+    return _mean_and_product(dy, _standardized(kept, mean, gain), weight)
+
+
+@kernel
+def _standardize_backward(
+    kept: Expr, mean: Expr | None, gain: Expr, dy: Expr, mean_dy: Expr, mean_y_dy: Expr, target: Expr
+) -> Expr:
     """What is left of dy after the parts that would only change the mean and the variance."""
+    y = _standardized(kept, mean, gain)
     return (dy - mean_dy - y * mean_y_dy * (1 / (target * target))) * gain
 
 
@@ -182,7 +195,7 @@ class _Standardization(NamedTuple):
     gain: Matrix
 
 
-class BatchNormComponent(RunningStatistics):
+class BatchNormComponent(RunningStatistics, RecomputesOutput):
     """Gives each column a mean of 0 and a standard deviation of `target-rms`.
 
     Training uses the minibatch's own mean and variance, and stores them; inference and test mode use those stored.
@@ -198,6 +211,7 @@ class BatchNormComponent(RunningStatistics):
     stats_mean: Matrix = average("StatsMean", "count")
     stats_var: Matrix = average("StatsVar", "count")  # centred, so it needs an `add` of its own
 
+    can_recompute = True
     _inference: tuple[Matrix, Matrix] | None = None
     _warned = False
 
@@ -280,10 +294,11 @@ class BatchNormComponent(RunningStatistics):
         if self.test_mode or not call.training:
             assign(dx, dy, self.scale_and_offset()[0] if call.memo is None else call.memo)
             return
-        y, dy, dx = (matrix.blocks(self.block_dim) for matrix in (y, dy, dx))
-        means = self.device.empty(1, y.cols), self.device.empty(1, y.cols)
-        _mean_and_product(dy, y, 1 / y.rows, out=means)
-        _standardize_backward(y, dy, *means, call.memo.gain, self.target_rms, out=dx)
+        kept, dy, dx = (matrix.blocks(self.block_dim) for matrix in (y or x, dy, dx))
+        output = kept, None if y else call.memo.mean, call.memo.gain
+        means = self.device.empty(1, dy.cols), self.device.empty(1, dy.cols)
+        _means_for_backward(*output, dy, 1 / dy.rows, out=means)
+        _standardize_backward(*output, dy, *means, self.target_rms, out=dx)
 
     def _include(self, mean: Matrix, variance: Matrix, count: float) -> None:
         """Bring in the statistics of `count` more rows."""

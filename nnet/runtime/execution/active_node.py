@@ -11,7 +11,7 @@ import numpy as np
 
 from nnet.components import Component, Property, UpdatableComponent
 from nnet.components.contract.across_time import ReadsOffsets
-from nnet.components.contract.protocols import LinearMap, is_replayable
+from nnet.components.contract.protocols import LinearMap, RecomputesOutput, is_replayable
 from nnet.devices.kernels.storage import BF16, FLOAT32
 from nnet.graph.topology import Stage
 from nnet.runtime.planning.links import ColumnBlock
@@ -99,6 +99,11 @@ class ActiveNode:
     def may_overwrite_x(self) -> bool:
         needs_x_later = self.wants_derivative and self.promises.backprop_needs_input
         return self.promises.propagate_in_place and not needs_x_later
+
+    @property
+    def can_recompute_y(self) -> bool:
+        component = self.component
+        return self.promises.backprop_needs_output and isinstance(component, RecomputesOutput) and component.can_recompute
 
     @property
     def may_read_x_into_y(self) -> bool:

@@ -151,7 +151,8 @@ class ForwardPass:
         self._values[step.name] = y
         call = self._propagate(node, step, x, y)
         if node.wants_derivative:
-            saved = self._save(node, step, x, y, call)
+            x_will_do = node.can_recompute_y and isinstance(x, Matrix) and x.buffer in self._protected
+            saved = SavedStep(step, x, None, call) if x_will_do else self._save(node, step, x, y, call)
             self.tape.append(SavedStage(False, [saved], {step.name: saved}))
 
     def _may_overwrite(self, view: Matrix, step: PlanStep, stage_number: int) -> bool:

@@ -26,7 +26,7 @@ class Tile(NamedTuple):
 
 _FLOAT32_TILES = {  # by the number of registers, the fastest first
     16: (Tile(6, 2), Tile(4, 3), Tile(8, 1)),
-    32: (Tile(8, 3), Tile(6, 4), Tile(12, 2), Tile(12, 1)),
+    32: (Tile(8, 3), Tile(6, 4), Tile(4, 5), Tile(12, 2), Tile(12, 1)),
 }
 
 
