@@ -482,6 +482,15 @@ class Device:
         """Inside, the caller promises that no other library writes to shared matrices, so they can be cached."""
         return nullcontext()
 
+    @property
+    def concurrent_replays(self) -> int:
+        """How many threads can replay at the same time, each `on_this_thread_alone`."""
+        return 1
+
+    def on_this_thread_alone(self) -> AbstractContextManager[None]:
+        """Inside, this thread's commands take no other core, and what it compiles does not hold up other threads."""
+        return nullcontext()
+
     def synchronize(self) -> None:
         """Wait until every command so far is done."""
 

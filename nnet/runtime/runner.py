@@ -9,7 +9,7 @@ Threads may share a runner. A plan never changes, and a run that finds the recor
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -18,7 +18,7 @@ import numpy as np
 
 from nnet.components import Component
 from nnet.devices import Matrix
-from nnet.devices.replay.routines import Replays
+from nnet.devices.replay.routines import Recorded, Replays
 from nnet.graph.graph import Graph
 from nnet.graph.topology import Topology
 from nnet.indexes import Keys
@@ -99,11 +99,17 @@ class Computation(NamedTuple):
     @contextmanager
     def inferred(self, inputs: Mapping[str, np.ndarray]) -> Iterator[dict[str, Matrix]]:
         """The outputs at inference, which last to the end of the `with` block. A frequent shape is replayed."""
+        with self.runner.replays.run(self._replay_key(), self.runner.watch.attributes, self.size) as run:
+            yield run.section(lambda matrices: self.forward(matrices).outputs, inputs)
+
+    def recorded(self) -> Recorded | None:
+        """The recording that `inferred` would replay, if there is one."""
+        return self.runner.replays.recorded(self._replay_key(), self.runner.watch.attributes)
+
+    def _replay_key(self) -> Hashable | None:
         runner = self.runner
         can_replay = not runner.profile and runner.watch.are_replayable()
-        key = (self.plan, self.sequences, runner.precisions) if can_replay else None
-        with runner.replays.run(key, runner.watch.attributes, self.size) as run:
-            yield run.section(lambda matrices: self.forward(matrices).outputs, inputs)
+        return (self.plan, self.sequences, runner.precisions) if can_replay else None
 
 
 class Runner:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import struct
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -57,13 +58,15 @@ def describe() -> list[str]:
     return [f"{host.cpu}, {32 * host.lanes}-bit vectors, {threads} {noun}"]
 
 
-class CpuDevice(Device):
-    """The attribute `threads` may be changed at any time."""
+class _ThreadState(threading.local):
+    is_alone = False
 
+
+class CpuDevice(Device):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.pool = HostPool()
-        self.threads = default_threads()
+        self._threads, self._this_thread = default_threads(), _ThreadState()
         self.guard = Guard(name, (RuntimeError,))  # from LLVM, or a thread that cannot start
         self._scratch = Scratch(self)
         self._queue = TaskQueue(self, self._scratch)
@@ -72,6 +75,27 @@ class CpuDevice(Device):
         self._functions: dict[tuple[object, ...], int] = {}
         self._launchers: dict[Trace, _Launcher] = {}
         self._has_shared = False  # whether any memory has been shared with another library
+
+    @property
+    def threads(self) -> int:
+        """How many threads share out a command. It may be changed at any time."""
+        return 1 if self._this_thread.is_alone else self._threads
+
+    @threads.setter
+    def threads(self, count: int) -> None:
+        self._threads = count
+
+    @property
+    def concurrent_replays(self) -> int:
+        return self.threads
+
+    @contextmanager
+    def on_this_thread_alone(self) -> Iterator[None]:
+        before, self._this_thread.is_alone = self._this_thread.is_alone, True
+        try:
+            yield
+        finally:
+            self._this_thread.is_alone = before
 
     @cached_property
     def compiler(self) -> Compiler:
@@ -119,15 +143,17 @@ class CpuDevice(Device):
     def download(self, matrix: Matrix, array: np.ndarray) -> None:
         with self.guard:
             self._queue.wait_for(matrix)
-            array[...] = _view(matrix)
+        array[...] = _view(matrix)
 
     def start_downloads(self, copies: Sequence[tuple[Matrix, np.ndarray]]) -> Callable[[], None]:
         """Threads share out the rows, which also shares out the clearing of an array's new pages."""
+        if self.threads == 1:
+            return super().start_downloads(copies)
         with self.guard:
             jobs = []
             for matrix, array in copies:
                 fits = array.shape == matrix.shape and array.dtype == self.dtype and array.flags.carray
-                if not fits or matrix.size < SHARED_WORK or self.threads == 1:
+                if not fits or matrix.size < SHARED_WORK:
                     matrix.numpy(array)
                     continue
                 self._queue.wait_for(matrix)
@@ -232,19 +258,30 @@ class CpuDevice(Device):
 
     def compile(self, commands: Sequence[Command]) -> Callable[[], None]:
         """A replay is one call of machine code, during which other Python threads run."""
-        by_threads = {self.threads: self._job_list(commands)}
+        if self._this_thread.is_alone:
+            return partial(self._replay_alone, self._job_list(commands, Scratch(self)))
+        by_threads = {self.threads: self._job_list(commands, self._scratch)}
 
         def replay() -> None:
             with self.guard:
                 if self.threads not in by_threads:
-                    by_threads[self.threads] = self._job_list(commands)
+                    by_threads[self.threads] = self._job_list(commands, self._scratch)
                 self._queue.flush()
-                by_threads[self.threads].replay()
+                job_list = by_threads[self.threads]
+                self.run_jobs(job_list.start_replay() + job_list.jobs)
 
         return replay
 
-    def _job_list(self, commands: Sequence[Command]) -> JobList:
-        jobs = JobList(self, self._scratch)
+    def _replay_alone(self, job_list: JobList) -> None:
+        """Only the packed weights are shared with other threads, so the rest needs no lock."""
+        with self.guard:
+            self._queue.flush()
+            self.run_jobs(job_list.start_replay())
+            team = self._team
+        team.run_apart(job_list.jobs)
+
+    def _job_list(self, commands: Sequence[Command], scratch: Scratch) -> JobList:
+        jobs = JobList(self, scratch)
         with self.guard:
             self._queue.flush()
             queue, self._queue = self._queue, jobs

@@ -67,6 +67,18 @@ class _CompiledSection(NamedTuple):
     replay: Callable[[], None]
     outputs: dict[str, Matrix]
 
+    def run(self, inputs: Inputs) -> dict[str, Matrix]:
+        for name, x in _set_apart(inputs, self.inputs).items():
+            if isinstance(x, Matrix):
+                assign(self.inputs[name], x)
+            else:
+                self.inputs[name].set(x)
+        variables = [value for host_function in self.host_functions for value in host_function()]
+        if variables:
+            self.inputs[VARIABLES].set(variables)
+        self.replay()
+        return dict(self.outputs)
+
 
 class _ReplayedRun(Run):
     def __init__(self, device: Device, sections: list[_CompiledSection]) -> None:
@@ -74,17 +86,7 @@ class _ReplayedRun(Run):
         self._sections = iter(sections)
 
     def section(self, function: Section, inputs: Inputs) -> dict[str, Matrix]:
-        section = next(self._sections)
-        for name, x in _set_apart(inputs, section.inputs).items():
-            if isinstance(x, Matrix):
-                assign(section.inputs[name], x)
-            else:
-                section.inputs[name].set(x)
-        variables = [value for host_function in section.host_functions for value in host_function()]
-        if variables:
-            section.inputs[VARIABLES].set(variables)
-        section.replay()
-        return dict(section.outputs)
+        return next(self._sections).run(inputs)
 
 
 def _set_apart(inputs: Inputs, places: dict[str, Matrix]) -> Inputs:
@@ -93,7 +95,7 @@ def _set_apart(inputs: Inputs, places: dict[str, Matrix]) -> Inputs:
     return {name: copy(x) if isinstance(x, Matrix) and x.buffer in buffers else x for name, x in inputs.items()}
 
 
-class _Replayable:
+class Recorded:
     """A recording, which is optimised when it is first replayed, and compiled whenever it has new memory."""
 
     def __init__(self, recording: CommandList) -> None:
@@ -123,13 +125,31 @@ def _sections_of(commands: list[Command]) -> Iterator[tuple[Handover, list[Comma
         yield before, commands[start + 1 : stop], after
 
 
+class Replica:
+    """Replays recordings of one section in a workspace of its own, while other threads replay them in theirs."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._workspace = device, Workspace(device)
+        self._compiled: dict[Recorded, list[_CompiledSection]] = {}
+
+    def replay(self, recorded: Recorded, inputs: Inputs) -> dict[str, Matrix]:
+        """The outputs last until the next call."""
+        if recorded not in self._compiled:
+            if not self._workspace.fits(recorded.placement):
+                self._compiled.clear()
+                self._workspace.release()
+            self._compiled[recorded] = recorded.compile(self._workspace)
+        self._device.flops += recorded.flops
+        return self._compiled[recorded][0].run(inputs)
+
+
 @dataclass
 class _History:
     """What has happened to one key so far."""
 
     plain_runs_left: int
     failures: int = 0  # recordings that could not be replayed, or were evicted
-    replayable: _Replayable | None = None
+    replayable: Recorded | None = None
 
 
 class Replays:
@@ -178,6 +198,16 @@ class Replays:
         finally:
             self._in_use.release()
 
+    def recorded(self, key: Hashable | None, watched: Watched = list) -> Recorded | None:
+        """For a `Replica`: the recording that `run` would replay now, if there is one."""
+        if key is None or not self._in_use.acquire(blocking=False):
+            return None
+        try:
+            recorded = self._history(key, watched).replayable
+            return recorded if recorded and recorded.placement else None  # it is optimised here, by one thread
+        finally:
+            self._in_use.release()
+
     def _should_make_room(self, size: int) -> bool:
         """A run that is not replayed needs as much memory again as the workspace, unless that is released.
 
@@ -207,7 +237,7 @@ class Replays:
             del self._histories[next(iter(self._histories))]
         return history
 
-    def _replayed(self, replayable: _Replayable) -> Run:
+    def _replayed(self, replayable: Recorded) -> Run:
         if replayable.sections is None:
             if not self._workspace.fits(replayable.placement):
                 self.release()
@@ -222,7 +252,7 @@ class Replays:
         if not self._is_unchanged(watched):
             self._histories.clear()
         elif recording.can_replay:
-            history.replayable = _Replayable(recording)
+            history.replayable = Recorded(recording)
             recorded = [each for each in self._histories.values() if each.replayable]
             if len(recorded) > self._kept:
                 _back_off(recorded[0])

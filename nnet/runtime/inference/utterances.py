@@ -8,7 +8,8 @@ caller writes the outputs of batch k - 1, and reads the inputs of batch k + 2.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -23,9 +24,10 @@ from nnet.integers import ceil_div
 from nnet.runtime.inference.batches import Batch, FixedBatcher, PackingBatcher, Piece, SortingBatcher, Utterance
 from nnet.runtime.inference.chunks import Chunk, Chunker
 from nnet.runtime.inference.scaling import OutputScaling
+from nnet.runtime.inference.side_by_side import SideBySide
 from nnet.runtime.inputs import check_ivector_use, checked_array
 from nnet.runtime.options import ComputeOptions
-from nnet.runtime.runner import Runner
+from nnet.runtime.runner import Computation, Runner
 
 CACHED_ROWS = 2300  # of input in a batch; with more, a layer's matrices would leave a CPU's cache
 _MANY_ROWS = 4 * CACHED_ROWS
@@ -61,6 +63,7 @@ class _Computer:
         self._input_dims, self._output_dim = runner.graph.input_dims, runner.graph.dim("output")
         self._is_gpu = self._device.batch_factor > 1
         self._choose_batchers()
+        self._side_by_side = SideBySide(self._device)
 
         self._waiting: deque[Utterance] = deque()  # in order, from the first whose batches have not all started
         self._waiting_rows = 0
@@ -92,16 +95,17 @@ class _Computer:
         self._packer = PackingBatcher(chunker.full_chunk(packed_rows), chunker.step)
 
     def run(self, utterances: Iterable[KeyedInput]) -> Iterator[tuple[str, np.ndarray]]:
-        try:
-            for given in utterances:
-                self._add(self._utterance(*given))
-                yield from self._results(batches_ahead=self._batches_ahead)
-        except NnetError:  # the utterances before a bad one still get their outputs
+        with closing(self._side_by_side):
+            try:
+                for given in utterances:
+                    self._add(self._utterance(*given))
+                    yield from self._results(batches_ahead=self._side_by_side.width or self._batches_ahead)
+            except NnetError:  # the utterances before a bad one still get their outputs
+                self._flush()
+                yield from self._results(batches_ahead=0)
+                raise
             self._flush()
             yield from self._results(batches_ahead=0)
-            raise
-        self._flush()
-        yield from self._results(batches_ahead=0)
 
     # Taking an utterance
 
@@ -164,12 +168,19 @@ class _Computer:
     def _start(self, batches: list[Batch]) -> None:
         for batch in batches:
             computation = self._runner.computation(*self._chunker.keys(batch.shape), batch.sequences)
-            with computation.inferred(self._inputs(batch)) as outputs:
-                self._scaling.apply(outputs["output"])
-                self._download(outputs["output"], batch)
+            wait = self._run_batch(batch, computation)
             for piece in batch.pieces:
+                piece.utterance.downloads.append(wait)
                 piece.utterance.outputs_to_start -= piece.size
             self._batches_started += 1
+
+    def _run_batch(self, batch: Batch, computation: Computation) -> Callable[[], None]:
+        """The result waits until the batch's rows are in its utterances' outputs."""
+        inputs = self._inputs(batch)
+        if started := self._side_by_side.start(computation, inputs, lambda y: self._download(y, batch)()):
+            return started.result
+        with computation.inferred(inputs) as outputs:
+            return self._download(outputs["output"], batch)
 
     def _inputs(self, batch: Batch) -> dict[str, np.ndarray]:
         """The rows that no piece fills hold zeros or earlier features, which no output that is kept reads."""
@@ -190,16 +201,15 @@ class _Computer:
         inputs = {"input": self._input_rows[:rows], "ivector": ivectors}
         return {name: inputs[name] for name in self._input_dims}
 
-    def _download(self, y: Matrix, batch: Batch) -> None:
+    def _download(self, y: Matrix, batch: Batch) -> Callable[[], None]:
+        self._scaling.apply(y)
         if self._is_gpu:
             y, length = _copy_by_sequence(y, batch.sequences), batch.shape.size  # the next batch will overwrite y
             sources = [y.row_range(each.sequence * length + each.row, each.size) for each in batch.pieces]
         else:  # a CPU copies at once
             sources = [y[each.sequence :: batch.sequences].row_range(each.row, each.size) for each in batch.pieces]
         copies = [(source, _output_rows(piece)) for source, piece in zip(sources, batch.pieces)]
-        wait = self._device.start_downloads(copies)
-        for piece in batch.pieces:
-            piece.utterance.downloads.append(wait)
+        return self._device.start_downloads(copies)
 
 
 def _output_rows(piece: Piece) -> np.ndarray:

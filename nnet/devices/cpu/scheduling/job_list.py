@@ -21,13 +21,13 @@ class JobList(TaskQueue):
         super().__init__(machine, scratch)
         self.sole_writers = 1  # nothing else happens during a replay
         self._pieces: list[bytes] = []
-        self._jobs = b""
+        self.jobs = b""
         self._kept_alive: list[object] = []
         self._packed_before: dict[tuple[Buffer, Hashable], Packed] = {}
         self._written: dict[Buffer, dict[Hashable, Packed]] = {}  # each with its packings since it was written
 
     def fill(self, commands: Sequence[Command], device: Device) -> None:
-        self._jobs = self._jobs_of(commands, device)
+        self.jobs = self._jobs_of(commands, device)
         self._kept_alive.append(commands)
 
     def _jobs_of(self, commands: Sequence[Command], device: Device) -> bytes:
@@ -76,7 +76,8 @@ class JobList(TaskQueue):
             self._written[buffer][key] = packing
         return packing
 
-    def replay(self) -> None:
+    def start_replay(self) -> bytes:
+        """The jobs that must run before `jobs` do, and at once: they pack the weights that have changed."""
         stale = []
         for (buffer, key), packing in self._packed_before.items():
             if buffer.derived is None or key not in buffer.derived:
@@ -85,4 +86,4 @@ class JobList(TaskQueue):
                     buffer.derived = (buffer.derived or {}) | {key: packing}
         for buffer in self._written:
             buffer.derived = None
-        self.machine.run_jobs(b"".join([*stale, self._jobs]))
+        return b"".join(stale)

@@ -122,6 +122,10 @@ class Team:
             self._wake_workers(threads - 1)
         self._run_jobs(self._state, jobs, len(jobs) // 8)
 
+    def run_apart(self, jobs: bytes) -> None:
+        """Run jobs that were made for one thread, with a state of their own, while the team serves another caller."""
+        self._run_jobs(type(self._state).from_buffer_copy(self._state), jobs, len(jobs) // 8)
+
     def _wake_workers(self, count: int) -> None:
         while len(self._workers) < count:
             self._start_worker()
