@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from types import ModuleType
 
 _LINE_START, _LINE_END = 500, 300  # bytes that are kept of a very long line
@@ -33,15 +32,21 @@ class TrainingError(NnetError):
     """Training cannot go on: it diverged, or a worker failed."""
 
 
-@contextmanager
-def located(place: str) -> Iterator[None]:
-    """Put `place` in front of the message of any NnetError raised inside."""
-    try:
-        yield
-    except NnetError as error:
-        if place and not str(error).startswith(place):
-            error.args = (f"{place}: {error}",)
-        raise
+class located:
+    """A block that puts `place` in front of the message of any NnetError raised inside.
+
+    It is entered for each entry of a table and each node of a network, and a generator would take thrice as long.
+    """
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, NnetError) and self._place and not str(error).startswith(self._place):
+            error.args = (f"{self._place}: {error}",)
 
 
 def shortened(message: str) -> str:

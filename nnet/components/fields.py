@@ -16,6 +16,8 @@ from nnet.devices import Device, Matrix
 from nnet.errors import ConfigError, FormatError
 from nnet.formats.io.stream import Reader, Writer
 
+_LARGEST = np.finfo(np.float32).max
+
 
 def _unchanged(value: object, device: Device) -> object:
     return value
@@ -35,8 +37,8 @@ def _finite(read: Callable[[Reader], ArrayLike]) -> Callable[[Reader], ArrayLike
 
     def checked(reader: Reader) -> ArrayLike:
         value = read(reader)
-        largest = np.maximum(np.max(value), -np.min(value)) if np.size(value) else 0
-        if not largest <= np.finfo(np.float32).max:
+        numbers = np.asarray(value)
+        if numbers.size and not -_LARGEST <= numbers.min() <= numbers.max() <= _LARGEST:
             raise reader.error("NaN or infinity")
         return value
 

@@ -327,8 +327,8 @@ def _solve(rank: int, reports: Mapping[Preconditioner, np.ndarray]) -> _Solution
 
 
 def _host_threads(device: Device) -> int:
-    """While a GPU works, the host's cores are idle. The cpu device's own threads are on them."""
-    return 1 if device.uses_host_cores else min(system.usable_cores(), fisher.MOST_THREADS)
+    """While a GPU works, all the host's cores are idle. The cpu device has finished by now, and so are its own."""
+    return min(device.concurrent_replays if device.uses_host_cores else system.usable_cores(), fisher.MOST_THREADS)
 
 
 @rounding_to("float32")

@@ -108,6 +108,13 @@ class ByteSource:
                 return min(start, limit)
         return match.start()
 
+    def buffered(self, pattern: re.Pattern[bytes]) -> re.Match[bytes] | None:
+        """A shortcut for the usual case: the match at the present place, among the bytes that are buffered already.
+
+        Its groups are good only until the next read.
+        """
+        return pattern.match(self._ahead)
+
     def seek(self, offset: int) -> None:
         """Move within a regular file."""
         if 0 <= offset - self.offset <= len(self._ahead):

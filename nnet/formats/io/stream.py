@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from nnet.limits import MAX_DIM, MAX_ELEMENTS
 
 __all__ = ["SIZED_INT", "Array", "MatrixHeader", "Reader", "Writer", "decode", "encode", "is_number"]
 
+_FLOAT_MATRIX, _FLOAT_MATRIX_SHAPE = re.compile(rb"FM (?:\x04.{4}){2}", re.DOTALL), struct.Struct("<4xixi")
 _COPY_SIZE = 1 << 22  # bytes
 _FLOATS: dict[str, np.dtype] = {"F": np.dtype("<f4"), "D": np.dtype("<f8")}
 
@@ -68,17 +70,22 @@ class Reader(TokenReader):
 
     def matrix_header(self) -> MatrixHeader:
         """Consume what comes before the data of a binary matrix."""
+        if self.buffered(_FLOAT_MATRIX):  # the usual case, in one step
+            return self._plain_header("FM", *_FLOAT_MATRIX_SHAPE.unpack(self.take(_FLOAT_MATRIX_SHAPE.size)))
         if CONTENTS.get(self.peek_token()) != "a matrix":
             raise self.unexpected("a matrix")
         token = self.token()
         if token not in compressed.TOKENS:
-            rows, cols = self._checked_shape(self.read_int(), self.read_int())
-            return MatrixHeader(token, rows, cols, rows * cols * _FLOATS[token[0]].itemsize)
+            return self._plain_header(token, self.read_int(), self.read_int())
         minimum, span, rows, cols = struct.unpack("<ffii", self.take(16, "a compressed matrix"))
         if (rows, cols) == (0, 0):
             self.skip_prefix(bytes(4))  # Kaldi writes an empty one with a longer header
         rows, cols = self._checked_shape(rows, cols)
         return MatrixHeader(token, rows, cols, compressed.data_size(token, rows, cols), minimum, span)
+
+    def _plain_header(self, token: str, rows: int, cols: int) -> MatrixHeader:
+        rows, cols = self._checked_shape(rows, cols)
+        return MatrixHeader(token, rows, cols, rows * cols * _FLOATS[token[0]].itemsize)
 
     def _checked_shape(self, rows: int, cols: int) -> tuple[int, int]:
         if rows < 0 or cols < 0:

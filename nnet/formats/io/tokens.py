@@ -22,6 +22,7 @@ Array = NDArray[Any]
 SIZED_INT = np.dtype([("size", "u1"), ("value", "<i4")])  # a binary int32: the byte 4, and the number
 
 _SPACE, _NOT_SPACE = re.compile(rb"\s"), re.compile(rb"\S")
+_SHORT_TOKEN = re.compile(rb"\s{0,80}+(\S{1,80}+)\s")
 _LINE_END, _BRACKET = re.compile(rb"[\n\0]"), re.compile(rb"[\[\]\0]")
 _NUMBER = re.compile(r"[-+]?((\d++\.?\d*+|\.\d++)(e[-+]?\d++)?|inf|infinity|nan)", re.IGNORECASE | re.ASCII)
 # What messages call the value that each token starts.
@@ -65,6 +66,8 @@ class TokenReader(ByteSource):
 
     def _next_token(self) -> tuple[int, bytes]:
         """The distance to the next token, and its bytes, which are empty at the end of the file."""
+        if match := self.buffered(_SHORT_TOKEN):
+            return match.start(1), bytes(match[1])
         start = self.find(_NOT_SPACE, MAX_TEXT)
         end = self.find(_SPACE, start + MAX_TOKEN + 1, start)
         return start, self.peek(end)[start:]

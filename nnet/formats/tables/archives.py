@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -14,6 +15,8 @@ from nnet.formats.tables.values import is_word
 from nnet.formats.text.quoting import name_lookalikes
 
 T = TypeVar("T")
+
+_PLAIN_KEY = re.compile(rb"[!-~]{1,200}+ ")
 
 
 def walk(reader: Reader, visit: Callable[[Reader], T], permissive: bool) -> Iterator[tuple[str, T]]:
@@ -39,18 +42,25 @@ def walk(reader: Reader, visit: Callable[[Reader], T], permissive: bool) -> Iter
 
 
 def _next_entry(reader: Reader, visit: Callable[[Reader], T]) -> tuple[str, T] | None:
+    if (key := _next_key(reader)) is None:
+        return None
+    try:
+        return key, visit(reader)
+    except FormatError as error:
+        cause = str(error).removeprefix(f"{reader.name}: ")
+        raise FormatError(f"{reader.name}: key '{name_lookalikes(key)}': {cause}") from None
+
+
+def _next_key(reader: Reader) -> str | None:
+    if reader.peek(1) and (plain := reader.buffered(_PLAIN_KEY)):
+        return reader.take(plain.end())[:-1].decode()
     reader.skip_space()
     reader.skip_prefix(BOM)  # a byte-order mark stands at the start, or where files were joined
     if reader.at_end():
         return None
     if not is_word(reader.peek_token()):
         raise reader.unexpected("a key")
-    key = reader.token("a key")
-    try:
-        return key, visit(reader)
-    except FormatError as error:
-        cause = str(error).removeprefix(f"{reader.name}: ")
-        raise FormatError(f"{reader.name}: key '{name_lookalikes(key)}': {cause}") from None
+    return reader.token("a key")
 
 
 def no_entries(name: str) -> FormatError:

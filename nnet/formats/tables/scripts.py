@@ -24,6 +24,7 @@ from nnet.system import safe_across_forks
 
 _OPEN_FILES = 32
 _ROW_SLACK = 3  # Kaldi lets a range run this far past the last row, since segment times are rounded
+_ARCHIVE_MARKS = b"\0", b"<", b"[", b"rows=", b"\xd6\xfd"  # every archive that `describe` knows has one
 _WITH_RANGE = re.compile(r"(.+)\[([-\d:, ]*)\]")
 _TEXT_ARCHIVE = re.compile(rb"\s*[^\s\[\d-]\S*[ \t]+-?\d")  # a key, then integers
 
@@ -53,6 +54,8 @@ def read_script(rxfilename: str, allow_pipes: bool | None, of_values: bool = Fal
 
 def _require_script(reader: Reader, of_values: bool) -> None:
     head = reader.available(HEAD_SIZE)
+    if not any(mark in head for mark in _ARCHIVE_MARKS):  # to try every kind would slow a short job down
+        return
     kind = describe(head)
     if of_values and kind and is_audio(kind) and b"\0" in head:
         raise table_error(reader.name, kind, "an scp file")

@@ -102,8 +102,8 @@ class ActiveNode:
 
     @property
     def can_recompute_y(self) -> bool:
-        component = self.component
-        return self.promises.backprop_needs_output and isinstance(component, RecomputesOutput) and component.can_recompute
+        is_able = isinstance(self.component, RecomputesOutput) and self.component.can_recompute
+        return is_able and self.promises.backprop_needs_output
 
     @property
     def may_read_x_into_y(self) -> bool:

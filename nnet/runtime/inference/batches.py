@@ -113,7 +113,7 @@ class SortingBatcher:
 
         Those of a long utterance do not wait, since they would keep its large output in memory.
         """
-        if self._chunker.is_free or self._chunker.is_recurrent or len(latest.feats) > self._batch_rows:
+        if self._chunker.is_free or len(latest.feats) > self._batch_rows:
             return 0
         longest = max((chunk for _, chunk in self._chunks), key=self._chunker.frames)
         return len(self._chunks) % _most_sequences(longest, self._chunker.step, self._batch_rows)

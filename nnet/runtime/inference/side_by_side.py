@@ -24,7 +24,7 @@ _BATCHES_BEFORE = 2  # for each thread: the last batch then adds at most half to
 
 
 class SideBySide:
-    """`width` is how many batches may be in progress at once. It is 0 until this begins, which on a GPU it never does."""
+    """`width` is how many batches may be in progress at once: 0 until this begins, which on a GPU it never does."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._threads = device, device.concurrent_replays

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from nnet.speech.features import filters
@@ -11,6 +13,7 @@ from nnet.speech.forks import fork_waits
 from nnet.speech.rows import overlapping_rows
 
 _EPSILON = float(np.finfo(np.float32).eps)  # the floor under every logarithm
+_NOISE_STRETCHES = 1 << 16
 _BLOCK = 1 << 16  # numbers in the frames that are transformed together, few enough to stay in the cache
 
 
@@ -27,6 +30,13 @@ class MelTransform:
         self._filters = filters.mel_filters(options) * options.fft_size ** (1 + self._uses_power)  # undoes the norm
         if self._uses_power:  # a row for the real part and one for the imaginary, so that the product adds them
             self._filters = np.repeat(self._filters, 2, axis=0)
+
+    @cached_property
+    def noise(self) -> np.ndarray:
+        """Rows of dither, as stretches of one signal. Fresh noise for each frame would cost more than its FFT."""
+        size = self.options.window_size
+        signal = np.random.default_rng(0).standard_normal(_NOISE_STRETCHES + size - 1, np.float32)
+        return overlapping_rows(signal * np.float32(self.options.dither), size, 1)
 
     @fork_waits()
     def of_frames(self, frames: np.ndarray) -> np.ndarray:
@@ -87,11 +97,10 @@ class MelStream:
         return rows
 
     def _dithered(self, frames: np.ndarray) -> np.ndarray:
-        """Always a copy. As in Kaldi, frames that overlap get independent noise."""
+        """Always a copy. As in Kaldi, frames that overlap get different noise."""
         if self._noise is None:
             return frames.copy()
-        noisy = self._noise.standard_normal(frames.shape, np.float32)
-        noisy *= self._options.dither
+        noisy = self._transform.noise[(self._noise.random(len(frames)) * _NOISE_STRETCHES).astype(int)]
         noisy += frames
         return noisy
 

@@ -35,7 +35,8 @@ class Aligner:
         drawn = np.random.default_rng(0).integers(len(words), size=_BACKGROUND_SENTENCES)
         bigram = phonetics.bigram([words[number] for number in sentence] for sentence in drawn)
         phone, _, loop_pdf = phonetics.inventory
-        self._background = Background(phonetics.denominator(bigram), np.unique(loop_pdf[phone == phonetics.silence]))
+        graph, silence_pdfs = phonetics.denominator(bigram), np.unique(loop_pdf[phone == phonetics.silence])
+        self._background = Background(graph, silence_pdfs, phonetics.num_pdfs, corpus.folder.network.device)
 
     def align_all(self, utterances: Sequence[Transcribed]) -> Iterator[Alignment]:
         """In order. Those that fit in one window of the search are computed in batches."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnet.devices import PROBABILITIES, Arcs, Device, Expr, Items, exp, kernel, maximum, recur
 from nnet.formats.fst import Fst
 from nnet.formats.io.stream import Array
 
@@ -37,13 +38,18 @@ class Frames(NamedTuple):
         return Frames(*map(np.concatenate, zip(self, later)))
 
 
+@kernel
+def _likelihoods(outputs: Expr, best: Expr) -> Expr:
+    return exp(maximum(outputs - best, _LOWEST_OUTPUT))
+
+
 class Background:
     """`graph` is a denominator graph. The filler is silence in a pause, and otherwise a little below the background."""
 
-    def __init__(self, graph: Fst, silence_pdfs: Array) -> None:
-        self._graph, self._silence_pdfs = graph, silence_pdfs
-        self._source, self._target = graph.source.astype(np.intp), graph.nextstate.astype(np.intp)
-        self._pdf, self._probability = graph.ilabel.astype(np.intp) - 1, np.exp(-graph.weight.astype(float))
+    def __init__(self, graph: Fst, silence_pdfs: Array, pdfs: int, device: Device) -> None:
+        self._graph, self._silence_pdfs, self._device = graph, silence_pdfs, device
+        source, target = Items(graph.source, graph.num_states), Items(graph.nextstate, graph.num_states)
+        self._arcs = Arcs(PROBABILITIES, target, source, Items(graph.ilabel - 1, pdfs), np.exp(-graph.weight))
 
     def frames(self, outputs: Iterable[Array]) -> Iterator[Frames]:
         """For each block of one recording's outputs."""
@@ -61,13 +67,12 @@ class Background:
 
     def _forward(self, block: Array, occupancy: Array) -> tuple[Array, Array]:
         """The forward algorithm: each frame's log-likelihood given the earlier ones, and the last state occupancy."""
-        best, totals = block.max(axis=1), np.empty(len(block))
-        for frame, likelihoods in enumerate(np.exp(np.maximum(block - best[:, None], _LOWEST_OUTPUT))):
-            through_arcs = occupancy.take(self._source) * self._probability * likelihoods.take(self._pdf)
-            occupancy = np.bincount(self._target, through_arcs, len(occupancy))
-            totals[frame] = occupancy.sum()
-            occupancy = occupancy / totals[frame]
-        return best + np.log(totals), occupancy
+        best, states = block.max(axis=1), self._device.empty(len(block) + 1, len(occupancy))
+        states[:1].set(occupancy[None])
+        likelihoods = self._device.matrix(block)
+        _likelihoods(likelihoods, self._device.matrix(best[:, None]), out=likelihoods)
+        totals = recur(states, likelihoods, self._arcs).numpy()[:, 0]
+        return best + np.log(totals, dtype=float), states[-1:].numpy()[0]
 
 
 def _sum_around(values: Array) -> Array:

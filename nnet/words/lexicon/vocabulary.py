@@ -37,6 +37,7 @@ _TAG = re.compile(
 _TOKEN = re.compile(rf"{_TAG.pattern}|(?:(?!{_TAG.pattern})\S)+", re.IGNORECASE)
 _OPENING = re.compile(r"(?<=\n)[^\n]*\Z|(?<=\s)[«“„¿¡(][^\n]*\Z|\Z")  # the end of a gap that goes with the next word
 _UNDECODED = re.compile("[\\udc80-\\udcff]")  # bytes that are not UTF-8, which only an old model's own words may have
+_GROUP = 64  # words that are first tested together, as a model may have a million and nearly all are plain
 _LONGEST_SHOWN = 40  # characters of a word in a message
 
 
@@ -66,7 +67,9 @@ class Vocabulary:
     @cached_property
     def _by_plain_form(self) -> dict[str, str]:
         """The words that are not in their plainest form, under their lower case, and failing that their folded case."""
-        lowered = [(_lower(word), word) for word in self._words if not (word.isalpha() and _fold(word) == word)]
+        words = list(self._words)
+        groups = (words[first : first + _GROUP] for first in range(0, len(words), _GROUP))
+        lowered = [(_lower(word), word) for group in groups if not _is_plain("".join(group)) for word in group]
         folded = [(form.casefold(), word) for form, word in lowered]
         return {form: word for form, word in reversed(lowered + folded) if form != word}
 
@@ -197,6 +200,10 @@ def _lower(word: str) -> str:
         word = "".join(character for character in word if unicodedata.category(character) != "Cf")
     word = unicodedata.normalize("NFKC", word).replace("\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}", "i").lower()
     return word if word.isalpha() and "\N{MODIFIER LETTER APOSTROPHE}" not in word else word.translate(_PLAIN_FORMS)
+
+
+def _is_plain(letters: str) -> bool:
+    return letters.isalpha() and _fold(letters) == letters
 
 
 def _fold(word: str) -> str:
