@@ -78,6 +78,7 @@ class FinetuneKeywords(TypedDict, total=False):
     channel: int
     allow_pipes: bool | None
     num_epochs: int
+    repeats: int
     learning_rate: float
     max_param_change: float
     minibatch_frames: int

@@ -34,6 +34,10 @@ class UtteranceBatch(NamedTuple):
     utterances: list[Transcribed]
     seed: tuple[int, ...]
 
+    @property
+    def is_general(self) -> bool:
+        return not self.utterances[0].words
+
 
 class UtteranceSource:
     """The trainer's source of minibatches.
@@ -53,6 +57,7 @@ class UtteranceSource:
         is_training: bool,
     ) -> None:
         self._corpus, self._bigram, self._options, self._is_training = corpus, bigram, options, is_training
+        self.srand = options.srand  # it may be changed between trainings
         self._context = corpus.folder.network.context()
         all_frames = sum(corpus.output_frames(utterance.seconds) for utterance in transcribed)
         budget = options.minibatch_frames or int(np.clip(all_frames // _STEPS_IN_EPOCH, _FEWEST_FRAMES, _MOST_FRAMES))
@@ -65,7 +70,7 @@ class UtteranceSource:
         self._excluded, self._excluded_from = keys, from_epoch
 
     def epoch(self, number: int) -> list[UtteranceBatch]:
-        srand = self._options.srand % 2**64
+        srand = self.srand % 2**64
         if not self._is_training:
             return self._transcribed.shuffled((srand, 0)) + self._general.shuffled((srand, 0, 0))
         batches = self._transcribed.shuffled((srand, number), self._excluded if number >= self._excluded_from else ())

@@ -15,6 +15,9 @@ class FinetuneOptions(CorpusOptions):
     """An option with `shapes_result=False` may change without training again."""
 
     num_epochs: int = option(0, "the most passes over the data; 0 chooses by its size", at_least=0, group=_TRAINING)
+    repeats: int = option(
+        0, "trainings whose weights are averaged; 0 chooses by the size of the data", at_least=0, group=_TRAINING
+    )
     learning_rate: float = option(
         0.001, "at the start; it falls to a tenth by the last epoch", at_least=0, group=_TRAINING
     )

@@ -21,9 +21,9 @@ _MOST_LOST = 0.2  # the share of the words that may go unfound without a second 
 def plan_run(inputs: RunInputs, records: RunRecords) -> RunRecord:
     """The run's record. Afterwards, a checkpoint or a trained network in its folder is one that this run can use."""
     record, restart = records.read(), inputs.options.restart
-    is_stopped = records.checkpoint.exists() and not restart
+    is_stopped = records.is_stopped() and not restart
     changed = differences(inputs.settings, record.settings)
-    if not changed and (is_stopped or (records.is_trained() and not restart)):
+    if not changed and (is_stopped or (records.trained_network.exists() and not restart)):
         return record
     if is_stopped and record.settings:
         raise ConfigError(f"{records.path} holds an unfinished run that differs in: {changed}; --restart discards it")

@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import os
+import shutil
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from nnet.formats.io.jobs import locked
 from nnet.formats.io.stream import encode
 
 _FORMAT = "nnet-finetune 1"
+_CHECKPOINT, _NETWORK = "checkpoint.msgpack", "final.mdl"  # as the trainer names them
 
 
 @dataclass
@@ -31,7 +33,7 @@ class RunRecord:
     dropped: dict[str, str] = field(default_factory=dict)  # the reason for each utterance
     unknown_words: dict[str, int] = field(default_factory=dict)
     suspects: list[str] | None = None  # None until the transcripts have been checked
-    best_epoch: int | None = None
+    best_epoch: int | None = None  # of the first repeat
     forgetting: float | None = None
     is_upgraded: bool = False  # whether release 0151e52 began the run
     published: list[str] = field(default_factory=list)  # "digest name" for each file written to the tuned folder
@@ -42,7 +44,8 @@ class RunRecords:
         if out_dir.is_symlink() or out_dir.name in ("", ".."):
             out_dir = Path(os.path.realpath(out_dir))
         self.path = out_dir.parent / f"{out_dir.name}.run"
-        self.checkpoint, self.trained_network = self.path / "checkpoint.msgpack", self.path / "final.mdl"
+        self.checkpoint = self.path / _CHECKPOINT  # the first repeat's
+        self.trained_network = self.path / "trained.mdl"  # from all the repeats; it is written last
         self._record = self.path / "run.json"
 
     def require_ours(self) -> None:
@@ -85,16 +88,28 @@ class RunRecords:
         with open_output(self._record) as file:
             file.write(json.dumps({"format": _FORMAT} | vars(record)).encode())
 
-    def is_trained(self) -> bool:
+    def folder_of(self, repeat: int) -> Path:
+        """Where the trainer keeps its files. Repeats count from 1."""
+        return self.path if repeat == 1 else self.path / f"repeat-{repeat}"
+
+    def network_of(self, repeat: int) -> Path:
+        return self.folder_of(repeat) / _NETWORK
+
+    def is_finished(self, repeat: int) -> bool:
         """The trainer writes its network, and then deletes its checkpoint."""
-        return self.trained_network.exists() and not self.checkpoint.exists()
+        return self.network_of(repeat).exists() and not (self.folder_of(repeat) / _CHECKPOINT).exists()
+
+    def is_stopped(self) -> bool:
+        return not self.trained_network.exists() and (self.checkpoint.exists() or self.is_finished(1))
 
     def discard_training(self) -> None:
-        """Delete what an earlier run trained and measured."""
+        """Delete what an earlier run trained and measured: first, whatever would let a part of it be used again."""
         with reporting(str(self.path), "write"):
-            self.trained_network.unlink(missing_ok=True)  # first, as without a checkpoint it would count as finished
-            for name in (self.checkpoint.name, "metrics.csv", "learning-curve.png", "scores.tsv", "word-errors.tsv"):
+            names = _NETWORK, self.trained_network.name, _CHECKPOINT, "metrics.csv", "learning-curve.png"
+            for name in (*names, "scores.tsv", "word-errors.tsv"):
                 (self.path / name).unlink(missing_ok=True)
+            for folder in self.path.glob("repeat-[0-9]*"):
+                shutil.rmtree(folder)
 
     def write_table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> Path:
         text = io.StringIO()
@@ -108,7 +123,7 @@ class RunRecords:
 
 def is_stopped_without_record(folder: Path) -> bool:
     """Whether this is the folder of a run that release 0151e52 stopped. See upgrade.py."""
-    names = "checkpoint.msgpack", "held-back.tsv", "dropped.tsv"
+    names = _CHECKPOINT, "held-back.tsv", "dropped.tsv"
     return all(os.path.isfile(folder / name) for name in names)
 
 

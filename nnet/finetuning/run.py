@@ -11,6 +11,7 @@ from nnet.components.contract.protocols import HasDropout
 from nnet.corpora.problems import Problems
 from nnet.devices import Device
 from nnet.finetuning import upgrade
+from nnet.finetuning.averaging import set_to_mean
 from nnet.finetuning.examples import sentences_outside
 from nnet.finetuning.inputs import RunInputs, open_inputs
 from nnet.finetuning.language_model import log_report
@@ -68,7 +69,7 @@ def finetune(
             if is_first:
                 tuned.require_apart_from(*inputs.corpus.folder.layout.decoder_files())
                 stack.enter_context(records.locked())
-                plan = plan_run(inputs, records), records.is_trained()
+                plan = plan_run(inputs, records), records.trained_network.exists()
         plan = ranks.share(plan)[0]
         assert plan
         record, is_trained = plan
@@ -91,7 +92,7 @@ def finetune(
 
 def _write_model(inputs: RunInputs, record: RunRecord, original: Network, trained: Network, tuned: TunedFolder) -> None:
     layout = inputs.corpus.folder.layout
-    _interpolate(trained, original, inputs.options.trained_share)
+    set_to_mean(trained, [trained], original, inputs.options.trained_share)
     for name, component in trained.components.items():  # a run that stops early leaves its dropout on
         if isinstance(component, HasDropout) and isinstance(first := original.components[name], HasDropout):
             component.dropout_proportion = first.dropout_proportion
@@ -102,14 +103,3 @@ def _write_model(inputs: RunInputs, record: RunRecord, original: Network, traine
             graphs = draft / layout.graph().parent.relative_to(layout.folder)
             log_report(adapt_graphs(inputs.corpus.language, sentences, [], graphs, AdaptLmOptions()))
     log.info("wrote the model folder %s", tuned.path)
-
-
-def _interpolate(network: Network, original: Network, share: float) -> None:
-    """Leave the network at `share` of the way from the original. What training did not change stays exactly so."""
-    before = original.weights()
-    mixed = {
-        name: {key: before[name][key] + share * (array - before[name][key]) for key, array in arrays.items()}
-        for name, arrays in network.weights().items()
-        if name in network.updatable()
-    }
-    network.set_weights(mixed)

@@ -11,17 +11,20 @@ import numpy as np
 
 from nnet.components.families.dropout import GeneralDropoutComponent
 from nnet.finetuning import upgrade
+from nnet.finetuning.averaging import calibrate, set_to_mean
 from nnet.finetuning.examples import choose_held_back
 from nnet.finetuning.inputs import RunInputs
 from nnet.finetuning.minibatches import UtteranceSource
-from nnet.finetuning.objective import GENERAL, FinetuneObjective, make_denominator
+from nnet.finetuning.objective import FinetuneObjective, make_denominator
 from nnet.finetuning.options import FinetuneOptions
 from nnet.finetuning.records import RunRecord, RunRecords
 from nnet.finetuning.transcript_check import epoch_of_check, find_suspects
-from nnet.network import Network
+from nnet.network import Network, read
 from nnet.training.options import TrainOptions
 from nnet.training.ranks import Ranks
+from nnet.training.run.loop import Callback, Outcome
 from nnet.training.run.metrics import Metrics
+from nnet.training.step.evaluation import evaluate
 from nnet.training.trainer import fit
 from nnet.words.matched_corpus import Transcribed
 
@@ -29,17 +32,20 @@ log = logging.getLogger("nnet")
 
 _WANTED_STEPS = 400  # on transcribed audio
 _FEWEST_EPOCHS, _MOST_EPOCHS = 3, 20
+_MOST_REPEATS, _REPEATED_SECONDS = 4, 3600  # repeats together go through about so much audio, as more data needs fewer
+_MOST_VALIDATED = 20  # minibatches, for the scale of the outputs and for the measure of forgetting
 _RATE_DECAY = 0.1
 _TOLERANCE = 0.1  # the held-back objective wanders by about this share between epochs, while later ones decode better
 
 
 class Training:
-    """It trains the corpus's network in place. The ranks do not communicate until `run`, and only the first writes."""
+    """The ranks do not communicate until `run`, and only the first writes."""
 
     def __init__(
         self, inputs: RunInputs, original: Network, record: RunRecord, records: RunRecords, ranks: Ranks
     ) -> None:
-        self._inputs, self._record, self._records, self._ranks = inputs, record, records, ranks
+        self._inputs, self._original, self._ranks = inputs, original, ranks
+        self._record, self._records = record, records
         corpus, options = inputs.corpus, inputs.options
         if record.is_upgraded:
             options = upgrade.as_it_began(options)
@@ -55,10 +61,11 @@ class Training:
         self._source = UtteranceSource(corpus, training, general, bigram, options, is_training=True)
         self._valid = UtteranceSource(corpus, held_back, general_held_back, bigram, options, is_training=False)
 
-        steps_in_epoch = sum(bool(batch.utterances[0].words) for batch in self._source.epoch(0))
+        steps_in_epoch = sum(not batch.is_general for batch in self._source.epoch(0))
         self._options = _train_options(options, original, steps_in_epoch)
+        self._repeats = options.repeats or _usual_repeats(training)
+        self._finished = {repeat for repeat in range(1, self._repeats + 1) if records.is_finished(repeat)}
         self._epoch_of_check = epoch_of_check(steps_in_epoch)
-        self._source.exclude(set(record.suspects or ()), self._epoch_of_check)
         trainer_names = {field.name for field in fields(TrainOptions)}
         self._settings = {name: value for name, value in inputs.settings.items() if name not in trainer_names}
         if not record.settings and ranks.rank == 0:
@@ -73,27 +80,59 @@ class Training:
             upgrade.replace_settings(self._records, settings)
 
     def run(self) -> None:
+        """Each repeat starts from the original. If the first gains nothing, there is no other."""
         record = self._record
-        outcome = fit(
-            self._inputs.corpus.folder.network,
+        if 1 not in self._finished:
+            self._source.exclude(set(record.suspects or ()), self._epoch_of_check)
+            record.best_epoch = self._train(1, self._after_epoch).best_epoch or 0
+            self._save_record()
+        if record.suspects is None:  # the training was too short for the check
+            self._inputs.corpus.folder.network = self._network_of(1)
+            self._check_transcripts()
+        repeats = range(1, (1 if record.best_epoch == 0 else self._repeats) + 1)
+        for repeat in repeats[1:]:
+            if repeat not in self._finished:
+                log.info("training again, for the mean of %d repeats: number %d", len(repeats), repeat)
+                self._source.exclude(set(record.suspects or ()), from_epoch=0)
+                self._train(repeat)
+        if self._ranks.rank == 0:
+            self._write_network([self._network_of(repeat) for repeat in repeats])
+
+    def _train(self, repeat: int, after_epoch: Callback | None = None) -> Outcome:
+        network = self._inputs.corpus.folder.network = self._original.copy()
+        self._source.srand = self._options.srand ^ (repeat - 1) << 32
+        return fit(
+            network,
             self._source,
             self._objective,
-            self._options,
+            replace(self._options, srand=self._source.srand),
             valid=self._valid,
             outputs=self._objective.outputs,
-            out=self._records.path,
-            callback=self._after_epoch,
+            out=self._records.folder_of(repeat),
+            callback=after_epoch,
             ranks=self._ranks,
             settings=self._settings,
             tolerance=_TOLERANCE,
         )
-        record.best_epoch = outcome.best_epoch or 0
+
+    def _network_of(self, repeat: int) -> Network:
+        return read(self._records.network_of(repeat), self._original.device)
+
+    def _write_network(self, trained: list[Network]) -> None:
+        network, batches = trained[0], self._valid.epoch(0)
+
+        def validate(is_general: bool) -> float:
+            chosen = [batch for batch in batches if batch.is_general == is_general][:_MOST_VALIDATED]
+            return evaluate(network, map(self._valid.minibatch, chosen), self._objective).headline.mean
+
+        set_to_mean(network, trained, self._original)
+        if self._record.best_epoch != 0 and not self._record.is_upgraded:
+            scale = calibrate(network, lambda: validate(is_general=False))
+            log.info("the outputs are scaled by %g, which suits the held-back part best", scale)
         if self._inputs.general:
-            closeness = outcome.history[record.best_epoch - 1].terms[f"valid {GENERAL}"] if record.best_epoch else 0
-            record.forgetting = max(-closeness, 0.0)
-        self._save_record()
-        if record.suspects is None:  # the run was too short for the check
-            self._check_transcripts()
+            self._record.forgetting = max(-validate(is_general=True), 0.0)
+            self._save_record()
+        network.write(self._records.trained_network)
 
     def _after_epoch(self, metrics: Metrics) -> None:
         if not self._record.settings:
@@ -144,6 +183,10 @@ def _divided_general(
     held = choose_held_back(chunks, min(sum(each.seconds for each in held_back) / seconds, 0.2), seed)
     log.info("rehearsing %.1f minutes of general audio, of which %d chunks are held back", seconds / 60, len(held))
     return [each for number, each in enumerate(chunks) if number not in held], [chunks[each] for each in sorted(held)]
+
+
+def _usual_repeats(training: list[Transcribed]) -> int:
+    return int(np.clip(round(_REPEATED_SECONDS / sum(each.seconds for each in training)), 1, _MOST_REPEATS))
 
 
 def _train_options(options: FinetuneOptions, network: Network, steps_in_epoch: int) -> TrainOptions:

@@ -34,8 +34,8 @@ def held_back_keys(records: RunRecords) -> set[str]:
 
 
 def as_it_began(options: FinetuneOptions) -> FinetuneOptions:
-    """That release added no pauses, and its checkpoint has no state for the cross-entropy branch or for dropout."""
-    return replace(options, xent_regularize=0.0, dropout=0.0, pauses=0.0)
+    """That release trained once and added no pauses, and its checkpoint has nothing for output-xent or dropout."""
+    return replace(options, xent_regularize=0.0, dropout=0.0, pauses=0.0, repeats=1)
 
 
 def is_taken_otherwise(utterances: Sequence[Transcribed]) -> bool:
