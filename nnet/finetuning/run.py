@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("nnet")
 
+_ADAPTING = AdaptLmOptions(text_weight=0.25)  # transcripts are a small sample of what a speaker will say
+
 
 @job()
 def finetune(
@@ -101,5 +103,5 @@ def _write_model(inputs: RunInputs, record: RunRecord, original: Network, traine
         if inputs.options.adapt_lm:
             sentences = sentences_outside(record.held_back, inputs.corpus.utterances)
             graphs = draft / layout.graph().parent.relative_to(layout.folder)
-            log_report(adapt_graphs(inputs.corpus.language, sentences, [], graphs, AdaptLmOptions()))
+            log_report(adapt_graphs(inputs.corpus.language, sentences, [], graphs, _ADAPTING))
     log.info("wrote the model folder %s", tuned.path)

@@ -23,7 +23,7 @@ from nnet.words.lexicon.text_file import write_symbol_file
 from nnet.words.lexicon.vocabulary import Word, is_tag
 
 _TERM_COUNT = 8  # more uses for a term, since a list does not show how often its words are said
-_TERM_BONUS, _SHORT_TERM = 0.8, 5  # nats for each phone past so many, as a long word is seldom heard by mistake
+_TERM_BONUS, _SHORT_TERM = 0.6, 3  # nats for each phone past so many, as a long word is seldom heard by mistake
 _RESCORING = ("rescore/G.carpa", "rnnlm/final.raw")  # Vosk's; each replaces the scores of Gr.fst with its own
 
 

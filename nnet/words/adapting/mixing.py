@@ -31,7 +31,7 @@ History = tuple[int, ...]
 Counts = dict[History, Counter[int]]
 
 _PRIOR_WORDS = 500
-_LEAST_COST = 0.0
+_LEAST_COST = 1.0  # nats, after a bonus; with less, a word would be heard everywhere
 _OVER_PIECES = 2  # a new word is at least so many times as likely as the words that spell it
 
 
