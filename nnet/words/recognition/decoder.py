@@ -1,8 +1,8 @@
 """Decoding with Vosk, on all cores.
 
-A result depends on its audio alone, and not on the order of the utterances or the number of threads. For that, each
-piece of audio gets a recogniser of its own, and Vosk's dither, which all draw from one generator, is replaced by
-seeded noise. A long recording is cut into pieces of about a minute, at its quietest moments.
+Each thread keeps its recogniser, which expands a large graph as it goes, and so is several times as fast once it is
+warm. All else starts afresh with each piece of audio, and Vosk's dither, which all threads would draw from one
+generator, is replaced by seeded noise. A long recording is cut into pieces of about a minute, at its quietest moments.
 """
 
 from __future__ import annotations
@@ -10,10 +10,11 @@ from __future__ import annotations
 import json
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,8 @@ from nnet.words.timed.text import TimedText, TimedWord
 
 _FEED_SECONDS = 0.2  # of audio in each call, as from a microphone
 _SHORTEST_PIECE, _LONGEST_PIECE = 45, 75  # seconds
+_PIECES_AHEAD = 4  # for each thread
+_RECOGNISER_SECONDS = 600  # of audio; the expanded graph only grows, so a new recogniser then takes over
 _QUIET_SECONDS = 0.4  # the length of the quietest moment, in whose middle a cut is made
 _VOSK_SHIFT = 0.03  # Vosk takes this for the seconds between any model's outputs
 
@@ -42,11 +45,43 @@ class Grammar(NamedTuple):
     labels: dict[str, int]  # each word's in HCLr.fst
 
 
+class _Word(NamedTuple):
+    text: str
+    start: float  # in Vosk's seconds, from the start of the piece
+    end: float
+    confidence: float
+
+
 class _Piece(NamedTuple):
     recording: Recording
     start: int  # in samples at the model's rate
     samples: Array
     is_last: bool
+
+
+class _Worker:
+    """A thread, and the recogniser that only it uses."""
+
+    def __init__(self, make_recogniser: Callable[[], Any], rate: int) -> None:
+        self.thread, self.samples_given = ThreadPoolExecutor(1, "nnet-decoder"), 0
+        self._make_recogniser, self._rate = make_recogniser, rate
+        self._recogniser: Any = None
+        self._samples_heard = 0  # by this recogniser, whose clock runs on from piece to piece
+
+    def recognise(self, samples: Array) -> list[_Word]:
+        if not self._recogniser or self._samples_heard > _RECOGNISER_SECONDS * self._rate:
+            self._recogniser, self._samples_heard = self._make_recogniser(), 0
+            self._recogniser.SetWords(True)
+        results, step = [], round(_FEED_SECONDS * self._rate)
+        for start in range(0, len(samples), step):
+            is_at_pause = self._recogniser.AcceptWaveform(samples[start : start + step].tobytes())
+            if is_at_pause and start + step < len(samples):  # straight after a Result, FinalResult would not reset
+                results.append(self._recogniser.Result())
+        results.append(self._recogniser.FinalResult())
+        began = float(np.float32(self._samples_heard) / np.float32(self._rate))  # as Vosk rounds it
+        self._samples_heard += len(samples)
+        words = (word for result in results for word in json.loads(result).get("result", []))
+        return [_Word(word["word"], word["start"] - began, word["end"] - began, word["conf"]) for word in words]
 
 
 class Decoder:
@@ -86,16 +121,20 @@ class Decoder:
     def _in_parallel(self, pieces: Iterable[_Piece]) -> Iterator[tuple[_Piece, list[TimedWord]]]:
         """Only a few pieces are read ahead, so that the memory does not grow with the audio."""
         waiting: deque[tuple[_Piece, Future[list[TimedWord]]]] = deque()
-        pool = ThreadPoolExecutor(self._threads)
+        make = partial(self._vosk.KaldiRecognizer, self._model, self._rate, *self._phrases)
+        workers = [_Worker(make, self._rate) for _ in range(self._threads)]
         try:
             for piece in pieces:
-                waiting.append((piece, pool.submit(self._decode, piece)))
-                if len(waiting) > 2 * self._threads:
+                worker = min(workers, key=lambda each: each.samples_given)  # not the first to be free, which is chance
+                worker.samples_given += len(piece.samples)
+                waiting.append((piece, worker.thread.submit(self._decode, piece, worker)))
+                if len(waiting) > _PIECES_AHEAD * self._threads:
                     first, future = waiting.popleft()
                     yield first, future.result()
             yield from ((piece, future.result()) for piece, future in waiting)
         finally:
-            pool.shutdown(cancel_futures=True)
+            for worker in workers:
+                worker.thread.shutdown(cancel_futures=True)
 
     def _pieces(self, recording: Recording) -> Iterator[_Piece]:
         start, samples = 0, np.zeros(0, np.float32)
@@ -109,30 +148,20 @@ class Decoder:
                     start, samples = start + cut, samples[cut:]
         yield _Piece(recording, start, samples, is_last=True)
 
-    def _decode(self, piece: _Piece) -> list[TimedWord]:
+    def _decode(self, piece: _Piece, worker: _Worker) -> list[TimedWord]:
         noise = np.random.default_rng(0).normal(0, self._dither, len(piece.samples))
         samples = np.rint(piece.samples + noise).clip(-(2**15), 2**15 - 1).astype("<i2")
-        results, step = [], round(_FEED_SECONDS * self._rate)
         try:
-            recogniser = self._vosk.KaldiRecognizer(self._model, self._rate, *self._phrases)
-            recogniser.SetWords(True)
-            for start in range(0, len(samples), step):
-                if recogniser.AcceptWaveform(samples[start : start + step].tobytes()):
-                    results.append(recogniser.Result())
-            results.append(recogniser.FinalResult())
+            words = worker.recognise(samples)
         except Exception as cause:
             raise ConfigError(f"{piece.recording.name}: Vosk failed: {cause}") from None
 
         scale = self._folder.frame_shift * self._folder.frame_subsampling_factor / _VOSK_SHIFT
 
         def seconds(vosk_time: float) -> float:
-            return round(piece.start / self._rate + min(vosk_time * scale, len(samples) / self._rate), 3)
+            return round(piece.start / self._rate + min(max(vosk_time, 0) * scale, len(samples) / self._rate), 3)
 
-        return [
-            TimedWord(word["word"], seconds(word["start"]), seconds(word["end"]), round(word["conf"], 3))
-            for result in results
-            for word in json.loads(result).get("result", [])
-        ]
+        return [TimedWord(text, seconds(start), seconds(end), round(sure, 3)) for text, start, end, sure in words]
 
 
 def _quietest(samples: Array, rate: int) -> int:
