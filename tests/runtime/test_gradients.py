@@ -279,3 +279,24 @@ def test_a_forward_pass_fetches_no_weights_from_the_device(monkeypatch):
         network.forward(np.ones((3, 7)))
     assert (3, 11) in fetched and (11, 7) not in fetched
     np.testing.assert_equal(network.weights(), before)
+
+
+def test_a_batch_norm_after_a_relu_keeps_no_output_unless_a_subclass_may_need_it(monkeypatch):
+    def gradient_and_outputs_given():
+        network, inputs = make("tdnnf", "cpu")
+        given, norm = [], network.components["second.batchnorm"]
+        backprop = norm.backprop
+        norm.backprop = lambda x, y, *rest: given.append(y is not None) or backprop(x, y, *rest)
+        y, backward = network.forward(*inputs.values(), rng=0)
+        return backward(np.sin(y)).inputs["input"].tobytes(), given
+
+    recomputed, given = gradient_and_outputs_given()
+    assert given == [False]
+    monkeypatch.setattr(nnet.components.BatchNormComponent, "can_recompute", False)
+    assert gradient_and_outputs_given() == (recomputed, [True])
+    monkeypatch.undo()
+
+    class OwnBackprop(nnet.components.BatchNormComponent, registered=False):
+        def backprop(self, x, y, dy, dx, to_update, call): ...
+
+    assert not OwnBackprop.can_recompute

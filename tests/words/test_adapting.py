@@ -135,3 +135,18 @@ def test_what_cannot_be_adapted_is_refused_and_nothing_is_written(model, tmp_pat
     (model / "rescore").mkdir()
     (model / "rescore/G.carpa").touch()
     refused("would undo the change")
+
+
+def test_a_long_term_gets_a_bonus_and_a_short_one_none(model, tmp_path, monkeypatch):
+    (tmp_path / "lexicon").write_text("cadet café dog\n", "utf-8")
+
+    def costs(name):
+        nnet.adapt_lm(model, ["cadet", "dog"], tmp_path / name, lexicon=tmp_path / "lexicon")
+        grammar = read_fst(tmp_path / name / "graph/Gr.fst")
+        return {word: grammar.weight[grammar.ilabel == label] for label, word in grammar.output_symbols.items()}
+
+    favoured = costs("favoured")
+    monkeypatch.setattr("nnet.words.adapting.graphs._TERM_BONUS", 0)
+    plain = costs("plain")
+    assert favoured["cadet"] == pytest.approx(np.maximum(plain["cadet"] - 0.6 * (6 - 3), 1))
+    assert all(np.array_equal(favoured[word], plain[word]) for word in plain.keys() - {"cadet"})

@@ -110,3 +110,14 @@ def test_other_layouts_score_as_vosk_s_does(tmp_path, layout):
     said = write_corpus(tmp_path / "data", 3, seed=8)
     hypotheses = score(tmp_path / "model", tmp_path / "data").hypotheses
     assert [as_said(text) for text in hypotheses.values()] == [words for words, _ in said.values()]
+
+
+def test_a_recording_that_ends_at_an_endpoint_does_not_reach_into_the_next(tmp_path):
+    """The pauses have every length, so that one of them ends just where Vosk finds the end of a sentence."""
+    write_corpus(tmp_path, 1, seed=4)
+    speech = soundfile.read(tmp_path / "s4u000.wav")[0]
+    files = [tmp_path / f"{pause}.wav" for pause in range(15)]
+    for pause, path in enumerate(files):
+        soundfile.write(path, np.append(speech, np.zeros(pause * RATE // 5)), RATE)
+    alone = [transcribe(MODEL, path)[0].words for path in files]
+    assert [each.words for each in transcribe(MODEL, files, num_threads=1)] == alone
