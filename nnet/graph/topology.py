@@ -147,11 +147,10 @@ class Topology:
 
     def _refuse_instant_cycles(self) -> None:
         """Refuse a cycle in which each node reads the next at the same frame. The planner finds delays that cancel."""
+        on_cycles = [name for stage in self.stages(self.reads) if stage.recurrent for name in stage.names]
         instant_reads: dict[str, list[str]] = {name: [] for name in self.reads}
-        for stage in self.stages(self.reads):
-            if stage.recurrent:
-                instant_reads |= {name: self._read_without_delay(name) for name in stage.names}
-        for stage in stages_of(instant_reads, instant_reads):
+        instant_reads |= {name: self._read_without_delay(name) for name in on_cycles}
+        for stage in stages_of(instant_reads, instant_reads if on_cycles else ()):
             if stage.recurrent:
                 raise self.cycle_error(stage.names, "a cycle with no delay")
 

@@ -1,7 +1,6 @@
 """Optimisers, schedules and the online natural gradient. See docs/training-step.md."""
 
-from nnet.optim.preconditioner import Preconditioner
-from nnet.optim.schedules import DropoutSchedule, exponential_decay
-from nnet.optim.sgd import Sgd
+import lazy_loader
 
-__all__ = ["DropoutSchedule", "Preconditioner", "Sgd", "exponential_decay"]
+# The public names are listed in __init__.pyi. Each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

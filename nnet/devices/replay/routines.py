@@ -24,9 +24,6 @@ import numpy as np
 from nnet.devices.device import Command, Device, Matrix
 from nnet.devices.operations import assign, copy
 from nnet.devices.replay.recording import VARIABLES, CommandList, Handover, HostFunction, is_recording
-from nnet.devices.replay.rewrites.copies import forward_copies
-from nnet.devices.replay.rewrites.dead_stores import drop_dead_stores
-from nnet.devices.replay.rewrites.merging import merge_kernels
 from nnet.devices.replay.workspace import Placement, Workspace, place
 
 Section: TypeAlias = Callable[[dict[str, Matrix]], dict[str, Matrix]]
@@ -105,9 +102,9 @@ class Recorded:
 
     @cached_property
     def placement(self) -> Placement:
-        commands = drop_dead_stores(forward_copies(self._commands))
-        commands = drop_dead_stores(merge_kernels(commands))
-        self._commands = self._device.arrange(commands)
+        from nnet.devices.replay.rewrites.sequence import rewritten  # a short job replays nothing
+
+        self._commands = self._device.arrange(rewritten(self._commands))
         return place(self._commands)
 
     def compile(self, workspace: Workspace) -> list[_CompiledSection]:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from nnet.errors import FormatError
 from nnet.formats.io.files import FileOrName, input_name, numbered_lines, read_text
+from nnet.formats.io.kinds import FST_MAGIC
 from nnet.formats.io.stream import Reader, Writer, decode, encode
 from nnet.formats.text.quoting import shown
 from nnet.limits import MAX_TOKEN
 
 Symbols = dict[int, str]  # label -> its name
 
-MAGIC = struct.pack("<i", 2125659606)
 NO_STATE = -1
 PLAIN_HEADER_END = struct.Struct("<8xqqq")  # after the properties: start, states, arcs
 
@@ -39,7 +39,7 @@ class FstHeader(NamedTuple):
 
 def read_fst_header(reader: Reader) -> FstHeader:
     """The header and the symbol tables. The body, which depends on the layout, comes next."""
-    if not reader.skip_prefix(MAGIC):
+    if not reader.skip_prefix(FST_MAGIC):
         raise reader.kind_error("a binary FST")
     reader.binary = True  # an FST file lacks Kaldi's mark for that
     layout, arc_type = _read_string(reader), _read_string(reader)
@@ -64,7 +64,7 @@ def skip_padding(reader: Reader, header: FstHeader) -> None:
 
 def plain_header_start(layout: str) -> bytes:
     """The bytes that start the header of an FST with no symbols and no alignment. `PLAIN_HEADER_END` follows them."""
-    return MAGIC + _packed_string(layout) + _packed_string("standard") + struct.pack("<ii", _VERSION, 0)
+    return FST_MAGIC + _packed_string(layout) + _packed_string("standard") + struct.pack("<ii", _VERSION, 0)
 
 
 def _read_string(reader: Reader) -> str:
@@ -110,7 +110,7 @@ def write_fst_header(writer: Writer, header: FstHeader) -> None:
             flags |= flag
             tables += _packed_symbols(symbols)
     numbers = _NUMBERS.pack(_VERSION, flags, header.properties, header.start, header.num_states, header.num_arcs)
-    writer.file.write(MAGIC + _packed_string(header.layout) + _packed_string("standard") + numbers + tables)
+    writer.file.write(FST_MAGIC + _packed_string(header.layout) + _packed_string("standard") + numbers + tables)
 
 
 def _packed_string(text: str) -> bytes:

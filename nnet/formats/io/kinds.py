@@ -7,6 +7,7 @@ import re
 from nnet.errors import FormatError
 
 HEAD_SIZE = 4096  # bytes that are enough to tell any table's kind
+FST_MAGIC = b"\xd6\xfd\xb2\x7e"  # OpenFst's
 
 # Of sound files. Those of phones, browsers and videos come last: people often keep a conversion beside one.
 CONTAINER_SUFFIXES = (
@@ -53,7 +54,7 @@ _KINDS = [
     (rb"%PDF", "a PDF file"),
     (rb"\x7fELF", "a program"),
     (rb"\x80[\x02-\x05]", "a Python pickle"),
-    (rb"\xd6\xfd\xb2\x7e", "an FST"),
+    (FST_MAGIC, "an FST"),
     (rb"\xafnnet-checkpoint", "an nnet checkpoint"),
     (rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]", "an ONNX model"),
     (rb"\xff\xfe|\xfe\xff", "UTF-16 text (save it as UTF-8)"),
@@ -76,7 +77,7 @@ _KINDS = [
     (_KEY + rb"(?:\0B)?<Nnet3ChainEg>", "an archive of chain egs"),
     (_KEY + rb"(?:\0B)?<Nnet3DiscriminativeEg>", "an archive of discriminative egs"),
     (_KEY + rb"(?:\0B)?<NnetExample>", "an archive of nnet2 egs"),
-    (_KEY + rb"(?:\0B)?\xd6\xfd\xb2\x7e", "an archive of FSTs or lattices"),
+    (_KEY + rb"(?:\0B)?" + FST_MAGIC, "an archive of FSTs or lattices"),
     (_KEY + rb"(?:\0B|\[\s|rows=\d)", "an archive"),
     (_HEADER + rb"(?:#[^\n]*\n\s*)*+(?:--[\w-]+=|[\w-]+[ \t]+[\w-]+=)", "config text"),
 ]
@@ -97,6 +98,11 @@ def describe(first_bytes: bytes) -> str | None:
         if is_location(location):
             return _AUDIO_SCRIPT if names_audio(location) else "an scp file"
     return None
+
+
+def may_be_archive(first_bytes: bytes) -> bool:
+    """False for most scp files. It is far quicker than a first call of `describe`, which compiles every pattern."""
+    return any(mark in first_bytes for mark in (b"\0", b"<", b"[", b"rows=", FST_MAGIC))
 
 
 def is_archive(kind: str) -> bool:

@@ -7,8 +7,7 @@ import re
 import numpy as np
 
 from nnet.errors import FormatError
-from nnet.formats.fst.header import MAGIC as FST_MAGIC
-from nnet.formats.io.kinds import is_location
+from nnet.formats.io.kinds import FST_MAGIC, is_location
 from nnet.formats.io.stream import SIZED_INT, Reader, decode, is_number
 from nnet.formats.sparse import SparseMatrix, is_sparse
 from nnet.formats.tables.values import Shape, Value, check_kind, read_value, shape_of

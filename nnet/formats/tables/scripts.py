@@ -13,7 +13,16 @@ import numpy as np
 from nnet.errors import FormatError
 from nnet.formats.io.files import input_name, is_input_command, is_output_command, open_input, reporting, split_offset
 from nnet.formats.io.jobs import note_input
-from nnet.formats.io.kinds import HEAD_SIZE, audio_error, describe, is_archive, is_audio, names_audio, table_error
+from nnet.formats.io.kinds import (
+    HEAD_SIZE,
+    audio_error,
+    describe,
+    is_archive,
+    is_audio,
+    may_be_archive,
+    names_audio,
+    table_error,
+)
 from nnet.formats.io.source import BOM
 from nnet.formats.io.stream import Reader, decode
 from nnet.formats.sparse import SparseMatrix
@@ -24,7 +33,6 @@ from nnet.system import safe_across_forks
 
 _OPEN_FILES = 32
 _ROW_SLACK = 3  # Kaldi lets a range run this far past the last row, since segment times are rounded
-_ARCHIVE_MARKS = b"\0", b"<", b"[", b"rows=", b"\xd6\xfd"  # every archive that `describe` knows has one
 _WITH_RANGE = re.compile(r"(.+)\[([-\d:, ]*)\]")
 _TEXT_ARCHIVE = re.compile(rb"\s*[^\s\[\d-]\S*[ \t]+-?\d")  # a key, then integers
 
@@ -54,7 +62,7 @@ def read_script(rxfilename: str, allow_pipes: bool | None, of_values: bool = Fal
 
 def _require_script(reader: Reader, of_values: bool) -> None:
     head = reader.available(HEAD_SIZE)
-    if not any(mark in head for mark in _ARCHIVE_MARKS):  # to try every kind would slow a short job down
+    if not may_be_archive(head):
         return
     kind = describe(head)
     if of_values and kind and is_audio(kind) and b"\0" in head:

@@ -61,7 +61,8 @@ def collapse(network: Graph) -> None:
         if merged is not None:
             components[merged_name] = merged
             nodes[name] = replace(node, component=merged_name, input=_composed(before.input, node.input))
-    network.rebuild(nodes.values(), components)
+    if len(components) > len(network.components):
+        network.rebuild(nodes.values(), components)
     remove_orphans(network)
 
 

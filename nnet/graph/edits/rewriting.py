@@ -35,13 +35,15 @@ def copy_training_settings(old: UpdatableComponent, new: UpdatableComponent) -> 
 def remove_orphan_nodes(network: Graph, inputs_too: bool = False) -> None:
     orphans, _ = network.orphans()
     removed = {name for name in orphans if inputs_too or not isinstance(network.nodes[name], InputNode)}
-    network.rebuild((node for name, node in network.nodes.items() if name not in removed), network.components)
+    if removed:
+        network.rebuild((node for name, node in network.nodes.items() if name not in removed), network.components)
 
 
 def remove_orphan_components(network: Graph) -> None:
     _, orphans = network.orphans()
     kept = {name: component for name, component in network.components.items() if name not in orphans}
-    network.rebuild(network.nodes.values(), kept)
+    if orphans:
+        network.rebuild(network.nodes.values(), kept)
 
 
 def remove_orphans(network: Graph) -> None:

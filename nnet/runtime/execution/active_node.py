@@ -45,13 +45,15 @@ def _promises(flags: Property) -> Promises:
 
 
 class ActiveNode:
-    """A component node during one forward pass and its backward pass. Four shortcuts may apply to it.
+    """A component node during one forward pass and its backward pass. Five shortcuts may apply to it.
 
     - `is_spliced`: a linear map of `Append(a, b)` is a W_a^T + b W_b^T, so a and b are not copied side by side.
     - `hoisted_blocks`: in an LSTM's W [x(t), h(t - 1)], the product with x does not depend on the recurrence. It is
       hoisted out of the loop and done for all frames at once. Each step adds only the product with h.
     - `housed_blocks`: the LSTM's nonlinearity alone reads that product, in `Append(product, c(t - 1))`. So its matrix
       is some columns of the nonlinearity's x, and no step has to copy it there. The same goes for their derivatives.
+    - `has_repeated_block`: the i-vector at the end of a linear map's Append is the same for many frames. So it is
+      multiplied first, and the product is repeated.
     - `defers_update`: a component that has several steps, or several nodes, gets its gradient from one call on all
       their rows, after the last of them. That is quicker, and it is how Kaldi groups rows for the natural gradient.
     """
@@ -63,7 +65,7 @@ class ActiveNode:
         self.hoisted_blocks: list[ColumnBlock] = []
         self._looped: list[int] = []  # the numbers of the other blocks, if any is hoisted
         self.housed_blocks: dict[str, ColumnBlock] = {}  # by the node that each holds
-        self.is_spliced = False
+        self.is_spliced = self.has_repeated_block = False
         if self.promises.simple and isinstance(component, LinearMap) and component.is_plain:
             self._choose_products(stage)
 
@@ -83,6 +85,7 @@ class ActiveNode:
                     self.hoisted_blocks.append(block)
         is_wide_append = len(blocks) > 1 and min(block.width for block in blocks) >= _MIN_SPLICE_WIDTH
         self.is_spliced = bool(self.hoisted_blocks) or is_wide_append
+        self.has_repeated_block = len(blocks) > 1 and not stage.recurrent and blocks[-1].repeats_rows()
 
     def choose_bf16(self, may_round_output: bool) -> None:
         """Take bf16 for its input and output, as far as its kind of component allows. See `choose_bf16_storage`."""

@@ -135,6 +135,9 @@ class ForwardPass:
 
     def _run_node(self, node: ActiveNode, stage_number: int) -> None:
         step = node.plan.whole
+        if node.has_repeated_block and not node.wants_derivative and not self.device.prefers_large_products:
+            self._values[step.name] = self._multiply_before_repeating(node, step)
+            return
         x, is_copy = self._input(node, step, step.blocks)
         shape = len(step.outputs) * self.sequences, node.component.output_dim
         if (
@@ -154,6 +157,18 @@ class ForwardPass:
             x_will_do = node.can_recompute_y and isinstance(x, Matrix) and x.buffer in self._protected
             saved = SavedStep(step, x, None, call) if x_will_do else self._save(node, step, x, y, call)
             self.tape.append(SavedStage(False, [saved], {step.name: saved}))
+
+    def _multiply_before_repeating(self, node: ActiveNode, step: PlanStep) -> Matrix:
+        """A linear map's y. See `ActiveNode.has_repeated_block`."""
+        *others, last = step.blocks
+        link, rows = last.links[0], len(step.outputs) * self.sequences
+        few = self._values[link.source][: (int(link.positions.max()) + 1) * self.sequences, : last.width]
+        product, y = (self.device.empty(count, node.component.output_dim) for count in (few.rows, rows))
+        self._multiply(node, Spliced(few.rows, last.start + last.width, [(last.start, few)]), product, is_first=True)
+        x = self._read(others, self.device.empty(rows, last.start))
+        link.read(y, {link.source: product}, self.sequences, add=False)
+        self._multiply(node, Spliced(rows, last.start + last.width, [(0, x)]), y, is_first=False)
+        return y
 
     def _may_overwrite(self, view: Matrix, step: PlanStep, stage_number: int) -> bool:
         """Whether nothing will read again the matrix that this step's input is a view of."""
@@ -220,9 +235,10 @@ class ForwardPass:
 
     def _input_of_step(self, node: ActiveNode, step: PlanStep, y: Matrix) -> Input:
         if node.housed_blocks:
-            return self._read(step, self._rows_of(step, self._whole_inputs[step.name]))  # some of it is there already
+            x = self._rows_of(step, self._whole_inputs[step.name])  # some of it is there already
+            return self._read(step.blocks, x)
         if node.may_read_x_into_y and len(step.blocks) > 1:
-            return self._read(step, y)
+            return self._read(step.blocks, y)
         return self._input(node, step, node.looped_blocks(step))[0]
 
     def _multiply(self, node: ActiveNode, x: Input, y: Matrix, is_first: bool) -> None:
@@ -295,9 +311,9 @@ class ForwardPass:
         """The step's descriptor as one matrix, and whether that is a copy."""
         if len(step.blocks) == 1 and (view := step.blocks[0].view(self._values, self.sequences)):
             return view, False
-        return self._read(step, self.device.empty_as(copy_type, len(step.inputs) * self.sequences, cols)), True
+        return self._read(step.blocks, self.device.empty_as(copy_type, len(step.inputs) * self.sequences, cols)), True
 
-    def _read(self, step: PlanStep, x: Matrix) -> Matrix:
-        for block in step.blocks:
+    def _read(self, blocks: list[ColumnBlock], x: Matrix) -> Matrix:
+        for block in blocks:
             block.read(x.columns(block.start, block.width), self._values, self.sequences)
         return x

@@ -18,6 +18,7 @@ from nnet.devices import Matrix, Selection, assign, fill, gather_rows
 from nnet.indexes import Positions, widen
 
 CONSTANT = ""  # the source of a `Const`, which is no node
+_MANY_TIMES = 8
 
 
 class Link:
@@ -150,6 +151,14 @@ class ColumnBlock(NamedTuple):
             return None
         link = self.links[0]
         return link.view(values[link.source], self.width, sequences) if link.is_plain_view(sequences) else None
+
+    def repeats_rows(self) -> bool:
+        """Whether the block is a node's first few positions, unscaled, each many times over."""
+        if len(self.links) != 1:
+            return False
+        link = self.links[0]
+        is_plain = link.is_full and link.scale == 1 and link.column == 0 and link.source != CONSTANT
+        return is_plain and not link.spacing and _MANY_TIMES * (link.positions.max() + 1) <= link.count
 
     def read(self, target: Matrix, values: Mapping[str, Matrix], sequences: int) -> None:
         """Fill the target, which has just this block's columns."""
