@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+import examples
 import numpy as np
 import peers
 from inputs import Inputs
@@ -41,6 +42,11 @@ def kaldis(*commands: list[object]) -> Contestants:
         yield Program("Kaldi", [[Path(build, str(name)), *arguments] for name, *arguments in commands])
 
 
+def _beside_kaldi(*command: object) -> Contestants:
+    yield ours(*command)
+    yield from kaldis(list(command))
+
+
 def peer(module: str, prepare: Callable[..., peers.Call], *arguments: object) -> Contestants:
     if find_spec(module):
         yield Function(module, prepare(*arguments))
@@ -66,8 +72,7 @@ def _compute_arguments(data: Inputs, feats: str, ivectors: str) -> list[object]:
 
 def features(data: Inputs) -> Contestants:
     command = _feature_command(data, data.wav_scp, NOWHERE)
-    yield ours(*command)
-    yield from kaldis(command)
+    yield from _beside_kaldi(*command)
     yield Function("nnet", lambda: [data.folder.front_end.features.compute(samples) for samples in data.samples])
     yield from peer("kaldi_native_fbank", peers.native_fbank, data)
 
@@ -75,8 +80,7 @@ def features(data: Inputs) -> Contestants:
 def pitch(data: Inputs) -> Contestants:
     flag = f"--sample-frequency={data.rate}"
     command = ["compute-and-process-kaldi-pitch-feats", flag, f"scp:{data.wav_scp}", NOWHERE]
-    yield ours(*command)
-    yield from kaldis(command)
+    yield from _beside_kaldi(*command)
     yield Function(
         "nnet", lambda: nnet.speech.write_features(data.wav_scp, NOWHERE, type="pitch", sample_frequency=data.rate)
     )
@@ -85,8 +89,7 @@ def pitch(data: Inputs) -> Contestants:
 def ivectors(data: Inputs) -> Contestants:
     """The function makes the features too."""
     command = ["ivector-extract-online2", *_extractor_flags(data), f"ark:{data.spk2utt}", data.feats, NOWHERE]
-    yield ours(*command)
-    yield from kaldis(command)
+    yield from _beside_kaldi(*command)
     yield Function("nnet", lambda: [data.folder.inputs(samples) for samples in data.samples])
 
 
@@ -128,8 +131,7 @@ def compute_features(data: Inputs) -> Contestants:
     """The programs take online i-vectors. The functions take one for each utterance, as the ONNX graph does."""
     ivectors = data.write_table("ivectors.ark", [rows for _, rows in data.utterances])
     command = ["nnet3-compute", *_compute_arguments(data, data.feats, ivectors)]
-    yield ours(*command)
-    yield from kaldis(command)
+    yield from _beside_kaldi(*command)
     network, step = data.folder.network, {"frame_subsampling_factor": data.subsampling}
     yield Function("nnet", lambda: [network.compute(x, rows[-1], **step) for x, rows in data.utterances])
     yield from peer("onnxruntime", peers.onnx_computing, data)
@@ -168,8 +170,7 @@ def xvectors(data: Inputs) -> Contestants:
     nnet.train(network, [utterances[0][:50]] * 2, range(2), num_epochs=1)  # for batch-norm's statistics
     network.write(model := data.scratch / "xvector.raw")
     command = ["nnet3-xvector-compute", "--use-gpu=no", model, data.write_table("xvector.ark", utterances), NOWHERE]
-    yield ours(*command)
-    yield from kaldis(command)
+    yield from _beside_kaldi(*command)
     yield Function("nnet", lambda: [network.embed(feats) for feats in utterances])
     yield from peer("onnxruntime", peers.onnx_embedding, data, network, utterances)
 
@@ -184,6 +185,25 @@ def torch_bridge(data: Inputs) -> Contestants:
         module = nnet.torch.Module(nnet.Network.from_config(config, rng=0))
         yield Function("nnet", peers.torch_steps(module, module.parameters(), batches))
         yield Function("torch", peers.torch_tdnn(dim, width, layers, batches))
+
+
+def train(data: Inputs) -> Contestants:
+    model = data.folder.layout.network
+    return _beside_kaldi("nnet3-train", "--use-gpu=no", model, examples.labelled_egs(data), data.out)
+
+
+def compute_prob(data: Inputs) -> Contestants:
+    return _beside_kaldi("nnet3-compute-prob", data.folder.layout.network, examples.labelled_egs(data))
+
+
+def chain_train(data: Inputs) -> Contestants:
+    files = data.folder.layout.network, examples.denominator(data), examples.chain_egs(data)
+    return _beside_kaldi("nnet3-chain-train", "--use-gpu=no", *files, data.out)
+
+
+def chain_compute_prob(data: Inputs) -> Contestants:
+    files = data.folder.layout.network, examples.denominator(data), examples.chain_egs(data)
+    return _beside_kaldi("nnet3-chain-compute-prob", *files)
 
 
 def align(data: Inputs) -> Contestants:
@@ -204,7 +224,7 @@ def score(data: Inputs) -> Contestants:
 def finetune(data: Inputs) -> Contestants:
     """One epoch, which needs some recordings to hold back."""
     if len(data.wavs) > 1:
-        yield ours("finetune", "--num-epochs=1", data.model, data.corpus, data.out)
+        yield ours("finetune", "--num-epochs=1", "--repeats=1", data.model, data.corpus, data.out)
 
 
 def adapt_lm(data: Inputs) -> Contestants:
@@ -228,6 +248,14 @@ def copy(data: Inputs) -> Contestants:
     yield Function("nnet", lambda: nnet.copy_model(model, data.out))
 
 
+def am_info(data: Inputs) -> Contestants:
+    return _beside_kaldi("nnet3-am-info", data.folder.layout.network)
+
+
+def am_copy(data: Inputs) -> Contestants:
+    return _beside_kaldi("nnet3-am-copy", data.folder.layout.network, data.out)
+
+
 def average(data: Inputs) -> Contestants:
     nnet.copy_model(data.folder.layout.network, model := data.scratch / "model.raw")
     yield ours("average", model, model, data.out)
@@ -249,6 +277,7 @@ def export(data: Inputs) -> Contestants:
 ON_AUDIO = [
     *(features, pitch, ivectors, read_table, write_table, compute_audio, compute_joined_audio, compute_features),
     *(stream_features, stream_audio, stream_audio_together, xvectors, torch_bridge, align, finetune),
+    *(train, compute_prob, chain_train, chain_compute_prob),
 ]
 DECODING = [transcribe, score]  # Vosk's search is too slow for all the recordings
-ON_THE_MODEL = [info, copy, average, init, export, recover, adapt_lm]
+ON_THE_MODEL = [info, copy, am_info, am_copy, average, init, export, recover, adapt_lm]

@@ -90,8 +90,8 @@ def vosk_decoding(data: Inputs) -> Call:
 
     def decode() -> None:
         model = vosk.Model(str(data.model))
+        recognizer = vosk.KaldiRecognizer(model, data.rate)  # one for all, which is much the fastest way
         for samples in data.samples:
-            recognizer = vosk.KaldiRecognizer(model, data.rate)
             recognizer.AcceptWaveform(samples.tobytes())
             recognizer.FinalResult()
 

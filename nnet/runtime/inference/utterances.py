@@ -31,7 +31,7 @@ from nnet.runtime.runner import Computation, Runner
 
 CACHED_ROWS = 2300  # of input in a batch; with more, a layer's matrices would leave a CPU's cache
 _MANY_ROWS = 4 * CACHED_ROWS
-_MAX_NUMBERS = 7 << 20  # in a batch's widest matrix, and in the outputs that wait for earlier ones
+_MAX_NUMBERS = 6 << 20  # in a batch's widest matrix, and in the outputs that wait for earlier ones
 _IVECTOR_SLACK = 50  # frames by which online i-vectors may end early
 
 # A packed utterance's context is computed in full at every layer, where a chunk's shrinks from layer to layer.
