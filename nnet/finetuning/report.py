@@ -24,9 +24,9 @@ _COLUMNS = ["model", "percent", "words", "substitutions", "deletions", "insertio
 
 @dataclass
 class FinetuneReport:
-    """Under MPI, only the first rank's has `before`, `after` and `tests`."""
+    """Under MPI, only the first rank's has `forgetting`, `before`, `after` and `tests`."""
 
-    best_epoch: int | None  # 0 if none was better than the original; None if a full disk kept it from being recorded
+    best_epoch: int | None  # the first repeat's: 0 if none beat the original; None if a full disk lost it
     unknown_words: dict[str, int]  # those that the model lacks, with their counts
     dropped: dict[str, str]  # the reason for each utterance
     suspects: list[str]  # utterances whose transcripts seem wrong, the worst first

@@ -46,4 +46,6 @@ def test_a_bad_utterance_ends_the_job_after_those_before_it_and_leaves_no_thread
         for key, _ in nnet.compute_all(network, [*utterances, ("bad", np.zeros((5, 2)))]):
             keys.append(key)
     assert keys == [key for key, *_ in utterances]
-    assert not any(thread.name.startswith("nnet-batch") for thread in threading.enumerate())
+    for thread in (each for each in threading.enumerate() if each.name.startswith("nnet-batch")):
+        thread.join(60)
+        assert not thread.is_alive()

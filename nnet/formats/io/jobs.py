@@ -67,12 +67,23 @@ def refuse_if_input(path: str | os.PathLike[str]) -> None:
         raise ConfigError(f"{path}: this output is also an input{alias}, which would be lost; choose another name")
 
 
+def require_distinct(*outputs: str | Path | None) -> None:
+    """For outputs that are written one after another, of which `writing` would see only one at a time."""
+    paths = [os.path.realpath(output) for output in outputs if output and str(output) != "-"]
+    if len(set(paths)) < len(paths):
+        raise _same_name(max(paths, key=paths.count))
+
+
+def _same_name(path: str) -> ConfigError:
+    return ConfigError(f"{path}: two outputs have this name, and one would be lost")
+
+
 @contextmanager
 def writing(target: str) -> Iterator[None]:
     """For the time that a file, named by its real path, is being written. Reading it meanwhile is refused at once."""
     current = _current.get() or _Job()
     if target in current.outputs:
-        raise ConfigError(f"{target}: two outputs have this name, and one would be lost")
+        raise _same_name(target)
     current.outputs[target] = _file_id(target)
     try:
         yield

@@ -56,4 +56,5 @@ class SideBySide:
             finish(self._this_thread.replica.replay(recorded, inputs)["output"])
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        """It does not wait, as the collector may close an abandoned job in a thread that holds the device's lock."""
+        self._pool.shutdown(wait=False, cancel_futures=True)

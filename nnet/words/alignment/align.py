@@ -11,7 +11,7 @@ from nnet.corpora.problems import Problems, listed
 from nnet.devices import Device
 from nnet.errors import ConfigError
 from nnet.formats.io.files import check_writable, open_output
-from nnet.formats.io.jobs import job
+from nnet.formats.io.jobs import job, require_distinct
 from nnet.formats.io.stream import encode
 from nnet.words.alignment.aligner import Aligner
 from nnet.words.alignment.alignment import Alignment
@@ -45,7 +45,7 @@ def align(
         **options: nnet-align's flags, with underscores.
     """
     settings = AlignOptions.from_keywords(options)
-    _require_distinct(out, settings.phones, settings.scores)
+    require_distinct(out, settings.phones, settings.scores)
     with open_corpus(Path(model_dir), Path(data), Problems(), settings, device) as corpus:
         output = TimedOutput(out, [each.recording for each in corpus.utterances], ".ctm") if out else None
         for path in filter(None, (settings.phones, settings.scores)):
@@ -68,12 +68,6 @@ def align(
     if reason := mismatch(alignments):
         raise ConfigError(f"{data}: {reason}")
     return alignments
-
-
-def _require_distinct(*outputs: str | Path | None) -> None:
-    paths = [Path(output).resolve() for output in outputs if output and str(output) != "-"]
-    if len(set(paths)) < len(paths):
-        raise ConfigError(f"{max(paths, key=paths.count)}: two outputs have this name, so one would be lost")
 
 
 def _write_lines(path: Path, lines: list[str]) -> None:
