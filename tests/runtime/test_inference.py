@@ -244,3 +244,20 @@ def test_chunks_wait_to_fill_a_batch(monkeypatch):
     for (key, got), (wanted_key, feats, ivectors) in zip(outputs, utterances, strict=True):
         assert key == wanted_key
         assert_allclose(got, network.compute(feats, ivectors, **options), atol=1e-5)
+
+
+@given(st.integers(1, 80), st.sampled_from([0, 10]))
+@settings(max_examples=15)
+def test_an_i_vector_that_is_multiplied_once_gives_the_same_outputs_for_less_work(length, period):
+    network, rng = Network.from_config(ACOUSTIC, "reference", rng=0), np.random.default_rng(length)
+    feats, ivector = rng.standard_normal((length, 3)), rng.standard_normal((length, 2) if period else 2)
+
+    def output_and_work():
+        before = network.device.flops
+        return network.copy().compute(feats, ivector, online_ivector_period=period), network.device.flops - before
+
+    once, less = output_and_work()
+    with mock.patch("nnet.runtime.planning.links.ColumnBlock.repeats_rows", return_value=False):
+        in_every_row, more = output_and_work()
+    assert_allclose(once, in_every_row, atol=1e-12)
+    assert less < more if length >= 8 else less == more

@@ -153,7 +153,8 @@ def test_a_row_comes_as_soon_as_no_later_frame_can_change_it(kind, subsampling):
 
 @pytest.mark.parametrize("kind", ["tdnnf", "attention", "lstm", "gru"])
 @pytest.mark.parametrize("subsampling", [1, 3])
-def test_no_row_is_computed_twice(kind, subsampling):
+def test_no_row_is_computed_twice(kind, subsampling, monkeypatch):
+    monkeypatch.setattr("nnet.runtime.planning.links._MANY_TIMES", np.inf)  # so that an i-vector counts in every row
     network = network_of(kind)
     feats, ivector = utterance(network, 100)
     left, right = network.context()
