@@ -94,7 +94,7 @@ def _parts(word: Word, whole: bool) -> Sequence[str]:
 
 def _bonuses(terms: Sequence[Word], language: Language, labels: Mapping[str, int]) -> dict[int, float]:
     """By label. The words of a term such as `well-known` share its bonus."""
-    bonuses = {}
+    bonuses: dict[int, float] = {}
     for term, pronunciations in zip(terms, language.sentence(terms)):
         parts, phones = _parts(term, whole=True), min(map(len, pronunciations))
         bonuses |= {labels[part]: _TERM_BONUS * max(phones - _SHORT_TERM, 0) / len(parts) for part in parts}
