@@ -215,6 +215,11 @@ class Replays:
         compiled = sum(bool(each.replayable and each.replayable.sections) for each in self._histories.values())
         return compiled <= _FEW_COMPILED or self._workspace.size > _LARGE_WORKSPACE
 
+    def release_if_idle(self) -> None:
+        if self._in_use.acquire(blocking=False):
+            self.release()
+            self._in_use.release()
+
     def release(self) -> None:
         """Give the workspace back to the device's pool. The recordings stay."""
         for history in self._histories.values():

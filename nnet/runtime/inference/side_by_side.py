@@ -41,7 +41,9 @@ class SideBySide:
             return None
         if not (recorded := computation.recorded()):
             return None
-        self.width = 2 * self._threads  # so that each thread has its next batch waiting
+        if not self.width:
+            self.width = 2 * self._threads  # so that each thread has its next batch waiting
+            computation.runner.replays.release_if_idle()  # a replica can use that memory
         while len(self._in_progress) >= self.width:
             self._in_progress.popleft().result()
         copies = {name: rows.copy() for name, rows in inputs.items()}
