@@ -196,12 +196,14 @@ class Replays:
             self._in_use.release()
 
     def recorded(self, key: Hashable | None, watched: Watched = list) -> Recorded | None:
-        """For a `Replica`: the recording that `run` would replay now, if there is one."""
+        """For a `Replica` to replay: the recording that `run` would replay now, if there is one."""
         if key is None or not self._in_use.acquire(blocking=False):
             return None
         try:
             recorded = self._history(key, watched).replayable
-            return recorded if recorded and recorded.placement else None  # it is optimised here, by one thread
+            if recorded and recorded.placement:  # so it is optimised here, by one thread
+                self.replays += 1
+            return recorded
         finally:
             self._in_use.release()
 
